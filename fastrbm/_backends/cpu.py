@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fastrbm._backends import values
-from fastrbm._backends.problem import Problem
+from fastrbm._backends.problem import Exchange, Ladder, Problem, Tempered
 from fastrbm._backends.reference import ReferenceBackend
 from fastrbm._backends.units import GaussianUnits, Units
 
@@ -96,6 +96,15 @@ class CpuBackend:
         arguments = betas.numel() - 1, _address(betas), log_weights.data_ptr()
         self._run("anneal", problem, state, *key.tolist(), *arguments)
         return state, log_weights
+
+    def tempered_gibbs(self, problem: Problem, key: Tensor, ladder: Ladder, steps: int) -> Tempered:
+        return ReferenceBackend().tempered_gibbs(problem, key, ladder, steps)
+
+    def replica_exchange(self, exchange: Exchange) -> tuple[list[Tensor], Tensor]:
+        return ReferenceBackend().replica_exchange(exchange)
+
+    def mean_field(self, problem: Problem, steps: int) -> list[Tensor]:
+        return ReferenceBackend().mean_field(problem, steps)
 
     def energy(self, problem: Problem) -> Tensor:
         energy = problem.empty(problem.batch)

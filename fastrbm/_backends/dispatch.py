@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fastrbm._backends import faults, values, verification
 from fastrbm._backends.operands import MOST_ROWS_OR_UNITS, varies_by_row
-from fastrbm._backends.problem import Backend, Problem
+from fastrbm._backends.problem import Backend, Exchange, Ladder, Problem, Tempered
 from fastrbm._backends.reference import ReferenceBackend
 
 _WARM_UP = "Make the same call once before capturing it"
@@ -156,6 +156,15 @@ class Dispatcher:
         state, log_weights = self._run("anneal", problem, len(betas) - 1, key, betas)
         faults.settle(problem, values.of_sweep(problem, betas), [*state, log_weights])
         return state, log_weights
+
+    def tempered_gibbs(self, problem: Problem, key: Tensor, ladder: Ladder, steps: int) -> Tempered:
+        return ReferenceBackend().tempered_gibbs(problem, key, ladder, steps)
+
+    def replica_exchange(self, exchange: Exchange) -> tuple[list[Tensor], Tensor]:
+        return ReferenceBackend().replica_exchange(exchange)
+
+    def mean_field(self, problem: Problem, steps: int) -> list[Tensor]:
+        return ReferenceBackend().mean_field(problem, steps)
 
     def energy(self, problem: Problem) -> Tensor:
         energy: Tensor = self._run("energy", problem, 1)

@@ -13,11 +13,14 @@ import torch
 from torch import Tensor
 
 from fastrbm._backends import values
-from fastrbm._backends.problem import Problem
+from fastrbm._backends.problem import Exchange, Problem
 from fastrbm._backends.values import Condition, Fault
 
+# Causes come before their effects.
 _RULES = {
     Fault.BETAS: "must lie in [0, 1]",
+    Fault.LADDER: "must be sorted in ascending order, and end at 1",
+    Fault.LOG_RATIO: "must not hold NaN",
     Fault.VARIANCE: "must be positive and finite",
     Fault.BASE_VARIANCE: "must be positive and finite",
     Fault.STATE: "must be finite, and lie in [0, 1] if its layer is Bernoulli",
@@ -88,7 +91,7 @@ def screen(
         words = slots(device)
         words.copy_(codes.maximum(words.to(device, non_blocking=True)), non_blocking=True)
     bad = codes.any()
-    return [x.masked_fill(bad, math.nan) for x in results]
+    return [x.masked_fill(bad, math.nan) if x.is_floating_point() else x for x in results]
 
 
 def _take(device: torch.device) -> str | None:
@@ -125,3 +128,10 @@ def settle(problem: Problem, conditions: Iterable[Condition], drawn: Sequence[Te
         if not all(x.isfinite().all() for x in drawn):
             values.explain_failed_draw(problem)
         raise _earlier(problem.device, cause)
+
+
+def settle_exchange(exchange: Exchange) -> None:
+    """As `settle`, for swaps. Those whose ratio is NaN are not made."""
+    if cause := _take(exchange.key.device):
+        values.check(values.of_log_ratio(exchange.log_ratio, exchange.parity))
+        raise _earlier(exchange.key.device, cause)

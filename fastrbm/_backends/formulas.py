@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
+import torch
 from torch import Tensor
 
 from fastrbm._backends.units import Units, scaled
@@ -18,6 +19,25 @@ def field(
     if index < len(weights):
         sums.append(scaled(layers[index + 1], state[index + 1]) @ weights[index].T)
     return sum(sums[1:], sums[0])
+
+
+def unless_held(held: Tensor | None, kept: Tensor, otherwise: Tensor) -> Tensor:
+    return otherwise if held is None else torch.where(held, kept, otherwise)
+
+
+def mean_field(
+    state: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    layers: Sequence[Units],
+    clamp: Sequence[Tensor | None],
+    steps: int,
+) -> list[Tensor]:
+    means = list(state)
+    for _ in range(steps):
+        for i in (*range(1, len(means), 2), *range(0, len(means), 2)):
+            tilt = scaled(layers[i], field(i, means, weights, layers))
+            means[i] = unless_held(clamp[i], means[i], layers[i].expectation(tilt))
+    return means
 
 
 def energy(state: Sequence[Tensor], weights: Sequence[Tensor], layers: Sequence[Units]) -> Tensor:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -77,6 +77,35 @@ class Problem:
         return Problem(self.batch, *mapped, self.terms)
 
 
+class Ladder(NamedTuple):
+    """The rungs that the first batch axis of a problem stands on.
+
+    No parameter or mask of the problem varies along that axis.
+    """
+
+    betas: Tensor
+    parity: Tensor  # A lone int64: the first round tries the pairs (j, j + 1) with j + parity even.
+    headings: Tensor  # Contiguous int64 of the batch's shape: see `swaps.count_round_trips`.
+
+
+class Tempered(NamedTuple):
+    """The state, in the order of the rungs, and int64 tallies."""
+
+    state: list[Tensor]
+    accepted: Tensor  # (rungs - 1, ...)
+    headings: Tensor  # (rungs, ...)
+    round_trips: Tensor  # (...)
+
+
+class Exchange(NamedTuple):
+    """Contiguous tensors: ``(rungs, ..., *)`` states of any dtype, and what decides their swaps."""
+
+    state: Sequence[Tensor]
+    log_ratio: Tensor  # float64, (rungs - 1, ...)
+    parity: Tensor
+    key: Tensor
+
+
 class Backend(Protocol):
     """Results are new contiguous tensors. Bad values raise the errors of ``values``."""
 
@@ -90,6 +119,15 @@ class Backend(Protocol):
 
     def anneal(self, problem: Problem, key: Tensor, betas: Tensor) -> tuple[list[Tensor], Tensor]:
         """Return the final state, and the change in the float64 log-weights."""
+
+    def tempered_gibbs(
+        self, problem: Problem, key: Tensor, ladder: Ladder, steps: int
+    ) -> Tempered: ...
+
+    def replica_exchange(self, exchange: Exchange) -> tuple[list[Tensor], Tensor]:
+        """Return the state, and a boolean of the shape of ``log_ratio`` for each swap made."""
+
+    def mean_field(self, problem: Problem, steps: int) -> list[Tensor]: ...
 
     def energy(self, problem: Problem) -> Tensor: ...
 

@@ -1,39 +1,69 @@
 """Every op in plain torch, for any device and for float64: the specification of the kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from fastrbm._backends import faults, formulas, gradients, philox, values
-from fastrbm._backends.formulas import field
-from fastrbm._backends.problem import Problem
-from fastrbm._backends.units import scaled
+from fastrbm._backends import faults, formulas, gradients, philox, swaps, values
+from fastrbm._backends.formulas import field, unless_held
+from fastrbm._backends.problem import Exchange, Ladder, Problem, Tempered
+from fastrbm._backends.units import Units, scaled
 from fastrbm._backends.values import Condition, Fault
 
 
-def _start(problem: Problem, betas: Tensor | None = None) -> list[Tensor]:
+def _start(problem: Problem, conditions: Iterable[Condition]) -> list[Tensor]:
     if not faults.is_asynchronous(problem.device):
-        values.check(values.of_sweep(problem, betas))
+        values.check(conditions)
     return [
         (problem.weights[0].new_zeros(()) if x is None else x).expand(shape)
         for x, shape in zip(problem.state, problem.shapes(), strict=True)
     ]
 
 
-def _unless_held(held: Tensor | None, kept: Tensor, otherwise: Tensor) -> Tensor:
-    return otherwise if held is None else torch.where(held, kept, otherwise)
-
-
-def _finish_sweep(problem: Problem, betas: Tensor | None, drawn: Sequence[Tensor]) -> list[Tensor]:
+def _finish(problem: Problem, conditions: list[Condition], drawn: Sequence[Tensor]) -> list[Tensor]:
     # Draws pass NaN on from sweep to sweep, so one look at the end is enough.
     finite = [Condition(Fault.RESULT, 0, x.isfinite(), x, "be finite") for x in drawn]
     if faults.is_asynchronous(problem.device):
-        drawn = faults.screen(problem.device, [*values.of_sweep(problem, betas), *finite], drawn)
-        faults.settle(problem, values.of_sweep(problem, betas), drawn)
+        drawn = faults.screen(problem.device, [*conditions, *finite], drawn)
+        faults.settle(problem, conditions, drawn)
     elif not all(condition.good.all() for condition in finite):
         values.explain_failed_draw(problem)
     return [x.contiguous() for x in drawn]
+
+
+class _Move:
+    """A sweep that draws the odd layers at one β and the even ones at another."""
+
+    def __init__(self, problem: Problem, key: Tensor, step: int, before: Tensor) -> None:
+        self.problem, self.key, self.step, self.before = problem, key, step, before
+        self.old = self._at(before)
+
+    def _at(self, beta: Tensor) -> list[Units]:
+        ends = enumerate(zip(self.problem.layers, self.problem.base, strict=True))
+        return [layer.tempered(base, beta, i % 2 == 1) for i, (layer, base) in ends]
+
+    def draw(self, parity: int, state: list[Tensor]) -> None:
+        """Draw the odd or the even layers of ``state``."""
+        for i in range(parity, len(state), 2):
+            layer = self.old[i]
+            tilt = self.before * scaled(layer, field(i, state, self.problem.weights, self.old))
+            drawn = layer.draw(tilt, philox.words(self.key, self.step, i, tilt.shape))
+            state[i] = unless_held(self.problem.clamp[i], state[i], drawn)
+
+    def gain(self, state: Sequence[Tensor], after: Tensor) -> Tensor:
+        """Return the change of log-mass from this β to ``after``, without the free even units."""
+        changes = []
+        for i, (x, old, new) in enumerate(zip(state, self.old, self._at(after), strict=True)):
+            change = old.potential(x) - new.potential(x)
+            if i % 2 == 0:
+                sums = field(i, state, self.problem.weights, self.old)
+                old_tilt, new_tilt = self.before * scaled(old, sums), after * scaled(new, sums)
+                summed_out = new.log_partition(new_tilt) - old.log_partition(old_tilt)
+                held = change + (new_tilt - old_tilt) * x
+                change = unless_held(self.problem.clamp[i], held, summed_out)
+            changes.append(change.sum(-1, dtype=torch.float64))
+        return sum(changes[1:], changes[0])
 
 
 def check_energy(problem: Problem, *energies: Tensor) -> list[Tensor]:
@@ -53,38 +83,61 @@ class ReferenceBackend:
         return None
 
     def gibbs(self, problem: Problem, key: Tensor, steps: int) -> list[Tensor]:
-        problem = problem.widened()
-        state, layers = _start(problem), problem.layers
+        problem, conditions = problem.widened(), list(values.of_sweep(problem))
+        state, layers = _start(problem, conditions), problem.layers
         for step in range(steps):
             for i in problem.order():
                 tilt = scaled(layers[i], field(i, state, problem.weights, layers))
                 drawn = layers[i].draw(tilt, philox.words(key, step, i, tilt.shape))
-                state[i] = _unless_held(problem.clamp[i], state[i], drawn)
-        return _finish_sweep(problem, None, state)
+                state[i] = unless_held(problem.clamp[i], state[i], drawn)
+        return _finish(problem, conditions, state)
+
+    def mean_field(self, problem: Problem, steps: int) -> list[Tensor]:
+        problem, conditions = problem.widened(), list(values.of_sweep(problem))
+        state = _start(problem, conditions)
+        means = formulas.mean_field(state, problem.weights, problem.layers, problem.clamp, steps)
+        return _finish(problem, conditions, means)
 
     def anneal(self, problem: Problem, key: Tensor, betas: Tensor) -> tuple[list[Tensor], Tensor]:
-        problem = problem.widened()
-        state, ends = _start(problem, betas), list(zip(problem.layers, problem.base, strict=True))
+        problem, conditions = problem.widened(), list(values.of_sweep(problem, betas))
+        state = _start(problem, conditions)
         log_weights = betas.new_zeros(problem.batch, dtype=torch.float64)
         for step in range(len(betas) - 1):
-            before, after = betas[step], betas[step + 1]
-            old, new = (
-                [layer.tempered(base, beta, i % 2 == 1) for i, (layer, base) in enumerate(ends)]
-                for beta in (before, after)
-            )
-            for i in problem.order():
-                sums, held = field(i, state, problem.weights, old), problem.clamp[i]
-                old_tilt, new_tilt = before * scaled(old[i], sums), after * scaled(new[i], sums)
-                layer, tilt = (old[i], old_tilt) if i % 2 else (new[i], new_tilt)
-                drawn = layer.draw(tilt, philox.words(key, step, i, tilt.shape))
-                state[i] = x = _unless_held(held, state[i], drawn)
-                change = old[i].potential(x) - new[i].potential(x)
-                if i % 2 == 0:
-                    summed_out = new[i].log_partition(new_tilt) - old[i].log_partition(old_tilt)
-                    change = _unless_held(held, change + (new_tilt - old_tilt) * x, summed_out)
-                log_weights += change.sum(-1, dtype=torch.float64)
-        *state, log_weights = _finish_sweep(problem, betas, [*state, log_weights])
+            move = _Move(problem, key, step, betas[step])
+            move.draw(1, state)
+            log_weights += move.gain(state, betas[step + 1])
+            _Move(problem, key, step, betas[step + 1]).draw(0, state)
+        *state, log_weights = _finish(problem, conditions, [*state, log_weights])
         return state, log_weights
+
+    def tempered_gibbs(self, problem: Problem, key: Tensor, ladder: Ladder, steps: int) -> Tempered:
+        problem, conditions = problem.widened(), list(values.of_tempering(problem, ladder.betas))
+        state, headings = _start(problem, conditions), ladder.headings
+        betas = ladder.betas.view(-1, *[1] * len(problem.batch))
+        accepted, round_trips = torch.zeros_like(headings[1:]), torch.zeros_like(headings[0])
+        gains = betas.new_zeros(problem.batch, dtype=torch.float64)
+        for step in range(steps):
+            move, parity = _Move(problem, key, step, betas), ladder.parity + step
+            move.draw(1, state)
+            gain = move.gain(state, betas[swaps.partners(len(betas), parity)])
+            swapped = swaps.decide(gain[:-1] + gain[1:], parity, key, step, len(state))
+            *state, headings = swaps.exchange([*state, headings], swapped)
+            move.draw(0, state)
+            headings, arrived = swaps.count_round_trips(headings)
+            accepted, round_trips, gains = accepted + swapped, round_trips + arrived, gains + gain
+        *state, _ = _finish(problem, conditions, [*state, gains])
+        return Tempered(state, accepted, headings, round_trips)
+
+    def replica_exchange(self, exchange: Exchange) -> tuple[list[Tensor], Tensor]:
+        state, log_ratio, parity, key = exchange
+        swapped = swaps.decide(log_ratio, parity, key, 0, 0)
+        state, conditions = swaps.exchange(state, swapped), values.of_log_ratio(log_ratio, parity)
+        if faults.is_asynchronous(key.device):
+            faults.screen(key.device, conditions, ())
+            faults.settle_exchange(exchange)
+        else:
+            values.check(conditions)
+        return state, swapped
 
     def energy(self, problem: Problem) -> Tensor:
         state = [x for x in problem.state if x is not None]

@@ -11,18 +11,21 @@ from typing import NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from fastrbm._backends import swaps
 from fastrbm._backends.problem import Problem
 from fastrbm._backends.units import GaussianUnits, named_tensors
 
 
 class Fault(IntEnum):
-    """The kinds of bad value, causes before effects. csrc/cuda/problem.h has the same numbers."""
+    """The kinds of bad value. csrc/cuda/problem.h has the same numbers."""
 
     BETAS = 0
     VARIANCE = 1
     BASE_VARIANCE = 2
     STATE = 3
     RESULT = 4
+    LADDER = 5
+    LOG_RATIO = 6
 
 
 class Condition(NamedTuple):
@@ -40,6 +43,8 @@ ARGUMENTS = {
     Fault.VARIANCE: "layers[{}].variance",
     Fault.BASE_VARIANCE: "base[{}].variance",
     Fault.STATE: "state[{}]",
+    Fault.LADDER: "betas",
+    Fault.LOG_RATIO: "log_ratio",
 }
 
 
@@ -69,6 +74,24 @@ def of_variances(problem: Problem) -> Iterator[Condition]:
 
 def of_betas(betas: Tensor) -> Iterator[Condition]:
     yield Condition(Fault.BETAS, 0, (betas >= 0) & (betas <= 1), betas, "lie in [0, 1]")
+
+
+def of_ladder(betas: Tensor) -> Iterator[Condition]:
+    yield from of_betas(betas)
+    rises = betas >= torch.cat([betas[:1], betas[:-1]])
+    yield Condition(Fault.LADDER, 0, rises, betas, "be sorted in ascending order")
+    ends = (betas == 1) | (torch.arange(len(betas), device=betas.device) < len(betas) - 1)
+    yield Condition(Fault.LADDER, 0, ends, betas, "end at 1")
+
+
+def of_tempering(problem: Problem, betas: Tensor) -> Iterator[Condition]:
+    yield from of_ladder(betas)
+    yield from of_sweep(problem)
+
+
+def of_log_ratio(log_ratio: Tensor, parity: Tensor) -> Iterator[Condition]:
+    good = ~(log_ratio.isnan() & swaps.tried(log_ratio, parity))
+    yield Condition(Fault.LOG_RATIO, 0, good, log_ratio, "not hold NaN")
 
 
 def of_sweep(problem: Problem, betas: Tensor | None = None) -> Iterator[Condition]:

@@ -8,6 +8,18 @@ A state is a tuple of tensors ``x_0 … x_L``, visible first, each ``(..., n_l)`
 
 from fastrbm.ops._energies import energy, free_energy
 from fastrbm.ops._layers import Bernoulli, Gaussian
-from fastrbm.ops._sweeps import anneal, gibbs
+from fastrbm.ops._sweeps import anneal, gibbs, mean_field
+from fastrbm.ops._tempering import TemperedResult, replica_exchange, tempered_gibbs
 
-__all__ = ["Bernoulli", "Gaussian", "anneal", "energy", "free_energy", "gibbs"]
+__all__ = [
+    "Bernoulli",
+    "Gaussian",
+    "TemperedResult",
+    "anneal",
+    "energy",
+    "free_energy",
+    "gibbs",
+    "mean_field",
+    "replica_exchange",
+    "tempered_gibbs",
+]

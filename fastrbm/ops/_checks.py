@@ -14,7 +14,7 @@ from fastrbm.ops._layers import Bernoulli, Gaussian, Layer
 _UP_TO_SINGLE = (torch.float32, torch.bfloat16, torch.float16)
 
 
-def _require_tensor(name: str, value: Any) -> None:
+def require_tensor(name: str, value: Any) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}.")
     if value.layout != torch.strided or value.is_nested:
@@ -31,7 +31,26 @@ def _require_sequence(name: str, value: Any, length: int | None = None) -> None:
         )
 
 
-class Arguments:
+class Placement:
+    """Checks that one call's tensors lie on the device of the one that is called ``lead``."""
+
+    def __init__(self, lead: str, tensor: Tensor) -> None:
+        require_tensor(lead, tensor)
+        self.lead, self.device = lead, tensor.device
+
+    def placed(self, name: str, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """Check that this is a dense tensor on that device, and of ``dtype`` if given."""
+        require_tensor(name, tensor)
+        if tensor.device != self.device:
+            raise ValueError(
+                f"{name} is on device {tensor.device}, but {self.lead} is on {self.device}."
+            )
+        if dtype is not None and tensor.dtype != dtype:
+            raise TypeError(f"{name} must have dtype {dtype}, not {tensor.dtype}.")
+        return tensor
+
+
+class Arguments(Placement):
     """Checks one call's tensors against its weights, and collects their common batch shape.
 
     Each method returns its argument in the dtype that the op computes in.
@@ -41,9 +60,8 @@ class Arguments:
         _require_sequence("weights", weights)
         if len(weights) == 0:
             raise ValueError("weights must hold at least one matrix.")
-        self.lead = lone_name or "weights[0]"
-        _require_tensor(self.lead, weights[0])
-        self.dtype, self.device = weights[0].dtype, weights[0].device
+        super().__init__(lone_name or "weights[0]", weights[0])
+        self.dtype = weights[0].dtype
         if self.dtype != torch.float64 and self.dtype not in _UP_TO_SINGLE:
             raise TypeError(f"{self.lead} must have a floating-point dtype, not {self.dtype}.")
         self.compute_dtype = torch.float64 if self.dtype == torch.float64 else torch.float32
@@ -72,17 +90,6 @@ class Arguments:
             )
         self.sizes.append(weight.shape[1])
         return weight
-
-    def placed(self, name: str, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """Check that this is a dense tensor beside the weights, and of ``dtype`` if given."""
-        _require_tensor(name, tensor)
-        if tensor.device != self.device:
-            raise ValueError(
-                f"{name} is on device {tensor.device}, but {self.lead} is on {self.device}."
-            )
-        if dtype is not None and tensor.dtype != dtype:
-            raise TypeError(f"{name} must have dtype {dtype}, not {tensor.dtype}.")
-        return tensor
 
     def _floats(self, name: str, tensor: Tensor) -> Tensor:
         dtype = self.placed(name, tensor).dtype
@@ -130,6 +137,10 @@ class Arguments:
     def state(self, state: Sequence[Tensor]) -> list[Tensor]:
         _require_sequence("state", state, len(self.sizes))
         return [self.units(f"state[{index}]", x, index) for index, x in enumerate(state)]
+
+    def copy(self, state: Sequence[Any]) -> list[Tensor]:
+        """Return the result of no sweeps, for which every layer must be given."""
+        return [x.detach().expand(*self.batch, -1).clone() for x in self.state(state)]
 
     def start(
         self, state: Sequence[Tensor | None], clamp: Sequence[Tensor | None] | None
@@ -189,3 +200,13 @@ class Arguments:
     def layers(self, layers: Sequence[Layer], name: str = "layers") -> list[Units]:
         _require_sequence(name, layers, len(self.sizes))
         return [self._layer(f"{name}[{i}]", layer, i) for i, layer in enumerate(layers)]
+
+    def path(self, layers: Sequence[Layer], base: Sequence[Layer]) -> list[Units]:
+        """Check the layers at β = 1 and at β = 0, and return them in that order."""
+        target, origin = self.layers(layers), self.layers(base, "base")
+        for index, (layer, base_layer) in enumerate(zip(target, origin, strict=True)):
+            if type(layer) is not type(base_layer) or base_layer.scale is not None:
+                raise ValueError(
+                    f"base[{index}] must be of the kind of layers[{index}], with no scale."
+                )
+        return target + origin

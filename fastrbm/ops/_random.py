@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 from torch.utils._pytree import tree_map
 
 from fastrbm._backends.choice import without_autocast
-from fastrbm.ops._checks import Arguments
+from fastrbm.ops._checks import Placement
 from fastrbm.ops._library import LIBRARY, define
 
 
@@ -50,7 +50,7 @@ def sampling_mode(device: torch.device) -> Iterator[None]:
 
 
 def resolve_key(
-    arguments: Arguments, generator: torch.Generator | None, key: Tensor | None
+    arguments: Placement, generator: torch.Generator | None, key: Tensor | None
 ) -> Tensor:
     """Return the caller's key, or draw one."""
     if key is not None:

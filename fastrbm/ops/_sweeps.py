@@ -1,4 +1,4 @@
-"""Block Gibbs sweeps, plain and annealed."""
+"""Sweeps over the layers: Gibbs, annealed, and mean-field."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,24 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastrbm._arguments import count
 from fastrbm._backends.choice import choose
-from fastrbm._backends.problem import Problem
-from fastrbm._backends.units import flatten, unflatten
+from fastrbm._backends.units import flatten
 from fastrbm.ops._checks import Arguments
+from fastrbm.ops._crossing import MODEL, Optionals, check_call, count_steps, empty_state, problem_of
 from fastrbm.ops._layers import Layer
 from fastrbm.ops._random import define_random, resolve_key, sampling_mode
 
-_Optionals = Sequence[Tensor | None]
-
 
 def gibbs(
-    state: _Optionals,
+    state: Optionals,
     weights: Sequence[Tensor],
     layers: Sequence[Layer],
     *,
     steps: int = 1,
-    clamp: _Optionals | None = None,
+    clamp: Optionals | None = None,
     generator: torch.Generator | None = None,
     key: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
@@ -49,30 +46,58 @@ def gibbs(
         >>> visible.shape, hidden.shape
         (torch.Size([5, 3]), torch.Size([5, 2]))
     """
-    steps = count("steps", steps, least=0)
-    if steps >= 2**63:
-        raise ValueError(f"steps must be below 2**63, not {steps}.")
-    arguments = Arguments(weights)
+    steps, arguments = count_steps(steps), Arguments(weights)
     start, clamp = arguments.start(state, clamp)
     flat = flatten(arguments.layers(layers))
     key = resolve_key(arguments, generator, key)
     if steps == 0:
-        given = arguments.state(state)  # type: ignore[arg-type]
-        result = [x.detach().expand(*arguments.batch, -1).clone() for x in given]
+        result = arguments.copy(state)
     else:
         result = _GIBBS(arguments.batch, start, arguments.weights, *flat, clamp, key, steps)
     return tuple([x.to(arguments.dtype) for x in result])
 
 
+def mean_field(
+    state: Optionals,
+    weights: Sequence[Tensor],
+    layers: Sequence[Layer],
+    *,
+    steps: int,
+    clamp: Optionals | None = None,
+) -> tuple[Tensor, ...]:
+    """Run ``steps`` sweeps that set each unit to its mean, given the means of its neighbours.
+
+    No half of a sweep lowers the variational bound. Hold what is observed with ``clamp``; a visible
+    unit that is not held is inferred with the hidden ones. The arguments are those of `gibbs`.
+
+    Returns:
+        The means, in the weights' dtype and without gradient.
+
+    Example:
+        >>> layers, observed = (Bernoulli(0.0), Bernoulli(-2.0)), torch.tensor([True, False])
+        >>> weight, start = torch.tensor([[2.0], [0.0]]), (torch.ones(2), None)
+        >>> mean_field(start, [weight], layers, steps=5, clamp=[observed, None])
+        (tensor([1.0000, 0.5000]), tensor([0.5000]))
+    """
+    steps, arguments = count_steps(steps), Arguments(weights)
+    start, clamp = arguments.start(state, clamp)
+    flat = flatten(arguments.layers(layers))
+    if steps == 0:
+        result = arguments.copy(state)
+    else:
+        result = _MEAN_FIELD(arguments.batch, start, arguments.weights, *flat, clamp, steps)
+    return tuple([x.to(arguments.dtype) for x in result])
+
+
 def anneal(
-    state: _Optionals,
+    state: Optionals,
     weights: Sequence[Tensor],
     layers: Sequence[Layer],
     *,
     base: Sequence[Layer],
     betas: Tensor | Sequence[float],
     log_weights: Tensor | None = None,
-    clamp: _Optionals | None = None,
+    clamp: Optionals | None = None,
     generator: torch.Generator | None = None,
     key: Tensor | None = None,
 ) -> tuple[tuple[Tensor, ...], Tensor]:
@@ -99,12 +124,7 @@ def anneal(
     """
     arguments = Arguments(weights)
     start, clamp = arguments.start(state, clamp)
-    target, origin = arguments.layers(layers), arguments.layers(base, "base")
-    for index, (layer, base_layer) in enumerate(zip(target, origin, strict=True)):
-        if type(layer) is not type(base_layer) or base_layer.scale is not None:
-            raise ValueError(
-                f"base[{index}] must be of the kind of layers[{index}], with no scale."
-            )
+    path = arguments.path(layers, base)
     betas = arguments.betas(betas)
     if log_weights is not None:
         arguments.placed("log_weights", log_weights, torch.float64)
@@ -113,7 +133,7 @@ def anneal(
         arguments.batch,
         start,
         arguments.weights,
-        *flatten(target + origin),
+        *flatten(path),
         clamp,
         resolve_key(arguments, generator, key),
         betas,
@@ -122,55 +142,37 @@ def anneal(
     return tuple([x.to(arguments.dtype) for x in result]), total
 
 
-def _problem(
-    batch: Sequence[int],
-    state: _Optionals,
-    weights: Sequence[Tensor],
-    parameters: Sequence[Tensor],
-    codes: Sequence[int],
-    clamp: _Optionals,
-) -> Problem:
-    layers = unflatten(parameters, codes)
-    # The dispatcher resolves lazily negated views, but not those in a list of optional tensors.
-    state = [None if x is None else x.resolve_neg() for x in state]
-    return Problem(batch, state, weights, layers[: len(state)], clamp, layers[len(state) :])
-
-
-def _check_call(problem: Problem, key: Tensor, steps: int, *, annealed: bool) -> None:
-    """Refuse direct calls of ``torch.ops.fastrbm`` that would leave results unwritten."""
-    if (
-        steps < 1
-        or (key.shape, key.dtype) != ((2,), torch.int64)
-        or len(problem.layers) != len(problem.weights) + 1
-        or list(map(type, problem.base)) != list(map(type, problem.layers if annealed else ()))
-        or any(
-            x is None and (index % 2 == 0 or held is not None)
-            for index, (x, held) in enumerate(zip(problem.state, problem.clamp, strict=True))
-        )
-    ):
-        raise ValueError("The arguments do not fit together. Call the op through fastrbm.ops.")
-
-
 def _gibbs(*arguments: Any) -> list[Tensor]:
     *model, key, steps = arguments
-    problem = _problem(*model)
-    _check_call(problem, key, steps, annealed=False)
+    problem = problem_of(*model)
+    check_call(problem, key, steps, annealed=False)
     with sampling_mode(key.device):
         return choose(problem.weights[0]).gibbs(problem, key, steps)
 
 
+def _mean_field(*arguments: Any) -> list[Tensor]:
+    *model, steps = arguments
+    problem = problem_of(*model)
+    check_call(problem, None, steps, annealed=False)
+    with sampling_mode(problem.device):
+        return choose(problem.weights[0]).mean_field(problem, steps)
+
+
 def _anneal(*arguments: Any) -> list[Tensor]:
     *model, key, betas = arguments
-    problem = _problem(*model)
-    _check_call(problem, key, betas.numel() - 1, annealed=True)
+    problem = problem_of(*model)
+    check_call(problem, key, betas.numel() - 1, annealed=True)
     with sampling_mode(key.device):
         state, log_weights = choose(problem.weights[0]).anneal(problem, key, betas)
     return [*state, log_weights]
 
 
 def _fake_gibbs(*arguments: Any) -> list[Tensor]:
-    problem = _problem(*arguments[:-2])
-    return [problem.empty(shape) for shape in problem.shapes()]
+    return empty_state(*arguments[:-2])
+
+
+def _fake_mean_field(*arguments: Any) -> list[Tensor]:
+    return empty_state(*arguments[:-1])
 
 
 def _fake_anneal(*arguments: Any) -> list[Tensor]:
@@ -178,9 +180,10 @@ def _fake_anneal(*arguments: Any) -> list[Tensor]:
     return [*state, state[0].new_empty(state[0].shape[:-1], dtype=torch.float64)]
 
 
-_MODEL = (
-    "SymInt[] batch, Tensor?[] state, Tensor[] weights, Tensor[] parameters, int[] codes, "
-    "Tensor?[] clamp, Tensor key"
+_GIBBS = define_random(f"gibbs({MODEL}, Tensor key, SymInt steps) -> Tensor[]", _gibbs, _fake_gibbs)
+_ANNEAL = define_random(
+    f"anneal({MODEL}, Tensor key, Tensor betas) -> Tensor[]", _anneal, _fake_anneal
 )
-_GIBBS = define_random(f"gibbs({_MODEL}, SymInt steps) -> Tensor[]", _gibbs, _fake_gibbs)
-_ANNEAL = define_random(f"anneal({_MODEL}, Tensor betas) -> Tensor[]", _anneal, _fake_anneal)
+_MEAN_FIELD = define_random(
+    f"mean_field({MODEL}, SymInt steps) -> Tensor[]", _mean_field, _fake_mean_field
+)

@@ -9,7 +9,9 @@ from fastrbm._backends.operands import Parameters
 from fastrbm._backends.triton.kernels.places import Place, read
 from fastrbm._backends.values import Fault
 
-BETAS, VARIANCE, BASE_VARIANCE, STATE, RESULT = (tl.constexpr(int(fault)) for fault in Fault)
+BETAS, VARIANCE, BASE_VARIANCE, STATE, RESULT, LADDER, LOG_RATIO = (
+    tl.constexpr(int(fault)) for fault in Fault
+)
 INF, NAN = tl.constexpr(float("inf")), tl.constexpr(0x7FC00000)
 TINY = tl.constexpr(2.0**-126)
 
