@@ -2,26 +2,43 @@
 
 from fastrbm import ops
 from fastrbm._backends.choice import backend
+from fastrbm.models.dbm import DBM, GaussianDBM
 from fastrbm.models.rbm import RBM, GaussianRBM
 from fastrbm.partition.annealing import AISResult, AISWarning, ais
 from fastrbm.partition.enumeration import exact_log_z
 from fastrbm.sampling.gibbs import Gibbs
+from fastrbm.sampling.mixing import autocorrelation_time, effective_sample_size
+from fastrbm.sampling.tempering import ParallelTempering, TemperingWarning
+from fastrbm.training.adaptive import AdaptiveRate
+from fastrbm.training.centring import EnhancedGradient
 from fastrbm.training.loop import History, fit
 from fastrbm.training.loss import ContrastiveLoss
+from fastrbm.training.phases import Phases
+from fastrbm.training.pretraining import pretrain
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "DBM",
     "RBM",
     "AISResult",
     "AISWarning",
+    "AdaptiveRate",
     "ContrastiveLoss",
+    "EnhancedGradient",
+    "GaussianDBM",
     "GaussianRBM",
     "Gibbs",
     "History",
+    "ParallelTempering",
+    "Phases",
+    "TemperingWarning",
     "ais",
+    "autocorrelation_time",
     "backend",
+    "effective_sample_size",
     "exact_log_z",
     "fit",
     "ops",
+    "pretrain",
 ]

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 
-def as_tensor(name: str, data: Any, n_columns: int) -> Tensor:
-    """Return a tensor, array, sparse matrix or list as a dense ``(..., n_columns)`` tensor."""
+def as_real(name: str, data: Any) -> Tensor:
+    """Return a tensor, array, sparse matrix or list as a dense tensor."""
     if isinstance(data, Tensor):
         tensor = data if data.layout == torch.strided else data.to_dense()
     else:
@@ -32,6 +32,12 @@ def as_tensor(name: str, data: Any, n_columns: int) -> Tensor:
         tensor = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
     if tensor.is_complex():
         raise TypeError(f"{name} must hold real numbers, not {tensor.dtype}.")
+    return tensor
+
+
+def as_tensor(name: str, data: Any, n_columns: int) -> Tensor:
+    """As `as_real`, for a shape of ``(..., n_columns)``."""
+    tensor = as_real(name, data)
     if tensor.ndim == 0 or tensor.shape[-1] != n_columns:
         raise ValueError(
             f"{name} must have a column for each of the {n_columns} visible units, but its shape "
@@ -80,7 +86,8 @@ def _refuse_range(name: str, rows: Tensor) -> None:
     remedy = "Rescale it" if low < 0 else f"Divide by {high:.8g}"
     raise ValueError(
         f"Bernoulli visibles need values in [0, 1], but {name} runs from {low:.8g} to {high:.8g} "
-        f"(column {int(column)} reaches {value:.8g}). {remedy}, binarise it, or use GaussianRBM."
+        f"(column {int(column)} reaches {value:.8g}). {remedy}, binarise it, or use GaussianRBM "
+        "or GaussianDBM."
     )
 
 

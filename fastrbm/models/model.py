@@ -11,6 +11,13 @@ from fastrbm._arguments import count
 from fastrbm.sampling.gibbs import Gibbs
 from fastrbm.sampling.sampler import Sampler, check_sampler
 from fastrbm.views.protocol import View
+from fastrbm.views.stack import Partial
+
+
+def checked_log_z(log_z: float | Tensor) -> float | Tensor:
+    if hasattr(log_z, "log_z") or log_z is None:
+        raise TypeError("log_z must be a number: exact_log_z(model), or ais(model).log_z.")
+    return log_z
 
 
 class Model(nn.Module, ABC):
@@ -28,12 +35,16 @@ class Model(nn.Module, ABC):
 
     def log_prob(self, visible: Any, *, log_z: float | Tensor) -> Tensor:
         """Return ``log p(v)`` in nats per row, given log Z from `exact_log_z` or `ais`."""
-        if hasattr(log_z, "log_z") or log_z is None:
-            raise TypeError("log_z must be a number: exact_log_z(model), or ais(model).log_z.")
-        visible = self._visible(visible)
-        if visible.numel():
-            self.view().rows("visible", visible)
-        return -self.free_energy(visible) - log_z
+        log_z = checked_log_z(log_z)
+        return -self.free_energy(self._valid(self._visible(visible))) - log_z
+
+    def data_state(self, visible: Tensor) -> Partial:
+        """Return the state that stands for these rows in a loss. This is no public API."""
+        return (visible,)
+
+    def state_energy(self, state: Partial) -> Tensor:
+        """Return the free energy of a chain's state, or of `data_state`. This is no public API."""
+        return self.free_energy(state[0])
 
     def sample(
         self,
@@ -53,6 +64,11 @@ class Model(nn.Module, ABC):
         state = sampler.init(self, n, data=data, generator=generator)
         state, _ = sampler.step(self, state, repeats=steps, generator=generator)
         return sampler.visible(state)
+
+    def _valid(self, visible: Tensor) -> Tensor:
+        if visible.numel():
+            self.view().rows("visible", visible)
+        return visible
 
     def _visible(self, visible: Any) -> Tensor:
         like = next(self.parameters())

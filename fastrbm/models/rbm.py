@@ -7,14 +7,10 @@ from torch import Tensor, nn
 
 from fastrbm import ops
 from fastrbm._arguments import count
-from fastrbm.models.model import Model
-from fastrbm.ops._layers import Layer
-from fastrbm.views.layered import LayeredView
-
-INITIAL_STD = 0.01
+from fastrbm.models.layered import INITIAL_STD, LayeredModel, Tensors
 
 
-class RestrictedModel(Model):
+class RestrictedModel(LayeredModel):
     """One visible layer under one binary hidden layer."""
 
     def __init__(
@@ -32,12 +28,9 @@ class RestrictedModel(Model):
         self.visible_bias = nn.Parameter(weight.new_zeros(self.n_visible))
         self.hidden_bias = nn.Parameter(weight.new_zeros(self.n_hidden))
 
-    def layers(self) -> tuple[Layer, Layer]:
-        """Return the visible and the hidden layer, as the ops take them."""
-        raise NotImplementedError
-
-    def view(self) -> LayeredView:
-        return LayeredView([self.weight], self.layers())
+    def tensors(self) -> Tensors:
+        biases: list[Tensor] = [self.visible_bias, self.hidden_bias]
+        return Tensors([self.weight], biases, getattr(self, "log_variance", None))
 
     def free_energy(self, visible: Any) -> Tensor:
         """Return ``-log Σ_h exp(-E(v, h))`` in nats: ``(..., n_visible) -> (...)``."""
@@ -48,9 +41,6 @@ class RestrictedModel(Model):
         visible, scale = self._visible(visible), self.layers()[0].scale
         inputs = visible if scale is None else visible * scale
         return torch.sigmoid(nn.functional.linear(inputs, self.weight.T, self.hidden_bias))
-
-    def _field_from_features(self, visible: Any) -> Tensor:
-        return nn.functional.linear(self(visible), self.weight, self.visible_bias)
 
     def extra_repr(self) -> str:
         return f"n_visible={self.n_visible}, n_hidden={self.n_hidden}"
@@ -64,14 +54,6 @@ class RBM(RestrictedModel):
         >>> model(torch.ones(5, 6)).shape, model.sample(3, steps=10).shape
         (torch.Size([5, 4]), torch.Size([3, 6]))
     """
-
-    def layers(self) -> tuple[Layer, Layer]:
-        """Return the visible and the hidden layer, as the ops take them."""
-        return ops.Bernoulli(self.visible_bias), ops.Bernoulli(self.hidden_bias)
-
-    def reconstruct(self, visible: Any) -> Tensor:
-        """Return ``P(v = 1 | h)`` with ``h`` at the features of ``visible``."""
-        return torch.sigmoid(self._field_from_features(visible))
 
 
 class GaussianRBM(RestrictedModel):
@@ -94,17 +76,4 @@ class GaussianRBM(RestrictedModel):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(n_visible, n_hidden, device=device, dtype=dtype)
-        if learn_variance:
-            self.log_variance = nn.Parameter(self.weight.new_zeros(self.n_visible))
-        else:
-            self.register_buffer("log_variance", self.weight.new_zeros(self.n_visible))
-
-    def layers(self) -> tuple[Layer, Layer]:
-        """Return the visible and the hidden layer, as the ops take them."""
-        variance = self.log_variance.exp()
-        visible = ops.Gaussian(self.visible_bias, variance, scale=variance.reciprocal())
-        return visible, ops.Bernoulli(self.hidden_bias)
-
-    def reconstruct(self, visible: Any) -> Tensor:
-        """Return ``E[v | h]`` with ``h`` at the features of ``visible``."""
-        return self._field_from_features(visible)
+        self._add_log_variance(learn_variance)

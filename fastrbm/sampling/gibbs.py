@@ -65,3 +65,7 @@ class Gibbs:
     def visible(self, state: State) -> Tensor:
         """Return the chains' samples, as ``(n_chains, n_visible)``."""
         return state[0]
+
+    def joint(self, state: State) -> State:
+        """Return the chains' samples of every layer, visible first."""
+        return state

@@ -10,7 +10,10 @@ from fastrbm.views.protocol import Viewable
 
 @runtime_checkable
 class Sampler(Protocol):
-    """A sampler holds settings only. Its chains live in a state that the caller carries."""
+    """A sampler holds settings only. Its chains live in a state that the caller carries.
+
+    To train a deep model it also needs ``joint(state)``, which gives every layer's samples.
+    """
 
     def init(
         self,

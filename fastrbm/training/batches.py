@@ -38,11 +38,19 @@ class Batches:
         return self.count
 
     def __iter__(self) -> Iterator[Tensor]:
-        generator, device = self.generator, self.device
-        order = torch.randperm(len(self.rows), generator=generator, device=device)
-        for indices in order.to(self.rows.device).tensor_split(self.count):
-            batch = self.rows[indices].to(self.like)
-            if self.probabilities:
-                uniform = torch.rand(batch.shape, generator=generator, device=device)
-                batch = (uniform.to(batch.device) < batch).to(batch)
-            yield batch
+        order = torch.randperm(len(self.rows), generator=self.generator, device=self.device)
+        return map(self._take, order.tensor_split(self.count))
+
+    def another(self) -> Tensor:
+        """Return a batch that is drawn independently of the epoch's."""
+        shape = (min(self.size, len(self.rows)),)
+        return self._take(
+            torch.randint(len(self.rows), shape, generator=self.generator, device=self.device)
+        )
+
+    def _take(self, indices: Tensor) -> Tensor:
+        batch = self.rows[indices.to(self.rows.device)].to(self.like)
+        if self.probabilities:
+            uniform = torch.rand(batch.shape, generator=self.generator, device=self.device)
+            batch = (uniform.to(batch.device) < batch).to(batch)
+        return batch

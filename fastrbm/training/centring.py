@@ -1,21 +1,24 @@
 """Optimiser steps in coordinates that do not depend on where the units' means lie.
 
-With offsets μ for the visibles' input ``u`` (``v``, or ``v / σ²``) and λ for the hiddens, the
-coupling is written ``((u - μ) W) · (h - λ)``, so that the biases become ``b + W λ`` and ``c + μ W``
+With an offset ``k_l`` for each layer's input to the others (``h``, ``v``, or ``v / σ²``), a
+coupling is written ``((x_l - k_l) W) · (x_{l+1} - k_{l+1})``, and the biases take up the difference
 (Montavon and Müller, 2012). The model is the same, but a step in W no longer shifts every unit's
-mean input. Gaussian visibles are also measured in units of each column's spread, and the weights
-of a nearly constant Bernoulli visible take shorter steps.
+mean input. With each offset halfway between the data's mean and the model's, a plain step in these
+coordinates is the enhanced gradient of Cho, Raiko and Ilin.
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from fastrbm.models.rbm import GaussianRBM, RestrictedModel
+from fastrbm._arguments import amount
+from fastrbm.models.layered import LayeredModel
+from fastrbm.training.phases import Phases, check_layered, checked, joined
 from fastrbm.training.statistics import Statistics
 
-# The hidden offset follows the features of one batch in this many, at this rate.
+# The hidden offsets follow the features of one batch in this many, at this rate.
 _OFFSET_INTERVAL, _OFFSET_RATE = 8, 0.2
 
 # A Bernoulli column takes full steps if it has this share of the typical column's spread.
@@ -34,73 +37,150 @@ def _step_lengths(mean: Tensor) -> Tensor:
     return ((variance / typical).sqrt() / _FULL_STEP_SPREAD).clamp(1e-3, 1)
 
 
-class CentredOptimiser:
-    """Wraps an elementwise torch optimiser over an RBM's parameters."""
+class PlainGradient:
+    """Wraps an elementwise torch optimiser over a model's parameters. Its offsets are zero."""
 
     def __init__(
-        self,
-        model: RestrictedModel,
-        optimiser: torch.optim.Optimizer,
-        statistics: Statistics,
-        *,
-        weight_decay: float,
-        min_std: float,
+        self, model: LayeredModel, optimiser: torch.optim.Optimizer, *, weight_decay: float = 0.0
     ) -> None:
-        self.model, self.optimiser, self.weight_decay = model, optimiser, weight_decay
-        self.mean = statistics.mean.to(model.weight)
-        self.hidden_offset = torch.zeros_like(model.hidden_bias)
-        self.steps = 0
-        self.log_variance = model.log_variance if isinstance(model, GaussianRBM) else None
-        spread = statistics.spread.to(model.weight)
-        self.floor = 2 * (spread.log() + math.log(min_std))
-        if self.log_variance is None:
-            lengths = [(model.weight, _step_lengths(self.mean)[:, None])]
-        else:
-            lengths = [(model.weight, spread[:, None]), (model.visible_bias, spread)]
-        self.lengths = [(x, by) for x, by in lengths if x.requires_grad and (by != 1).any()]
+        if not isinstance(optimiser, torch.optim.Optimizer):
+            raise TypeError(f"optimiser must be a torch optimiser, not {type(optimiser).__name__}.")
+        self.model, self.optimiser = check_layered(model), optimiser
+        self.weight_decay = amount("weight_decay", weight_decay, zero=True)
+        self._lengths: list[tuple[Tensor, Tensor]] = []
+        self._floor: Tensor | None = None
 
-    def _visible_offset(self) -> Tensor:
-        if not self.model.hidden_bias.requires_grad:
-            return torch.zeros_like(self.mean)
-        return self.mean if self.log_variance is None else self.mean / self.log_variance.exp()
+    def _adjust_to(self, statistics: Statistics, min_std: float) -> None:
+        """Measure Gaussian visibles in spreads of their columns, and keep their variance up."""
+        (weight, *_), (bias, *_), log_variance = self.model.tensors()
+        spread = statistics.spread.to(weight)
+        self._floor = 2 * (spread.log() + math.log(min_std))
+        if log_variance is None:
+            lengths = [(weight, _step_lengths(statistics.mean.to(weight))[:, None])]
+        else:
+            lengths = [(weight, spread[:, None]), (bias, spread)]
+        self._lengths = [
+            (x, by) for x, by in lengths if x.requires_grad and ((by - 1).abs() > 1e-6).any()
+        ]
+
+    def _means(self, phases: Phases) -> list[Tensor]:
+        """Return the value that each layer is measured from."""
+        return [torch.zeros_like(bias) for bias in self.model.tensors().biases]
+
+    def _offsets(self, means: Sequence[Tensor]) -> list[Tensor]:
+        _, biases, log_variance = self.model.tensors()
+        inputs = [means[0] if log_variance is None else means[0] / log_variance.exp(), *means[1:]]
+        # An offset needs its neighbours' biases to be free to take it up.
+        free = [True, *(bias.requires_grad for bias in biases), True]
+        return [x if free[i] and free[i + 2] else torch.zeros_like(x) for i, x in enumerate(inputs)]
 
     @torch.no_grad()
-    def step(self, batch: Tensor) -> None:
+    def step(self, phases: Phases) -> None:
         """Take a step from the gradients that the parameters hold, and clear those."""
-        model, log_variance = self.model, self.log_variance
-        weight, visible_bias, hidden_bias = model.weight, model.visible_bias, model.hidden_bias
-        if self.steps % _OFFSET_INTERVAL == 0 and visible_bias.requires_grad:
-            self.hidden_offset.lerp_(model(batch).mean(0), _OFFSET_RATE if self.steps else 1.0)
-        self.steps += 1
-        visible_offset, hidden_offset = self._visible_offset(), self.hidden_offset
+        weights, biases, log_variance = self.model.tensors()
+        means = self._means(checked(phases, self.model.view()))
+        offsets = self._offsets(means)
 
         # The chain rule, from the model's parameters to the centred ones.
-        visible_grad, hidden_grad = (
-            torch.zeros_like(bias) if bias.grad is None else bias.grad
-            for bias in (visible_bias, hidden_bias)
-        )
+        grads = [torch.zeros_like(bias) if bias.grad is None else bias.grad for bias in biases]
         if log_variance is not None and log_variance.grad is not None:
-            log_variance.grad += visible_offset * (weight @ hidden_grad)
-        if weight.grad is not None:
-            columns = torch.stack([visible_offset, visible_grad], dim=1)
-            weight.grad.addmm_(columns, torch.stack([hidden_grad, hidden_offset]), alpha=-1)
+            log_variance.grad += offsets[0] * (weights[0] @ grads[1])
+        for i, weight in enumerate(weights):
+            if weight.grad is not None:
+                columns = torch.stack([offsets[i], grads[i]], dim=1)
+                weight.grad.addmm_(columns, torch.stack([grads[i + 1], offsets[i + 1]]), alpha=-1)
 
-        visible_bias.addmv_(weight, hidden_offset)
-        hidden_bias.addmv_(weight.T, visible_offset)
+        self._shift_biases(offsets, 1)
         self._rescale(-1)
-        if self.weight_decay and weight.grad is not None:
-            weight.grad.add_(weight, alpha=self.weight_decay)
-        self.optimiser.step()
-        self.optimiser.zero_grad()
-        self._rescale(1)
-        if log_variance is not None and log_variance.requires_grad:
-            log_variance.clamp_(min=self.floor)
-        visible_bias.addmv_(weight, hidden_offset, alpha=-1)
-        hidden_bias.addmv_(weight.T, self._visible_offset(), alpha=-1)
+        try:
+            for weight in weights:
+                if self.weight_decay and weight.grad is not None:
+                    weight.grad.add_(weight, alpha=self.weight_decay)
+            self.optimiser.step()
+            self.model.zero_grad()
+        finally:
+            self._rescale(1)
+            if self._floor is not None and log_variance is not None and log_variance.requires_grad:
+                log_variance.clamp_(min=self._floor)
+            self._shift_biases(self._offsets(means), -1)
+
+    def _shift_biases(self, offsets: Sequence[Tensor], sign: int) -> None:
+        weights, biases, _ = self.model.tensors()
+        for i, weight in enumerate(weights):
+            biases[i].addmv_(weight, offsets[i + 1], alpha=sign)
+            biases[i + 1].addmv_(weight.T, offsets[i], alpha=sign)
 
     def _rescale(self, power: int) -> None:
-        for parameter, length in self.lengths:
+        for parameter, length in self._lengths:
             by = length**power
             parameter.mul_(by)
             if parameter.grad is not None:
                 parameter.grad /= by
+
+
+class CentredGradient(PlainGradient):
+    """Its offsets are the data's mean, and running means of its features."""
+
+    def _adjust_to(self, statistics: Statistics, min_std: float) -> None:
+        super()._adjust_to(statistics, min_std)
+        visible, *hidden = self.model.tensors().biases
+        self.running = [statistics.mean.to(visible), *map(torch.zeros_like, hidden)]
+        self.steps = 0
+
+    def _means(self, phases: Phases) -> list[Tensor]:
+        if self.steps % _OFFSET_INTERVAL == 0:
+            features = self.model.view().means(1, phases.data)[1:]
+            for mean, x in zip(self.running[1:], features, strict=True):
+                mean.lerp_(x.mean(0), _OFFSET_RATE if self.steps else 1.0)
+        self.steps += 1
+        return self.running
+
+
+class EnhancedGradient(PlainGradient):
+    """Makes a torch optimiser follow the enhanced gradient of Cho, Raiko and Ilin.
+
+    With SGD, the weights follow the difference between the data's covariances and the model's. A
+    step then gives the same model wherever a Gaussian unit's origin lies, and whichever value of a
+    binary unit is called 1.
+
+    Args:
+        optimiser: An elementwise one over the model's parameters, such as SGD or Adam.
+        weight_decay: Adds this times half the sum of the squared weights to the loss. Unlike the
+            optimiser's own, it keeps those invariances.
+
+    Example:
+        >>> model = fastrbm.DBM([6, 5, 4])
+        >>> loss = fastrbm.ContrastiveLoss(model, fastrbm.Gibbs())
+        >>> enhanced = EnhancedGradient(model, torch.optim.SGD(model.parameters(), lr=0.01))
+        >>> loss(torch.ones(8, 6)).backward()
+        >>> enhanced.step(loss.phases)
+    """
+
+    def _means(self, phases: Phases) -> list[Tensor]:
+        assert phases.data[0] is not None and phases.log_weights is not None
+        n_rows = len(phases.data[0])
+        shares = torch.cat(
+            [phases.data[0].new_full((n_rows,), 1 / n_rows), phases.log_weights.exp()]
+        )
+        state = self.model.view().means(1, joined(phases.data, phases.model))
+        return [0.5 * shares.to(x) @ x for x in state]
+
+
+GRADIENTS = {"centred": CentredGradient, "enhanced": EnhancedGradient, "plain": PlainGradient}
+
+
+def for_data(
+    gradient: str,
+    model: LayeredModel,
+    optimiser: torch.optim.Optimizer,
+    statistics: Statistics,
+    *,
+    weight_decay: float,
+    min_std: float,
+) -> PlainGradient:
+    """Return the named wrapper, with steps and a floor that suit the data's columns."""
+    if not (isinstance(gradient, str) and gradient in GRADIENTS):
+        raise ValueError(f"gradient must be one of {', '.join(GRADIENTS)}, not {gradient!r}.")
+    wrapper = GRADIENTS[gradient](model, optimiser, weight_decay=weight_decay)
+    wrapper._adjust_to(statistics, amount("min_std", min_std))
+    return wrapper

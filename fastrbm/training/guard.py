@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastrbm._backends import faults
-from fastrbm.models.rbm import RestrictedModel
+from fastrbm.models.layered import LayeredModel
 
 # Adam's steps are bounded, so a wild rate gives absurd weights long before infinite ones. A weight
 # this large, in nats or in spreads of its column, is certain hundreds of times over.
@@ -17,20 +17,21 @@ _ABSURD_WEIGHT = 1000.0
 class Guard:
     """If its ``with`` block fails or is interrupted, restores the last approved parameters."""
 
-    def __init__(self, model: RestrictedModel, spread: Tensor | None) -> None:
+    def __init__(self, model: LayeredModel, spread: Tensor | None) -> None:
         self.model, self.spread, self.step = model, spread, 0
         self.good = [parameter.detach().clone() for parameter in model.parameters()]
         self.limit = _ABSURD_WEIGHT + 2 * self._largest_weight()
 
     def _largest_weight(self) -> float:
-        weight = self.model.weight.detach()
-        if self.spread is None:
-            return max(abs(bound.item()) for bound in weight.aminmax())
-        return (weight.abs().amax(1) / self.spread).max().item()
+        first, *upper = (weight.detach() for weight in self.model.tensors().weights)
+        if self.spread is not None:
+            first = torch.stack([first.amin(1), first.amax(1)]) / self.spread
+        bounds = [bound.abs() for weight in (first, *upper) for bound in weight.aminmax()]
+        return torch.stack(bounds).max().item()
 
     def approve(self, step: int, loss: float) -> None:
         """Keep the parameters that gave this loss after ``step`` steps, unless they are bad."""
-        faults.raise_reported(self.model.weight.device)
+        faults.raise_reported(self.good[0].device)
         if not math.isfinite(loss):
             raise ValueError(f"The loss is {loss}.")
         if not (largest := self._largest_weight()) < self.limit:

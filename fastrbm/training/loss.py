@@ -7,11 +7,13 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from fastrbm._arguments import count
+from fastrbm.models.dbm import DeepModel
 from fastrbm.models.model import Model
 from fastrbm.models.rbm import RestrictedModel
 from fastrbm.sampling.gibbs import Gibbs
 from fastrbm.sampling.sampler import Sampler, check_sampler
 from fastrbm.training import jumps, population
+from fastrbm.training.phases import Phases, joined
 
 
 def is_persistent_gibbs(sampler: Sampler, persistent: bool) -> bool:
@@ -22,6 +24,7 @@ class ContrastiveLoss(nn.Module):
     """The mean free energy of a batch, less that of the model's samples.
 
     Its gradient estimates that of the negative log-likelihood per row. Its value is no likelihood.
+    A deep model's hidden layers are inferred by mean field for the batch.
 
     Args:
         sampler: Takes one step for each call, so ``Gibbs(steps=k)`` gives CD-k or PCD-k.
@@ -32,7 +35,9 @@ class ContrastiveLoss(nn.Module):
         jump: Let an RBM's persistent Gibbs chains jump between modes, both those of the batch and
             those far from any data. Without it, well-separated clusters can defeat reweighting.
 
-    Persistent chains are saved in the ``state_dict``, and stand still in evaluation mode.
+    Persistent chains are saved in the ``state_dict``, and stand still in evaluation mode. After a
+    call, ``phases`` holds its rows, for `EnhancedGradient` and `AdaptiveRate`, and ``info`` is what
+    the sampler reported.
 
     Example:
         >>> model = fastrbm.RBM(6, 4)
@@ -57,6 +62,8 @@ class ContrastiveLoss(nn.Module):
         if not isinstance(model, Model):
             raise TypeError(f"model must be a fastrbm model, not {type(model).__name__}.")
         self.model, self.sampler = model, check_sampler(sampler)
+        if isinstance(model, DeepModel) and not hasattr(sampler, "joint"):
+            raise TypeError("The sampler of a deep model needs a method joint(state).")
         self.persistent, self.generator = persistent, generator
         self.n_chains = None if n_chains is None else count("n_chains", n_chains)
         if reweight and not is_persistent_gibbs(sampler, persistent):
@@ -70,6 +77,8 @@ class ContrastiveLoss(nn.Module):
         self.chains: Any = None
         self._weighing: tuple[Tensor, Tensor] | None = None  # log-weights, last free energies
         self._scouts: Tensor | None = None
+        self.phases: Phases | None = None
+        self.info: Any = None
 
     def forward(self, batch: Any) -> Tensor:
         """Return the loss in nats per row, for a ``(..., n_visible)`` batch."""
@@ -80,14 +89,18 @@ class ContrastiveLoss(nn.Module):
             return sampler.init(model, n_chains, data=batch, generator=self.generator)
 
         if self.persistent and self.chains is not None:
-            state = tree_map_only(Tensor, lambda x: x.to(like), self.chains)
+            # A sampler's tallies and temperatures keep their own dtypes.
+            own = sampler.visible(self.chains).dtype
+            state = tree_map_only(
+                Tensor, lambda x: x.to(like if x.dtype == own else like.device), self.chains
+            )
         else:
             state = fresh(self.n_chains or len(batch))
         n_chains = len(sampler.visible(state))
         log_weights = None
         if self.reweight and self._weighing is not None:
             with torch.no_grad():
-                now = model.free_energy(sampler.visible(state))
+                now = model.state_energy(state)
             log_weights, before = (x.to(now) for x in self._weighing)
             state, log_weights = population.follow(
                 state, log_weights, before - now, lambda: fresh(n_chains), self.generator
@@ -96,10 +109,13 @@ class ContrastiveLoss(nn.Module):
         if self.jump:
             assert isinstance(model, RestrictedModel)
             state, scouts = jumps.jump(model.view(), state, batch, self._scouts, self.generator)
-        state, _ = sampler.step(model, state, generator=self.generator)
+        state, self.info = sampler.step(model, state, generator=self.generator)
 
+        data = model.data_state(batch)
+        samples = sampler.joint(state) if len(data) > 1 else (sampler.visible(state),)  # type: ignore[attr-defined]
+        self.phases = Phases((batch.detach(), *data[1:]), samples, log_weights)
         # One call for both phases packs the weights once, and its backward is a single product.
-        energies = model.free_energy(torch.cat([batch, sampler.visible(state)]))
+        energies = model.state_energy(joined(data, samples))
         of_data, of_samples = torch.split(energies, [len(batch), n_chains])
         if log_weights is None:
             log_weights = torch.zeros_like(of_samples)

@@ -2,7 +2,7 @@
 
 import math
 
-from fastrbm.models.rbm import RestrictedModel
+from fastrbm.models.layered import LayeredModel
 
 # Early on, Adam moves all the weights in concert. At the full rate that splits the model into
 # modes within a few steps, before the chains can follow.
@@ -15,12 +15,18 @@ def fraction(step: int, n_steps: int) -> float:
     return min(((step + 1) / rise) ** 2, (n_steps - step) / (n_steps - rise), 1.0)
 
 
-def default_peak(model: RestrictedModel, n_steps: int) -> float:
+def default_peak(model: LayeredModel, n_steps: int) -> float:
     """Return a rate that suits the model and the length of the run.
 
     Adam moves every weight by about the rate, so a wider model needs a smaller one; a long run
     can afford one. The constants were chosen on validation splits (see docs/training.md).
     """
     factor, ceiling = (6.0, 0.15) if model.view().binary else (1.2, 0.08)
-    by_width = factor / math.sqrt(model.weight.numel())
+    by_width = factor / math.sqrt(max(weight.numel() for weight in model.tensors().weights))
     return min(ceiling, by_width, 1.5 / math.sqrt(max(n_steps, 1)))
+
+
+def default_bound(model: LayeredModel) -> float:
+    """Return the upper bound of an adaptive rate for SGD."""
+    weights = model.tensors().weights
+    return (1.0 if len(weights) == 1 else 0.5) * 1e-3

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastrbm import _data
-from fastrbm.models.rbm import INITIAL_STD, GaussianRBM, RestrictedModel
+from fastrbm.models.layered import INITIAL_STD, LayeredModel
 
 # Gaussian weights start with this standard deviation, in spreads of their column, and at most this
 # spectral norm. From smaller ones every hidden unit learns the same split, and clusters merge.
@@ -42,14 +42,14 @@ class Statistics:
         return cls(len(rows), *(x.to(like.device) for x in (mean, spread, offset)))
 
 
-def check_precision(model: GaussianRBM, statistics: Statistics) -> None:
+def check_precision(log_variance: Tensor, statistics: Statistics) -> None:
     """Raise or warn if the model's dtype is too narrow for the data."""
-    dtype, limits = model.weight.dtype, torch.finfo(model.weight.dtype)
+    dtype, limits = log_variance.dtype, torch.finfo(log_variance.dtype)
     wider = ", or use a float64 model" if dtype == torch.float32 else ""
     # The variance's gradient passes through σ⁻⁴, and σ may yet fall a hundredfold.
     spread, largest = statistics.spread, limits.max**0.25
     outside = (spread > largest) | (spread < 100 / largest)
-    if model.log_variance.requires_grad and outside.any():
+    if log_variance.requires_grad and outside.any():
         column = int(outside.nonzero()[0])
         raise ValueError(
             f"Column {column} of data has a scale of {spread[column]:.2g}, but {dtype} can learn "
@@ -65,45 +65,62 @@ def check_precision(model: GaussianRBM, statistics: Statistics) -> None:
         )
 
 
+def _has_small_weights(model: LayeredModel) -> bool:
+    return all(weight.abs().max() < 10 * INITIAL_STD for weight in model.tensors().weights)
+
+
+def is_fresh(model: LayeredModel) -> bool:
+    """Whether the weights and biases are all free, and as they were when the model was built."""
+    weights, biases, _ = model.tensors()
+    free = all(x.requires_grad for x in (*weights, *biases))
+    return free and _has_small_weights(model) and not any(bias.any() for bias in biases)
+
+
 @torch.no_grad()
-def initialise(model: RestrictedModel, statistics: Statistics) -> None:
+def initialise(model: LayeredModel, statistics: Statistics) -> None:
     """Make a fresh model nearly the best one with independent visibles.
 
     Parameters that are frozen, or no longer zero, stay. So does all of a model with large weights.
     """
-    weight, mean = model.weight, statistics.mean
-    untouched = [
-        name
+    (weights, biases, log_variance), mean = model.tensors(), statistics.mean
+    untouched = {
+        id(parameter): name
         for name, parameter in model.named_parameters()
-        if parameter is not weight and parameter.requires_grad and not parameter.any()
-    ]
+        if parameter.ndim == 1 and parameter.requires_grad and not parameter.any()
+    }
     if not untouched:
         return
-    if not weight.abs().max() < 10 * INITIAL_STD:
-        if isinstance(model, GaussianRBM):
+    if not _has_small_weights(model):
+        if log_variance is not None:
             warnings.warn(
-                f"The model's weights have been set, so fit leaves {' and '.join(untouched)} at "
-                "zero instead of starting from the data. That suits only standardised data.",
+                f"The model's weights have been set, so fit leaves "
+                f"{' and '.join(untouched.values())} at zero instead of starting from the data. "
+                "That suits only standardised data.",
                 RuntimeWarning,
                 stacklevel=5,
             )
         return
 
-    if isinstance(model, GaussianRBM):
-        if "log_variance" in untouched:
-            model.log_variance.copy_(2 * statistics.spread.log())
-        visible_bias, inputs = mean, mean * (-model.log_variance).exp()
+    weight = weights[0]
+    if log_variance is not None:
+        if id(log_variance) in untouched:
+            log_variance.copy_(2 * statistics.spread.log())
+        visible_bias, inputs = mean, mean * (-log_variance).exp()
         if weight.requires_grad:
-            std = (0.5 * model.log_variance).exp()
+            std = (0.5 * log_variance).exp()
             unit = std * (std / statistics.spread).clamp(max=1)
             size = min(_GAUSSIAN_STD, _GAUSSIAN_NORM / sum(map(math.sqrt, weight.shape)))
             weight.mul_(size / INITIAL_STD * unit[:, None])
-            if "hidden_bias" not in untouched:  # Nothing will cancel the data's offset.
+            if id(biases[1]) not in untouched:  # Nothing will cancel the data's offset.
                 weight.div_((inputs @ weight.double()).abs().clamp(min=1))
     else:
         visible_bias, inputs = _data.smoothed_logit(mean, statistics.n_rows), mean
-    # With these biases, each layer's mean input from the other is zero.
-    if "visible_bias" in untouched:
-        model.visible_bias.copy_(visible_bias - 0.5 * weight.sum(1))
-    if "hidden_bias" in untouched:
-        model.hidden_bias.copy_(-inputs @ weight.double())
+    # With these biases, each layer's mean input from the others is zero.
+    for i, bias in enumerate(biases):
+        if id(bias) in untouched:
+            above = 0.5 * weights[i].sum(1) if i < len(weights) else 0
+            if i == 0:
+                bias.copy_(visible_bias - above)
+            else:
+                below = inputs @ weight.double() if i == 1 else 0.5 * weights[i - 1].sum(0)
+                bias.copy_(-below - above)

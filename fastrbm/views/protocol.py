@@ -5,6 +5,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from fastrbm.ops import TemperedResult
+
 # One tensor for each layer, visible first.
 State = tuple[Tensor, ...]
 
@@ -22,6 +24,20 @@ class Path(Protocol):
         self, state: State, betas: Tensor, generator: torch.Generator | None
     ) -> tuple[State, Tensor]:
         """Return the state at ``betas[-1]``, and the log-weights gathered on the way."""
+
+
+class Ladder(Protocol):
+    """A tempered family that ends at a model, over states of shape ``(rungs, chains, units)``."""
+
+    def run(
+        self,
+        state: State,
+        betas: Tensor,
+        steps: int,
+        parity: int,
+        headings: Tensor,
+        generator: torch.Generator | None,
+    ) -> TemperedResult: ...
 
 
 class View(Protocol):
@@ -42,6 +58,9 @@ class View(Protocol):
 
     def path(self, visible: Tensor) -> Path:
         """Return a path whose base is fitted to these visible rows."""
+
+    def ladder(self, mean: Tensor, variance: Tensor) -> Ladder:
+        """Return a family whose base has these moments in each visible unit."""
 
     @property
     def n_enumerated(self) -> int:

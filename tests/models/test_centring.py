@@ -6,7 +6,7 @@ from rbms import KINDS, tiny
 from torch.testing import assert_close
 
 import fastrbm
-from fastrbm.training.centring import CentredOptimiser
+from fastrbm.training.centring import for_data
 from fastrbm.training.statistics import Statistics
 
 
@@ -15,7 +15,8 @@ def take_step(model, data, samples, *, centred=True):
     (model.free_energy(data).mean() - model.free_energy(samples).mean()).backward()
     if centred:
         statistics = Statistics.of(data, model.weight)
-        CentredOptimiser(model, optimiser, statistics, weight_decay=0.1, min_std=0.01).step(data)
+        centred = for_data("centred", model, optimiser, statistics, weight_decay=0.1, min_std=0.01)
+        centred.step(fastrbm.Phases([data], [samples]))
     else:
         optimiser.step()
     return model
@@ -64,6 +65,7 @@ def test_the_weights_of_a_column_that_never_changes_hardly_move():
     adam = torch.optim.Adam(model.parameters(), lr=0.1)
     statistics = Statistics.of(data, model.weight)
     (model.free_energy(data).mean() - model.free_energy(1 - data[:20]).mean()).backward()
-    CentredOptimiser(model, adam, statistics, weight_decay=1.0, min_std=0.01).step(data)
+    centred = for_data("centred", model, adam, statistics, weight_decay=1.0, min_std=0.01)
+    centred.step(fastrbm.Phases([data], [1 - data[:20]]))
     moved = (model.weight.detach() - before).abs()
     assert moved[:2].max() < 2e-4 and moved[2:].min() > 0.09

@@ -1,0 +1,108 @@
+"""What restricted and deep machines share: one visible layer under binary ones."""
+
+from abc import abstractmethod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fastrbm import _data, ops
+from fastrbm._arguments import count
+from fastrbm.models.model import Model
+from fastrbm.ops._layers import Layer
+from fastrbm.views.layered import LayeredView
+
+INITIAL_STD = 0.01
+
+
+class Tensors(NamedTuple):
+    """A model's tensors by their roles, visible first. Only Gaussian visibles have a variance."""
+
+    weights: list[Tensor]
+    biases: list[Tensor]
+    log_variance: Tensor | None
+
+    def view(self) -> LayeredView:
+        layers: list[Layer] = [ops.Bernoulli(bias) for bias in self.biases]
+        if self.log_variance is not None:
+            variance = self.log_variance.exp()
+            layers[0] = ops.Gaussian(self.biases[0], variance, scale=variance.reciprocal())
+        return LayeredView(self.weights, tuple(layers))
+
+
+class LayeredModel(Model):
+    @abstractmethod
+    def tensors(self) -> Tensors:
+        """Return the parameters by their roles. This is no part of the public API."""
+
+    def view(self) -> LayeredView:
+        return self.tensors().view()
+
+    def layers(self) -> tuple[Layer, ...]:
+        """Return the layers, visible first, as the ops take them."""
+        return tuple(self.view().layers)
+
+    def reconstruct(self, visible: Any) -> Tensor:
+        """Return the visibles' mean, with the first hidden layer at its features."""
+        weights, biases, log_variance = self.tensors()
+        field = nn.functional.linear(self._first_features(visible), weights[0], biases[0])
+        return field.sigmoid() if log_variance is None else field
+
+    def _first_features(self, visible: Any) -> Tensor:
+        features: Tensor = self(visible)
+        return features
+
+    def impute(
+        self,
+        visible: Any,
+        observed: Any,
+        *,
+        sample: bool = False,
+        steps: int = 100,
+        generator: torch.Generator | None = None,
+    ) -> Tensor:
+        """Fill in the units that are not observed: ``(..., n_visible) -> (..., n_visible)``.
+
+        Args:
+            visible: What it holds where it is not observed is ignored, and may be NaN.
+            observed: A boolean mask that broadcasts, so each row may have its own.
+            sample: Draw the missing units, instead of giving their mean-field means.
+            steps: The mean-field sweeps, and then as many Gibbs sweeps for a sample.
+        """
+        visible, observed = self._partly_observed(visible, observed)
+        view, steps = self.view(), count("steps", steps)
+        state = view.completion(visible, observed, steps)
+        if sample:
+            clamp = [observed, *[None] * len(view.weights)]
+            state = ops.gibbs(
+                state, view.weights, view.layers, steps=steps, clamp=clamp, generator=generator
+            )
+        return state[0]
+
+    def _partly_observed(self, visible: Any, observed: Any) -> tuple[Tensor, Tensor]:
+        """Return checked rows with zeros in their gaps, and the mask."""
+        visible, observed = self._visible(visible), _data.as_real("observed", observed)
+        if observed.dtype != torch.bool:
+            raise TypeError(
+                f"observed must be a boolean mask that is true where a value is known, not of "
+                f"dtype {observed.dtype}."
+            )
+        try:
+            torch.broadcast_shapes(observed.shape, visible.shape)
+            fits = observed.shape[-1:] in ((), (1,), (self.n_visible,))
+        except RuntimeError:
+            fits = False
+        if not fits:
+            raise ValueError(
+                f"observed has shape {tuple(observed.shape)}, which does not broadcast with the "
+                f"{tuple(visible.shape)} of visible."
+            )
+        observed = observed.to(visible.device)
+        return self._valid(torch.where(observed, visible, 0)), observed
+
+    def _add_log_variance(self, learned: bool) -> None:
+        zeros = next(self.parameters()).new_zeros(self.n_visible)
+        if learned:
+            self.register_parameter("log_variance", nn.Parameter(zeros))
+        else:
+            self.register_buffer("log_variance", zeros)

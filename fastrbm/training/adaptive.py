@@ -1,0 +1,123 @@
+"""The adaptive learning rate of Cho, Raiko and Ilin."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastrbm._arguments import amount
+from fastrbm._backends.choice import without_autocast
+from fastrbm.models.layered import LayeredModel, Tensors
+from fastrbm.training.centring import PlainGradient
+from fastrbm.training.phases import Phases, check_layered, checked, joined
+from fastrbm.views.stack import Partial
+
+
+class AdaptiveRate:
+    """Takes an optimiser's steps, each at the best of a few rates near the last one.
+
+    A rate is scored by the likelihood of a further batch after the step, with the change in Z
+    estimated from the chains' samples. For a deep model that is the mean-field bound.
+
+    Args:
+        optimiser: A torch optimiser or an `EnhancedGradient`. The rate starts from its own.
+        upper_bound: The largest rate of any of its groups.
+        change: The rates tried are the last one, and those that differ by this fraction.
+
+    Example:
+        >>> model = fastrbm.RBM(6, 4)
+        >>> loss = fastrbm.ContrastiveLoss(model, fastrbm.Gibbs())
+        >>> sgd = torch.optim.SGD(model.parameters(), lr=0.01)
+        >>> loss(torch.ones(8, 6)).backward()
+        >>> round(AdaptiveRate(model, sgd, upper_bound=0.1).step(loss.phases, torch.ones(8, 6)), 5)
+        0.0101
+    """
+
+    def __init__(
+        self,
+        model: LayeredModel,
+        optimiser: torch.optim.Optimizer | PlainGradient,
+        *,
+        upper_bound: float,
+        change: float = 0.01,
+    ) -> None:
+        inner = optimiser.optimiser if isinstance(optimiser, PlainGradient) else optimiser
+        if not isinstance(inner, torch.optim.Optimizer):
+            raise TypeError(
+                "optimiser must be a torch optimiser or an EnhancedGradient, not "
+                f"{type(optimiser).__name__}."
+            )
+        self.model, self.optimiser, self._inner = check_layered(model), optimiser, inner
+        self.upper_bound, self.change = amount("upper_bound", upper_bound), amount("change", change)
+        if self.change >= 1:
+            raise ValueError(f"change must be below 1, not {change}.")
+        amount("The optimiser's rate", self.rate)
+
+    @property
+    def rate(self) -> float:
+        """The rate of the last step, in the group where it is largest."""
+        return max(float(group["lr"]) for group in self._inner.param_groups)
+
+    def _multiply(self, factor: float) -> None:
+        for group in self._inner.param_groups:
+            group["lr"] = min(float(group["lr"]) * factor, self.upper_bound)
+
+    @torch.no_grad()
+    def step(self, phases: Phases, batch: Any) -> float:
+        """Take a step from the gradients that the parameters hold, and clear those.
+
+        Args:
+            phases: The rows that gave the gradients.
+            batch: Other rows of the data, such as the next batch.
+
+        Returns:
+            The rate that was used.
+        """
+        model, view = self.model, self.model.view()
+        phases, batch = checked(phases, view), view.rows("batch", batch).to(view.weights[0])
+        with without_autocast(batch.device):
+            data = checked(Phases(model.data_state(batch), phases.model), view).data
+            before = _map(model.tensors(), model.tensors(), lambda x, _: x.clone())
+            self._multiply(min(1.0, self.upper_bound / self.rate))
+            if isinstance(self.optimiser, PlainGradient):
+                self.optimiser.step(phases)
+            else:
+                self.optimiser.step()
+                model.zero_grad()
+            most = min(1 + self.change, self.upper_bound / self.rate)
+            # A tie keeps the rate.
+            factors = [1.0, 1 - self.change, *([most] if most > 1 else [])]
+            best = factors[int(scores(before, model.tensors(), factors, data, phases).argmax())]
+            if best != 1:
+                _map(model.tensors(), before, lambda new, old: new.lerp_(old, 1 - best))
+                self._multiply(best)
+        return self.rate
+
+
+def scores(
+    before: Tensors, after: Tensors, factors: list[float], data: Partial, phases: Phases
+) -> Tensor:
+    """Return the data's mean log-probability after each multiple of a step, less a constant."""
+    assert phases.log_weights is not None
+    rows, n_chains = joined(data, phases.model), len(phases.log_weights)
+    start = phases.log_weights - before.view().log_mass(0, phases.model)
+    results = []
+    for factor in factors:
+        moved = after if factor == 1 else _map(before, after, partial(torch.lerp, weight=factor))
+        mass = moved.view().log_mass(0, rows)
+        results.append(mass[:-n_chains].mean() - (start + mass[-n_chains:]).logsumexp(0))
+    return torch.stack(results).nan_to_num(-math.inf)
+
+
+def _map(first: Tensors, second: Tensors, function: Callable[[Tensor, Tensor], Tensor]) -> Tensors:
+    variances = first.log_variance, second.log_variance
+    return Tensors(
+        list(map(function, first.weights, second.weights)),
+        list(map(function, first.biases, second.biases)),
+        None
+        if variances[0] is None or variances[1] is None
+        else function(variances[0], variances[1]),
+    )

@@ -1,0 +1,128 @@
+"""Tempered families of a stack of layers: for annealing, and for parallel tempering.
+
+In both, Gaussian visibles are measured from the base's mean. That leaves Z as it is, and keeps the
+family from depending on where the data's origin lies.
+"""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from fastrbm import _data, ops
+from fastrbm._backends.units import scaled
+from fastrbm.ops._layers import Layer
+from fastrbm.views.protocol import State
+from fastrbm.views.stack import Stack
+
+# Enough rows to fit the hidden layers' base.
+_FEATURE_ROWS = 2000
+
+# A ladder's base keeps each Bernoulli visible this far from certainty.
+_LEAST_PROBABILITY = 1e-3
+
+
+def _working_dtype(stack: Stack) -> torch.dtype:
+    return torch.promote_types(stack.weights[0].dtype, torch.float32)
+
+
+def _measured_from(stack: Stack, mean: Tensor) -> tuple[Stack, Tensor]:
+    """Return an equivalent stack and its visibles' origin, working in the dtype of ``mean``."""
+    dtype = _working_dtype(stack)
+    lowest, *hidden = stack.units(mean.dtype)
+    biases = [layer.parameters()["bias"] for layer in hidden]
+    first: Layer
+    if stack.binary:
+        first, mean = ops.Bernoulli(lowest.parameters()["bias"].to(dtype)), torch.zeros_like(mean)
+    else:
+        own_mean, variance = lowest.parameters().values()
+        scale = scaled(lowest, torch.ones_like(mean))
+        biases[0] = biases[0] + (scale * mean) @ stack.weights[0].to(mean.dtype)
+        first = ops.Gaussian((own_mean - mean).to(dtype), variance.to(dtype), scale=scale.to(dtype))
+    layers = [first, *(ops.Bernoulli(bias.to(dtype)) for bias in biases)]
+    return Stack([weight.detach().to(dtype) for weight in stack.weights], layers), mean
+
+
+def _visible_base(stack: Stack, logit: Tensor, variance: Tensor) -> Layer:
+    dtype, lowest = stack.weights[0].dtype, stack.layers[0]
+    if isinstance(lowest, ops.Bernoulli):
+        return ops.Bernoulli(logit.to(dtype))
+    # A mixture is never narrower than its components, even if the rows are.
+    return ops.Gaussian(0.0, variance.to(dtype).clamp(min=lowest.variance))
+
+
+class LayeredPath:
+    """From independent units, whose means match some rows and their features, to the model."""
+
+    @torch.no_grad()
+    def __init__(self, stack: Stack, visible: Tensor) -> None:
+        mean, variance = (x.to(stack.weights[0].device) for x in _data.moments(visible))
+        self.stack, self.origin = _measured_from(stack, mean)
+        logit = _data.smoothed_logit(mean, len(visible))
+        some = self._shifted(visible[:: math.ceil(len(visible) / _FEATURE_ROWS)])
+        features = [x.to(some).mean(0) for x in self.stack.posterior(some)[1:]]
+        hidden = [ops.Bernoulli(x.logit(eps=0.01)) for x in features]
+        self.base = [_visible_base(self.stack, logit, variance), *hidden]
+
+    def _shifted(self, visible: Tensor) -> Tensor:
+        return (visible.detach().to(self.origin) - self.origin).to(self.stack.weights[0])
+
+    @property
+    def base_log_z(self) -> float:
+        layers = Stack(self.stack.weights, self.base).units(torch.float64)
+        return sum(
+            layer.log_partition(self.origin.new_zeros(size)).sum().item()
+            for layer, size in zip(layers, self.stack.sizes, strict=True)
+        )
+
+    def start(self, visible: Tensor) -> State:
+        return self.stack.start(self._shifted(visible))
+
+    def anneal(
+        self, state: State, betas: Tensor, generator: torch.Generator | None
+    ) -> tuple[State, Tensor]:
+        return ops.anneal(
+            state,
+            self.stack.weights,
+            self.stack.layers,
+            base=self.base,
+            betas=betas.to(self.origin.device),
+            generator=generator,
+        )
+
+
+class LayeredLadder:
+    """From independent visibles with given moments, under fair coins, to the model."""
+
+    @torch.no_grad()
+    def __init__(self, stack: Stack, mean: Tensor, variance: Tensor) -> None:
+        self.stack, self.origin = _measured_from(stack, mean.to(_working_dtype(stack)))
+        lowest = _visible_base(self.stack, mean.logit(eps=_LEAST_PROBABILITY), variance)
+        self.base = [lowest, *(ops.Bernoulli(0.0) for _ in stack.weights)]
+        self.dtype = stack.weights[0].dtype
+
+    def run(
+        self,
+        state: State,
+        betas: Tensor,
+        steps: int,
+        parity: int,
+        headings: Tensor,
+        generator: torch.Generator | None,
+    ) -> ops.TemperedResult:
+        visible, *hidden = (x.to(self.origin.dtype) for x in state)
+        result = ops.tempered_gibbs(
+            (visible if self.stack.binary else visible - self.origin, *hidden),
+            self.stack.weights,
+            self.stack.layers,
+            base=self.base,
+            betas=betas,
+            steps=steps,
+            parity=parity,
+            headings=headings,
+            generator=generator,
+        )
+        if not self.stack.binary:
+            result.state[0].add_(self.origin)
+        return replace(result, state=tuple(x.to(self.dtype) for x in result.state))

@@ -1,0 +1,114 @@
+"""A stack of layers with the parts that its view, its paths and its inference share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fastrbm import ops
+from fastrbm._backends import formulas
+from fastrbm._backends.units import BernoulliUnits, Units, flatten, scaled, unflatten
+from fastrbm.ops._checks import Arguments
+from fastrbm.ops._layers import Layer
+from fastrbm.views.protocol import State
+
+# A state whose odd layers may be absent.
+Partial = Sequence[Tensor | None]
+
+MEAN_FIELD_STEPS = 25
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Bernoulli or Gaussian visibles under any number of Bernoulli layers without scales."""
+
+    weights: Sequence[Tensor]
+    layers: Sequence[Layer]
+
+    @property
+    def sizes(self) -> list[int]:
+        return [self.weights[0].shape[0], *(weight.shape[1] for weight in self.weights)]
+
+    @property
+    def binary(self) -> bool:
+        return isinstance(self.layers[0], ops.Bernoulli)
+
+    def units(self, dtype: torch.dtype | None = None) -> list[Units]:
+        """Return the layers' mathematics, in ``dtype`` or else the weights'."""
+        parameters, codes = flatten(Arguments(self.weights).layers(self.layers))
+        return unflatten([x.to(dtype or self.weights[0].dtype) for x in parameters], codes)
+
+    def _tilts(self, parity: int, state: Partial, units: Sequence[Units]) -> dict[int, Tensor]:
+        """Return the input of each odd or each even layer, from the others."""
+        given: Sequence[Tensor] = state  # type: ignore[assignment]
+        weights = [weight.to(units[-1].parameters()["bias"].dtype) for weight in self.weights]
+        return {
+            i: scaled(units[i], formulas.field(i, given, weights, units))
+            for i in range(parity, len(units), 2)
+        }
+
+    def log_mass(self, parity: int, state: Partial, dtype: torch.dtype | None = None) -> Tensor:
+        """Return ``log Σ exp(-E)`` over the layers of the other parity, in float64.
+
+        Only the layers of this parity are read. They must have ``dtype``, which the products use.
+        """
+        units = self.units(dtype)
+        tilts = self._tilts(1 - parity, state, units)
+        terms = [
+            layer.log_partition(tilts[i]) if i in tilts else -layer.potential(x)  # type: ignore[arg-type]
+            for i, (layer, x) in enumerate(zip(units, state, strict=True))
+        ]
+        return torch.stack([term.sum(-1, dtype=torch.float64) for term in terms]).sum(0)
+
+    def means(self, parity: int, state: Partial) -> State:
+        """Return the state with the layers of this parity at their means, given the others."""
+        units = self.units()
+        means = {i: units[i].expectation(x) for i, x in self._tilts(parity, state, units).items()}
+        return tuple(means.get(i, x) for i, x in enumerate(state))  # type: ignore[misc]
+
+    def posterior(self, visible: Tensor, steps: int = MEAN_FIELD_STEPS) -> State:
+        """Return the visibles and the mean field over them, which is exact for one hidden layer.
+
+        If a gradient is wanted, the sweeps run in plain torch, which records them.
+        """
+        lowest, first, *upper = self.units()
+        bias = scaled(lowest, visible) @ self.weights[0] + first.parameters()["bias"]
+        if not upper:
+            return visible, bias.sigmoid()
+        # The visibles' input is the same in every sweep, so it is the bias of a shorter stack.
+        weights, units = self.weights[1:], [BernoulliUnits(bias.to(visible.dtype)), *upper]
+        means = _bottom_up(weights, units)
+        if means[-1].requires_grad or torch._C._are_functorch_transforms_active():
+            return visible, *formulas.mean_field(means, weights, units, [None] * len(units), steps)
+        layers = [ops.Bernoulli(layer.parameters()["bias"]) for layer in units]
+        return visible, *ops.mean_field(means, weights, layers, steps=steps)
+
+    def start(self, visible: Tensor) -> State:
+        """Return chains at these visible rows. A sweep reads only their even layers."""
+        visible = visible.detach().to(self.weights[0])
+        if len(self.weights) > 1:
+            with torch.no_grad():
+                return tuple(x.to(visible.dtype) for x in self.posterior(visible))
+        return visible, visible.new_zeros(len(visible), self.sizes[1])
+
+    @torch.no_grad()
+    def completion(self, visible: Tensor, observed: Tensor, steps: int) -> State:
+        """Return the mean field over the hidden units and the visibles that are not observed."""
+        halves = [visible.new_full((size,), 0.5) for size in self.sizes]
+        guess = torch.where(observed, visible, self.means(0, halves)[0])
+        clamp = [observed, *[None] * len(self.weights)]
+        start = [x.to(guess.dtype) for x in self.posterior(guess, 0)]
+        return ops.mean_field(start, self.weights, self.layers, steps=steps, clamp=clamp)
+
+
+def _bottom_up(weights: Sequence[Tensor], units: Sequence[Units]) -> list[Tensor]:
+    """Set each layer in turn, while those above it are undecided.
+
+    A start at one half stays the same if a unit's 0 and 1 are swapped.
+    """
+    means: list[Tensor] = []
+    for i, layer in enumerate(units):
+        tilt = 0.5 * weights[i].sum(1) if i < len(weights) else weights[0].new_zeros(())
+        means.append(layer.expectation(tilt + means[-1] @ weights[i - 1] if i else tilt))
+    return [x.to(weights[0].dtype) for x in means]
