@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Collection
 
 import torch
 
@@ -23,6 +24,12 @@ def amount(name: str, value: float, *, zero: bool = False) -> float:
         rule = "not negative" if zero else "positive"
         raise ValueError(f"{name} must be finite and {rule}, not {value}.")
     return float(value)
+
+
+def one_of(name: str, value: str, choices: Collection[str]) -> str:
+    if not (isinstance(value, str) and value in choices):
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+    return value
 
 
 def generator_device(generator: torch.Generator | None, default: torch.device) -> torch.device:

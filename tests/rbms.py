@@ -1,4 +1,4 @@
-"""Tiny RBMs with random parameters, and their laws written down from the definitions."""
+"""Tiny models with random parameters, and their laws written down from the definitions."""
 
 import oracle
 import torch
@@ -7,22 +7,40 @@ import fastrbm
 from fastrbm import ops
 
 
-def tiny(kind, n_visible=None, n_hidden=3, *, spread=0.8):
-    """Return an "RBM" or a "GaussianRBM" that `exact` can enumerate."""
-    model = getattr(fastrbm, kind)(n_visible or {"RBM": 4, "GaussianRBM": 2}[kind], n_hidden)
+def tiny(kind, n_visible=None, n_hidden=3, *, spread=0.8, upper=(2, 2)):
+    """Return a model of the named class that `exact` can enumerate. Only a DBM has ``upper``."""
+    sizes = n_visible or (2 if "Gaussian" in kind else 4), n_hidden
+    model = getattr(fastrbm, kind)(*([[*sizes, *upper]] if kind in DEEP_KINDS else sizes))
     with torch.no_grad():
         for parameter in model.parameters():
-            parameter.normal_(0, spread if parameter is model.weight else 0.3)
+            parameter.normal_(0, spread if parameter.ndim == 2 else 0.3)
     return model
+
+
+def parts(model):
+    """Return the weights and the biases."""
+    if hasattr(model, "weights"):
+        return [*model.weights], [*model.biases]
+    return [model.weight], [model.visible_bias, model.hidden_bias]
 
 
 def defined(model):
     """Return the model for the oracle, from its parameters rather than from its methods."""
-    visible = ops.Bernoulli(model.visible_bias)
-    if isinstance(model, fastrbm.GaussianRBM):
+    weights, biases = parts(model)
+    layers = [ops.Bernoulli(bias) for bias in biases]
+    if hasattr(model, "log_variance"):
         variance = model.log_variance.exp()
-        visible = ops.Gaussian(model.visible_bias, variance, scale=1 / variance)
-    return oracle.Model([model.weight], [visible, ops.Bernoulli(model.hidden_bias)])
+        layers[0] = ops.Gaussian(biases[0], variance, scale=1 / variance)
+    return oracle.Model(weights, layers)
+
+
+def exact_log_mass(model, row, observed=None):
+    """Return the unnormalised log-probability of one row's observed units, and their posterior."""
+    definition = defined(model).map(torch.Tensor.detach)
+    observed = torch.ones(len(row), dtype=torch.bool) if observed is None else observed
+    rest = [None] * len(definition.weights)
+    posterior = oracle.Enumeration(definition, [row, *rest], [observed, *rest])
+    return posterior.log_z, posterior
 
 
 def exact(model):
@@ -37,7 +55,11 @@ def two_clusters(n_rows, n_columns=12, noise=0.05):
 
 
 def likelihood(model, data):
-    return model.log_prob(data, log_z=fastrbm.exact_log_z(model)).mean().item()
+    """Return the mean log-likelihood, or a deep model's lower bound on it."""
+    score = getattr(model, "elbo", model.log_prob)
+    return score(data, log_z=fastrbm.exact_log_z(model)).mean().item()
 
 
 KINDS = ["RBM", "GaussianRBM"]
+DEEP_KINDS = ["DBM", "GaussianDBM"]
+ALL_KINDS = KINDS + DEEP_KINDS

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypedDict
 import torch
 from torch import Tensor
 
-from fastrbm._arguments import amount, count
+from fastrbm._arguments import amount, count, one_of
 from fastrbm.sampling import ladders
 from fastrbm.sampling.gibbs import Gibbs
 from fastrbm.views.protocol import State, View, Viewable, view_of
@@ -34,7 +34,7 @@ class TemperingState(TypedDict):
 
     chains: State  # (R, n_chains, units) for each layer, hottest first
     betas: Tensor  # (R,)
-    mean: Tensor  # The base's, for each visible unit
+    mean: Tensor  # A running one of each visible unit, over all rungs
     variance: Tensor
     headings: Tensor
     rounds: int
@@ -53,8 +53,8 @@ class TemperingInfo:
     Attributes:
         sweeps: The rounds made, each a sweep on every rung.
         betas: The ladder of the last round.
-        swap_rates: Swaps per attempt between each rung and the next, on that ladder. A pair whose
-            turn did not come keeps its rate from before, which is 0 at first.
+        swap_rates: Swaps per attempt between each rung and the next, in the second half of a
+            long call. A pair whose turn did not come keeps its rate from before, at first 0.
         round_trips: For each chain, the journeys from the hottest rung to the model and back that
             ended in this step.
     """
@@ -75,6 +75,10 @@ class ParallelTempering:
         n_temperatures: The number of rungs, evenly spaced from 0 to 1 at first.
         steps: The rounds of a sweep and swaps in one step.
         betas: The rungs to start from instead, which must ascend to 1.
+        base: The visibles at β = 0, under hidden units that are fair coins. With "cho" they have
+            the mean and the variance of the chains on all rungs, as in Cho, Raiko and Ilin. Such a
+            mean holds the chains in a mode that most of them share, so "centred" takes only the
+            variance from them, and a mean that favours no mode.
         rule: How the inner rungs move: towards equal swap rates, towards gaps in proportion to
             the rates as in Cho, Raiko and Ilin, or not at all.
         damping: The share of the ladder and of the base that one adaptation keeps.
@@ -91,14 +95,15 @@ class ParallelTempering:
     _: KW_ONLY
     steps: int = 1
     betas: Sequence[float] | Tensor | None = None
+    base: Literal["centred", "cho"] = "centred"
     rule: Literal["equalise", "cho", "fixed"] = "equalise"
     damping: float = 0.9
     adapt: bool = True
 
     def __post_init__(self) -> None:
         count("steps", self.steps)
-        if not (isinstance(self.rule, str) and self.rule in ladders.RULES):
-            raise ValueError(f"rule must be one of {', '.join(ladders.RULES)}, not {self.rule!r}.")
+        one_of("base", self.base, ("centred", "cho"))
+        one_of("rule", self.rule, ladders.RULES)
         if amount("damping", self.damping, zero=True) >= 1:
             raise ValueError(f"damping must be below 1, not {self.damping}.")
         n_temperatures = self.n_temperatures
@@ -183,14 +188,16 @@ class ParallelTempering:
         """Divide the steps of a call into those between adaptations."""
         if not (repeats and n_chains):
             return []
-        early = repeats // 2 if self.adapt else 0
-        length = math.ceil(max(_window(n_chains) / self.steps, early / _MOST_ADAPTATIONS))
+        # Frozen chains take two stretches too, as the swaps of a fresh start prove nothing.
+        early, most = repeats // 2, _MOST_ADAPTATIONS if self.adapt else 1
+        length = math.ceil(max(_window(n_chains) / self.steps, early / most))
         return [*[length] * (early // length), repeats - early + early % length]
 
     def _run(
         self, view: View, state: TemperingState, rounds: int, generator: torch.Generator | None
     ) -> Tensor:
-        ladder, parity = view.ladder(state["mean"], state["variance"]), state["rounds"] % 2
+        ladder = view.ladder(state["mean"] if self.base == "cho" else None, state["variance"])
+        parity = state["rounds"] % 2
         result = ladder.run(
             state["chains"], state["betas"], rounds, parity, state["headings"], generator
         )

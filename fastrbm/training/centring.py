@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fastrbm._arguments import amount
+from fastrbm._arguments import amount, one_of
 from fastrbm.models.layered import LayeredModel
 from fastrbm.training.phases import Phases, check_layered, checked, joined
 from fastrbm.training.statistics import Statistics
@@ -179,8 +179,7 @@ def for_data(
     min_std: float,
 ) -> PlainGradient:
     """Return the named wrapper, with steps and a floor that suit the data's columns."""
-    if not (isinstance(gradient, str) and gradient in GRADIENTS):
-        raise ValueError(f"gradient must be one of {', '.join(GRADIENTS)}, not {gradient!r}.")
-    wrapper = GRADIENTS[gradient](model, optimiser, weight_decay=weight_decay)
+    kind = GRADIENTS[one_of("gradient", gradient, GRADIENTS)]
+    wrapper = kind(model, optimiser, weight_decay=weight_decay)
     wrapper._adjust_to(statistics, amount("min_std", min_std))
     return wrapper

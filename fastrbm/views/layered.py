@@ -56,7 +56,7 @@ class LayeredView(Stack):
     def path(self, visible: Tensor) -> LayeredPath:
         return LayeredPath(self, visible)
 
-    def ladder(self, mean: Tensor, variance: Tensor) -> LayeredLadder:
+    def ladder(self, mean: Tensor | None, variance: Tensor) -> LayeredLadder:
         return LayeredLadder(self, mean, variance)
 
     @cached_property

@@ -1,8 +1,4 @@
-"""Tempered families of a stack of layers: for annealing, and for parallel tempering.
-
-In both, Gaussian visibles are measured from the base's mean. That leaves Z as it is, and keeps the
-family from depending on where the data's origin lies.
-"""
+"""Tempered families of a stack of layers: for annealing, and for parallel tempering."""
 
 import math
 from dataclasses import replace
@@ -44,16 +40,20 @@ def _measured_from(stack: Stack, mean: Tensor) -> tuple[Stack, Tensor]:
     return Stack([weight.detach().to(dtype) for weight in stack.weights], layers), mean
 
 
-def _visible_base(stack: Stack, logit: Tensor, variance: Tensor) -> Layer:
+def _visible_base(stack: Stack, logit: Tensor, mean: Tensor, variance: Tensor) -> Layer:
     dtype, lowest = stack.weights[0].dtype, stack.layers[0]
     if isinstance(lowest, ops.Bernoulli):
         return ops.Bernoulli(logit.to(dtype))
     # A mixture is never narrower than its components, even if the rows are.
-    return ops.Gaussian(0.0, variance.to(dtype).clamp(min=lowest.variance))
+    return ops.Gaussian(mean.to(dtype), variance.to(dtype).clamp(min=lowest.variance))
 
 
 class LayeredPath:
-    """From independent units, whose means match some rows and their features, to the model."""
+    """From independent units, whose means match some rows and their features, to the model.
+
+    Gaussian visibles are measured from the rows' mean. That leaves Z as it is, and keeps the path
+    from depending on where the data's origin lies.
+    """
 
     @torch.no_grad()
     def __init__(self, stack: Stack, visible: Tensor) -> None:
@@ -63,7 +63,7 @@ class LayeredPath:
         some = self._shifted(visible[:: math.ceil(len(visible) / _FEATURE_ROWS)])
         features = [x.to(some).mean(0) for x in self.stack.posterior(some)[1:]]
         hidden = [ops.Bernoulli(x.logit(eps=0.01)) for x in features]
-        self.base = [_visible_base(self.stack, logit, variance), *hidden]
+        self.base = [_visible_base(self.stack, logit, mean - self.origin, variance), *hidden]
 
     def _shifted(self, visible: Tensor) -> Tensor:
         return (visible.detach().to(self.origin) - self.origin).to(self.stack.weights[0])
@@ -93,12 +93,22 @@ class LayeredPath:
 
 
 class LayeredLadder:
-    """From independent visibles with given moments, under fair coins, to the model."""
+    """From independent visibles with given moments, under fair coins, to the model.
+
+    Without a mean, binary visibles are fair coins too. Gaussian ones are then centred on, and
+    measured from, their mean under the coins, so that no rung favours a value of any hidden unit.
+    """
 
     @torch.no_grad()
-    def __init__(self, stack: Stack, mean: Tensor, variance: Tensor) -> None:
-        self.stack, self.origin = _measured_from(stack, mean.to(_working_dtype(stack)))
-        lowest = _visible_base(self.stack, mean.logit(eps=_LEAST_PROBABILITY), variance)
+    def __init__(self, stack: Stack, mean: Tensor | None, variance: Tensor) -> None:
+        dtype, lowest = _working_dtype(stack), stack.layers[0]
+        origin = variance.new_zeros(variance.shape, dtype=dtype)
+        if mean is None and isinstance(lowest, ops.Gaussian):
+            mean = origin = lowest.mean + 0.5 * stack.weights[0].sum(1, dtype=dtype)
+        mean = origin + 0.5 if mean is None else mean
+        self.stack, self.origin = _measured_from(stack, origin)
+        logit = mean.logit(eps=_LEAST_PROBABILITY)
+        lowest = _visible_base(self.stack, logit, mean - origin, variance)
         self.base = [lowest, *(ops.Bernoulli(0.0) for _ in stack.weights)]
         self.dtype = stack.weights[0].dtype
 

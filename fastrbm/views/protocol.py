@@ -59,8 +59,8 @@ class View(Protocol):
     def path(self, visible: Tensor) -> Path:
         """Return a path whose base is fitted to these visible rows."""
 
-    def ladder(self, mean: Tensor, variance: Tensor) -> Ladder:
-        """Return a family whose base has these moments in each visible unit."""
+    def ladder(self, mean: Tensor | None, variance: Tensor) -> Ladder:
+        """Return a family whose base has these moments, or a mean that favours no mode."""
 
     @property
     def n_enumerated(self) -> int:
