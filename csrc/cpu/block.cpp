@@ -12,11 +12,12 @@ constexpr int64_t kSampledRows = 8;
 
 }  // namespace
 
-Block::Block(const Network& network, int64_t capacity)
+Block::Block(const Network& network, int64_t most_chains)
     : network_(network),
       kernels_(*network.runtime.kernels),
       layers_(network.problem.layers),
       states_(network.nodes.size()) {
+  const int64_t capacity = most_chains * network.rungs();
   for (size_t l = 0; l < states_.size(); ++l) {
     State& state = states_[l];
     const int64_t patch_rows = tiles_of(layers_[l]) * capacity;
@@ -26,20 +27,35 @@ Block::Block(const Network& network, int64_t capacity)
       state.indices = Buffer<uint32_t>(capacity * (layers_[l].units + kListSlack));
     }
     if (network.nodes[l].uses(Form::kValues)) state.values = Buffer<float>(patch_rows * kTile);
-    if (network.task != Task::kGibbs) state.totals = Buffer<double>(patch_rows);
+    if (network.has_totals()) state.totals = Buffer<double>(patch_rows);
   }
   for (const Edge& edge : network.edges) {
-    sums_.emplace_back(tiles_of(layers_[edge.target]) * capacity * kTile);
+    const int64_t count = tiles_of(layers_[edge.target]) * capacity * kTile;
+    const int64_t settled = network.nodes[edge.source].settled;
+    sums_.push_back(settled < layers_[edge.source].units ? Buffer<uint32_t>(count)
+                                                         : Buffer<uint32_t>());
+    settled_sums_.push_back(settled ? Buffer<float>(count) : Buffer<float>());
+  }
+  if (network.has_totals()) totals_ = Buffer<double>(capacity);
+  if (network.ladder) seating_ = Seating(*network.ladder, network.chains(), capacity);
+}
+
+void Block::assign(int64_t first_chain, int64_t chains) {
+  first_chain_ = first_chain;
+  rows_ = chains * network_.rungs();
+  if (network_.ladder) seating_.assign(first_chain, chains);
+  if (network_.has_totals()) clear_totals();
+}
+
+void Block::clear_totals() {
+  for (size_t l = 0; l < states_.size(); ++l) {
+    std::fill_n(states_[l].totals.at(0), tiles_of(layers_[l]) * rows_, 0.0);
   }
 }
 
-void Block::assign(int64_t first_row, int64_t rows) {
-  first_row_ = first_row;
-  rows_ = rows;
-  if (network_.task == Task::kGibbs) return;
-  for (size_t l = 0; l < states_.size(); ++l) {
-    std::fill_n(states_[l].totals.at(0), tiles_of(layers_[l]) * rows, 0.0);
-  }
+// Seats count their rows from the start of the call.
+Patch Block::patch(int layer, int64_t tile) const {
+  return {&layers_[layer], tile, network_.ladder ? 0 : first_chain_, rows_};
 }
 
 // The form in which the layer's neighbours read it during a sweep.
@@ -69,7 +85,14 @@ Sinks Block::sinks(int layer, int64_t tile, int64_t sweep) const {
 }
 
 void Block::load(int layer, int64_t tile, float beta) {
-  kernels_.load(patch(layer, tile), sinks(layer, tile, 0), beta);
+  const int64_t chains = rows_ / network_.rungs();
+  Sinks to = sinks(layer, tile, 0);
+  for (int64_t rung = 0; rung < network_.rungs(); ++rung) {
+    kernels_.load({&layers_[layer], tile, rung * network_.chains() + first_chain_, chains}, to,
+                  network_.ladder ? network_.ladder->betas[rung] : beta);
+    if (to.bits) to.bits += chains;
+    if (to.values) to.values += chains * kTile;
+  }
 }
 
 bool Block::choose_lists(int layer, const Sweep& sweep) {
@@ -91,29 +114,45 @@ void Block::list(int layer, const Sweep& sweep, int64_t first_row, int64_t end_r
   kernels_.list_changes(source(layer, sweep.index), first_row, end_row, lists(layer));
 }
 
-Inflow Block::sum(int index, int64_t tile, int64_t sweep) {
+void Block::sum(int index, int64_t tile, int64_t sweep) {
   const Edge& edge = network_.edges[index];
   const Source from = source(edge.source, sweep);
   const int64_t panel = tile * from.units * kTile;
   uint32_t* sums = sums_[index].at(tile * rows_ * kTile);
   if (form(edge.source, sweep) == Form::kValues) {
-    kernels_.sum_by_products(from, edge.floats.at(panel), reinterpret_cast<float*>(sums));
-    return {sums, nullptr, {}};
-  }
-  if (states_[edge.source].by_lists) {
+    const int64_t settled = network_.nodes[edge.source].settled;
+    float* start = settled_sums_[index].at(tile * rows_ * kTile);
+    const Strip strip = network_.strip(edge, tile);
+    if (settled && sweep == 0) {
+      kernels_.sum_by_products(from, {strip, edge.floats.at(panel), 0, settled, nullptr}, start);
+    }
+    kernels_.sum_by_products(from, {strip, edge.floats.at(panel), settled, from.units, start},
+                             reinterpret_cast<float*>(sums));
+  } else if (states_[edge.source].by_lists) {
     kernels_.sum_by_lists(from, lists(edge.source), edge.integers.at(panel), sums);
   } else {
     kernels_.sum_by_tables(from, edge.integers.at(panel), sums);
   }
+}
+
+Inflow Block::inflow(int index, int64_t tile, int64_t sweep) const {
+  const Edge& edge = network_.edges[index];
+  const void* sums = sums_[index].at(tile * rows_ * kTile);
+  if (!sums) sums = settled_sums_[index].at(tile * rows_ * kTile);
+  if (form(edge.source, sweep) == Form::kValues) return {sums, nullptr, {}};
   const Operand<float>& scale = layers_[edge.source].scale;
   return {sums, edge.quantum.at(tile * kTile), scale.n_axes ? scale : Operand<float>{}};
 }
 
-bool Block::draw(int layer, int64_t tile, const Sweep& sweep) {
+void Block::sum_into(int layer, int64_t tile, int64_t sweep) {
+  for (const int edge : network_.nodes[layer].incoming) sum(edge, tile, sweep);
+}
+
+Draw Block::job(int layer, int64_t tile, const Sweep& sweep) const {
   Draw job = {};
   job.patch = patch(layer, tile);
   for (const int edge : network_.nodes[layer].incoming) {
-    job.inflows[job.n_inflows++] = sum(edge, tile, sweep.index);
+    job.inflows[job.n_inflows++] = inflow(edge, tile, sweep.index);
   }
   // The even layers are read in the next sweep, the odd ones in the second half of this.
   job.odd = layer % 2;
@@ -123,25 +162,76 @@ bool Block::draw(int layer, int64_t tile, const Sweep& sweep) {
   job.log_weights = states_[layer].totals.at(tile * rows_);
   job.beta_before = sweep.beta_before;
   job.beta_after = sweep.beta_after;
-  return kernels_.draw(job);
+  job.seats = seating_.seats();
+  return job;
+}
+
+bool Block::draw(int layer, int64_t tile, const Sweep& sweep) {
+  Draw draw = job(layer, tile, sweep);
+  if (network_.ladder && !draw.odd) {
+    draw.log_weights = nullptr;
+  } else {
+    sum_into(layer, tile, sweep.index);
+  }
+  return kernels_.draw(draw);
+}
+
+bool Block::relax(int layer, int64_t tile, const Sweep& sweep) {
+  Draw update = job(layer, tile, sweep);
+  if (tile * kTile < network_.nodes[layer].settled) {
+    // These units need only be copied: to the output, and once for their neighbours to read.
+    if (!sweep.last && !(update.odd && sweep.index == 0)) return true;
+    update.n_inflows = 0;
+  } else {
+    sum_into(layer, tile, sweep.index);
+  }
+  return kernels_.relax(update);
 }
 
 void Block::score(int layer, int64_t tile) {
-  Inflow below = {};
-  if (layer > 0) below = sum(network_.nodes[layer].incoming[0], tile, 0);
+  sum_into(layer, tile, 0);
+  const Inflow below = layer > 0 ? inflow(network_.nodes[layer].incoming[0], tile, 0) : Inflow{};
   kernels_.score({patch(layer, tile), layer > 0 ? &below : nullptr,
                   network_.task == Task::kFreeEnergy && layer > 0,
                   states_[layer].totals.at(tile * rows_)});
 }
 
-double Block::total(int64_t row) const {
-  double total = 0;
-  for (size_t l = 0; l < states_.size(); ++l) {
-    for (int64_t tile = 0; tile < tiles_of(layers_[l]); ++tile) {
-      total += *states_[l].totals.at(tile * rows_ + row);
+void Block::pair(const Sweep& sweep) {
+  seating_.pair(sweep.index);
+  clear_totals();
+}
+
+bool Block::weigh(int layer, int64_t tile, const Sweep& sweep) {
+  sum_into(layer, tile, sweep.index);
+  Draw weighing = job(layer, tile, sweep);
+  weighing.sinks = {};
+  weighing.weigh_only = true;
+  return kernels_.draw(weighing);
+}
+
+void Block::swap(const Sweep& sweep) {
+  const Key key = key_at(sweep.key, sweep.index, states_.size());
+  const std::vector<int64_t>& swapped = seating_.swap(sweep.index, key, totals());
+  // The odd layers were written out before the last swap.
+  for (size_t l = 1; sweep.last && l < states_.size(); l += 2) {
+    const int64_t units = layers_[l].units;
+    for (const int64_t row : swapped) {
+      float* lower = layers_[l].out + row * units;
+      std::swap_ranges(lower, lower + units, lower + network_.chains() * units);
     }
   }
-  return total;
+}
+
+const double* Block::totals() {
+  double* totals = totals_.at(0);
+  std::fill_n(totals, rows_, 0.0);
+  for (size_t l = 0; l < states_.size(); ++l) {
+    for (int64_t tile = 0; tile < tiles_of(layers_[l]); ++tile) {
+      const double* terms = states_[l].totals.at(tile * rows_);
+      for (int64_t row = 0; row < rows_; ++row) totals[row] += terms[row];
+    }
+  }
+  return totals;
 }
 
 }  // namespace fastrbm::cpu

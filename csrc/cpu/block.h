@@ -18,11 +18,11 @@ struct Sweep {
 
 class Block {
  public:
-  Block(const Network& network, int64_t capacity);
+  Block(const Network& network, int64_t most_chains);
 
-  // Takes on `rows` new chains, at most the capacity.
-  void assign(int64_t first_row, int64_t rows);
-  int64_t first_row() const { return first_row_; }
+  // Takes on new chains, with all their rungs.
+  void assign(int64_t first_chain, int64_t chains);
+  int64_t first_chain() const { return first_chain_; }
   int64_t rows() const { return rows_; }
 
   // Packs the caller's state into the layer's given form.
@@ -34,10 +34,17 @@ class Block {
 
   // False if the tile had no distribution to be drawn from.
   bool draw(int layer, int64_t tile, const Sweep& sweep);
+  bool relax(int layer, int64_t tile, const Sweep& sweep);
   void score(int layer, int64_t tile);
 
-  // A row's energy or change in log-weight, added up in an order that is fixed.
-  double total(int64_t row) const;
+  // A round of tempering is `pair`, the odd layers' `draw`, the even ones' `weigh`, `swap`, and
+  // the even ones' `draw`, which reuses the sums of `weigh`.
+  void pair(const Sweep& sweep);
+  bool weigh(int layer, int64_t tile, const Sweep& sweep);
+  void swap(const Sweep& sweep);
+
+  // Each row's energy or change in log-weight, added up in an order that is fixed.
+  const double* totals();
 
  private:
   struct State {
@@ -53,15 +60,22 @@ class Block {
   Source source(int layer, int64_t sweep) const;
   Lists lists(int layer) const;
   Sinks sinks(int layer, int64_t tile, int64_t sweep) const;
-  Inflow sum(int edge, int64_t tile, int64_t sweep);
-  Patch patch(int layer, int64_t tile) const { return {&layers_[layer], tile, first_row_, rows_}; }
+  void sum(int edge, int64_t tile, int64_t sweep);
+  Inflow inflow(int edge, int64_t tile, int64_t sweep) const;
+  void sum_into(int layer, int64_t tile, int64_t sweep);
+  Draw job(int layer, int64_t tile, const Sweep& sweep) const;
+  Patch patch(int layer, int64_t tile) const;
+  void clear_totals();
 
   const Network& network_;
   const Kernels& kernels_;
   const Layer* layers_;
   std::vector<State> states_;
-  std::vector<Buffer<uint32_t>> sums_;  // by edge: [target tile][row][64]
-  int64_t first_row_ = 0, rows_ = 0;
+  std::vector<Buffer<uint32_t>> sums_;       // by edge: [target tile][row][64]
+  std::vector<Buffer<float>> settled_sums_;  // the same, over the source's settled units
+  Buffer<double> totals_;
+  Seating seating_;
+  int64_t first_chain_ = 0, rows_ = 0;
 };
 
 }  // namespace fastrbm::cpu

@@ -3,6 +3,7 @@
 // Rows go through in teams of blocks, so scratch memory depends on neither rows nor steps. Either
 // each thread takes a block through many sweeps (Split::kRows), or all threads share the tiles of
 // each half-sweep (Split::kTiles), which costs barriers but reads each weight on one core only.
+// A block holds all the rungs of its chains, so swaps never cross blocks.
 #include "cpu/engine.h"
 
 #include <atomic>
@@ -22,25 +23,30 @@ constexpr double kLongSweep = 1 << 22, kPollInterval = 1LL << 31;
 struct Plan {
   bool by_rows;
   int64_t blocks;  // to a team
-  int64_t rows;    // to a block
+  int64_t chains;  // to a block
 };
 
 Plan plan_for(const Network& network) {
   const Runtime& runtime = network.runtime;
   const int64_t rows = network.problem.rows, threads = runtime.parallel_for ? runtime.threads : 1;
+  const int64_t chains = network.chains();
+  const int64_t most_chains = std::max<int64_t>(kBlockRows / network.rungs(), 1);
   int64_t tiles = INT64_MAX;
   for (int l = 0; l < network.problem.n_layers; ++l) {
     tiles = std::min(tiles, tiles_of(network.problem.layers[l]));
   }
-  const double sweep = network.row_cost() * std::min(rows, kBlockRows);
+  const double sweep = network.row_cost() * std::min(chains, most_chains) * network.rungs();
   // Thin blocks repeat the tables and the reading of the weights on every thread.
-  const bool thin = rows < threads || (rows < 64 * threads && sweep >= kLongSweep * threads);
-  const bool tiles_pay = thin || sweep >= kPollInterval;
+  const bool thin = rows < 64 * threads;
+  // A few chains of many rungs may leave threads idle for more than an eighth of the time.
+  const bool uneven = 7 * divide_up(chains, threads) * threads > 8 * chains;
+  const bool tiles_pay = chains < threads || ((thin || uneven) && sweep >= kLongSweep * threads) ||
+                         sweep >= kPollInterval;
   const bool by_rows =
       runtime.split == Split::kAutomatic ? !tiles_pay : runtime.split == Split::kRows;
-  const int64_t blocks = std::min(rows, by_rows ? threads : divide_up(threads, tiles));
-  const int64_t teams = divide_up(rows, blocks * kBlockRows);
-  return {by_rows, blocks, divide_up(rows, teams * blocks)};
+  const int64_t blocks = std::min(chains, by_rows ? threads : divide_up(threads, tiles));
+  const int64_t teams = divide_up(chains, blocks * most_chains);
+  return {by_rows, blocks, divide_up(chains, teams * blocks)};
 }
 
 // Some blocks that advance together, each phase spread over the threads of `runtime`.
@@ -62,6 +68,21 @@ class Team {
       runtime_.each(tiles_of(layers_[layer]) * count_, cost_,
                     [&](int64_t i) { work(blocks_[i % count_], layer, i / count_); });
     }
+  }
+
+  // Runs `step` over the odd or the even layers, and returns false if it failed on any tile.
+  bool half_sweep(int parity, bool (Block::*step)(int, int64_t, const Sweep&),
+                  const Sweep& sweep) const {
+    std::atomic<bool> good{true};
+    each_tile(parity, 2, [&](Block& block, int layer, int64_t tile) {
+      if (!(block.*step)(layer, tile, sweep)) good = false;
+    });
+    return good;
+  }
+
+  void each_block(void (Block::*step)(const Sweep&), const Sweep& sweep) const {
+    runtime_.each(count_, kDrawCost * blocks_->rows() * count_,
+                  [&](int64_t b) { (blocks_[b].*step)(sweep); });
   }
 
   void load(float beta) const {
@@ -98,7 +119,8 @@ class Team {
   double cost_;
 };
 
-// Takes every block through advance(team, step, failed) for each step, then calls finish(block).
+// Takes every block through advance(team, step), which is false if it failed, for each step. Then
+// calls finish(block).
 template <class Advance, class Finish>
 void run(const Network& network, int64_t steps, const Advance& advance, const Finish& finish) {
   const Runtime& runtime = network.runtime;
@@ -106,20 +128,22 @@ void run(const Network& network, int64_t steps, const Advance& advance, const Fi
   const Plan plan = plan_for(network);
   std::vector<Block> blocks;
   blocks.reserve(plan.blocks);
-  for (int64_t b = 0; b < plan.blocks; ++b) blocks.emplace_back(network, plan.rows);
-  const double block_cost = network.row_cost() * plan.rows;
+  for (int64_t b = 0; b < plan.blocks; ++b) blocks.emplace_back(network, plan.chains);
+  const double block_cost = network.row_cost() * plan.chains * network.rungs();
   const int64_t stretch = 1 + int64_t(kPollInterval / block_cost);
 
-  for (int64_t row = 0; row < network.problem.rows;) {
+  for (int64_t chain = 0; chain < network.chains();) {
     int64_t count = 0;
-    for (; count < plan.blocks && row < network.problem.rows; row += blocks[count++].rows()) {
-      blocks[count].assign(row, std::min(plan.rows, network.problem.rows - row));
+    for (; count < plan.blocks && chain < network.chains(); chain += plan.chains) {
+      blocks[count++].assign(chain, std::min(plan.chains, network.chains() - chain));
     }
     for (int64_t first = 0, end; first < steps; first = end) {
       end = first + std::min(stretch, steps - first);
       std::atomic<bool> failed{false};
       const auto advance_team = [&](const Team& team) {
-        for (int64_t step = first; step < end; ++step) advance(team, step, failed);
+        for (int64_t step = first; step < end; ++step) {
+          if (!advance(team, step)) failed = true;
+        }
       };
       if (plan.by_rows) {
         runtime.each(count, block_cost * count * (end - first),
@@ -135,50 +159,75 @@ void run(const Network& network, int64_t steps, const Advance& advance, const Fi
 }
 
 template <class Total>
-void write_totals(const Block& block, Total* totals) {
-  for (int64_t r = 0; r < block.rows(); ++r) totals[block.first_row() + r] = Total(block.total(r));
+void write_totals(Block& block, Total* totals) {
+  std::copy_n(block.totals(), block.rows(), totals + block.first_chain());
 }
 
-void sample(const Problem& problem, Key key, int64_t steps, const float* betas, double* log_weights,
-            const Runtime& runtime) {
+// Runs the sweeps of kGibbs, kMeanField, or with `betas` of kAnneal.
+void sweep_layers(const Problem& problem, Task task, Key key, int64_t steps, const float* betas,
+                  double* log_weights, const Runtime& runtime) {
   if (problem.rows == 0) return;
-  const auto advance = [&](const Team& team, int64_t step, std::atomic<bool>& failed) {
+  const auto update = task == Task::kMeanField ? &Block::relax : &Block::draw;
+  const auto advance = [&](const Team& team, int64_t step) {
     const Sweep sweep = {step, step + 1 == steps, key, betas ? betas[step] : 1.0f,
                          betas ? betas[step + 1] : 1.0f};
     if (step == 0) team.load(sweep.beta_before);
+    bool good = true;
     for (const int parity : {1, 0}) {
       team.prepare(1 - parity, 2, sweep);
-      team.each_tile(parity, 2, [&](Block& block, int layer, int64_t tile) {
-        if (!block.draw(layer, tile, sweep)) failed = true;
-      });
+      good &= team.half_sweep(parity, update, sweep);
     }
+    return good;
   };
-  run(Network(problem, betas ? Task::kAnneal : Task::kGibbs, steps, runtime), steps, advance,
-      [&](const Block& block) {
-        if (betas) write_totals(block, log_weights);
-      });
+  run(Network(problem, task, steps, runtime), steps, advance, [&](Block& block) {
+    if (betas) write_totals(block, log_weights);
+  });
 }
 
 void score(const Problem& problem, Task task, float* energies, const Runtime& runtime) {
   if (problem.rows == 0) return;
-  const auto advance = [](const Team& team, int64_t, std::atomic<bool>&) {
+  const auto advance = [](const Team& team, int64_t) {
     team.load(1.0f);
     team.prepare(0, 1, Sweep{});
     team.each_tile(0, 1, [](Block& block, int layer, int64_t tile) { block.score(layer, tile); });
+    return true;
   };
   run(Network(problem, task, 1, runtime), 1, advance,
-      [&](const Block& block) { write_totals(block, energies); });
+      [&](Block& block) { write_totals(block, energies); });
 }
 
 }  // namespace
 
 void gibbs(const Problem& problem, Key key, int64_t steps, const Runtime& runtime) {
-  sample(problem, key, steps, nullptr, nullptr, runtime);
+  sweep_layers(problem, Task::kGibbs, key, steps, nullptr, nullptr, runtime);
 }
 
 void anneal(const Problem& problem, Key key, int64_t steps, const float* betas, double* log_weights,
             const Runtime& runtime) {
-  sample(problem, key, steps, betas, log_weights, runtime);
+  sweep_layers(problem, Task::kAnneal, key, steps, betas, log_weights, runtime);
+}
+
+void tempered_gibbs(const Problem& problem, Key key, int64_t steps, const Ladder& ladder,
+                    const Runtime& runtime) {
+  check_ladder(ladder);
+  if (problem.rows == 0) return;
+  const auto advance = [&](const Team& team, int64_t step) {
+    const Sweep sweep = {step, step + 1 == steps, key};
+    if (step == 0) team.load(1.0f);
+    team.each_block(&Block::pair, sweep);
+    team.prepare(0, 2, sweep);
+    bool good = team.half_sweep(1, &Block::draw, sweep);
+    team.prepare(1, 2, sweep);
+    good &= team.half_sweep(0, &Block::weigh, sweep);
+    team.each_block(&Block::swap, sweep);
+    good &= team.half_sweep(0, &Block::draw, sweep);
+    return good;
+  };
+  run(Network(problem, Task::kTemper, steps, runtime, &ladder), steps, advance, [](Block&) {});
+}
+
+void mean_field(const Problem& problem, int64_t steps, const Runtime& runtime) {
+  sweep_layers(problem, Task::kMeanField, {}, steps, nullptr, nullptr, runtime);
 }
 
 void energy(const Problem& problem, float* energies, const Runtime& runtime) {

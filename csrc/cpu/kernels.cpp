@@ -2,6 +2,7 @@
 #include "cpu/simd/draw.h"
 #include "cpu/simd/input.h"
 #include "cpu/simd/lists.h"
+#include "cpu/simd/means.h"
 #include "cpu/simd/panels.h"
 #include "cpu/simd/products.h"
 #include "cpu/simd/score.h"
@@ -12,6 +13,6 @@ namespace fastrbm::cpu::FASTRBM_ISA {
 extern const Kernels kKernels;
 const Kernels kKernels = {survey,          load,         pack_floats,  pack_integers,
                           count_changes,   list_changes, sum_by_lists, sum_by_tables,
-                          sum_by_products, draw,         score};
+                          sum_by_products, draw,         relax,        score};
 
 }  // namespace fastrbm::cpu::FASTRBM_ISA

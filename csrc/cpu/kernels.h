@@ -62,6 +62,14 @@ struct Lists {
   int64_t capacity;
 };
 
+// A tile's sums over the source units from `first` to `end`, added to `start`.
+struct Product {
+  Strip strip;
+  const float* panel;  // null: the strip is packed on the way
+  int64_t first, end;  // `first` is a multiple of 64
+  const float* start;  // [row][64]; null for zero
+};
+
 // What one neighbour sends to a patch: [row][64] floats, or integers in units of `quantum`.
 struct Inflow {
   const void* sums;
@@ -76,6 +84,16 @@ struct Sinks {
   bool output;     // write Layer::out
 };
 
+// Where a replica stands. Only swaps make the three numbers differ.
+struct Seat {
+  int64_t row;      // of its random numbers, its parameters and its output, from Patch::first_row
+  int64_t origin;   // likewise, of the caller's state that it began as
+  int64_t replica;  // its row in the sums, sinks and log-weights
+  float beta_before, beta_after;
+};
+
+// A layer with a base is drawn at `beta_before`, unless it is even and is weighed in the same pass:
+// then at `beta_after`.
 struct Draw {
   Patch patch;
   Inflow inflows[2];
@@ -83,9 +101,10 @@ struct Draw {
   Sinks sinks;
   Key key;
   bool odd;
-  // Annealing only. Odd layers are drawn at `beta_before`, even ones at `beta_after`.
-  double* log_weights;  // [row]; null for plain sampling
+  bool weigh_only;      // draw nothing; for even layers
+  double* log_weights;  // [row]: gets the change of log-mass between the betas; may be null
   float beta_before, beta_after;
+  const Seat* seats;  // [row], with betas of their own; null: the rows are in order
 };
 
 struct Score {
@@ -112,10 +131,12 @@ struct Kernels {
   // Three ways to a tile's sums, [row][64]. The first two give identical integers.
   void (*sum_by_lists)(const Source&, const Lists&, const uint32_t* panel, uint32_t* sums);
   void (*sum_by_tables)(const Source&, const uint32_t* panel, uint32_t* sums);
-  void (*sum_by_products)(const Source&, const float* panel, float* sums);
+  void (*sum_by_products)(const Source&, const Product&, float* sums);
 
   // False if a free unit had no distribution to be drawn from (NaN, or an overflow).
   bool (*draw)(const Draw&);
+  // As `draw` without a base, but sets the free units to their means.
+  bool (*relax)(const Draw&);
   void (*score)(const Score&);
 };
 

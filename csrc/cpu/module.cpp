@@ -24,17 +24,39 @@ using Tensor = std::optional<std::tuple<Address, Batch::Sizes, Batch::Sizes>>;
 using LayerArguments =
     std::tuple<int, int64_t, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Address>;
 using WeightArguments = std::tuple<Address, int64_t, int64_t>;
+// from, to, bytes to a row
+using CargoArguments = std::tuple<Address, Address, int64_t>;
 // instruction set, torch_parallel_for, threads, method, split
 using RuntimeArguments = std::tuple<std::string, Address, int, int, int>;
 
 // Taking the GIL can cost a whole switch interval, so signals are not looked for more often.
 constexpr std::chrono::milliseconds kSignalInterval{50};
 
+Runtime runtime_of(const RuntimeArguments& settings) {
+  Runtime runtime;
+  const auto& [name, parallel_for, threads, method, split] = settings;
+  for (const InstructionSet& set : instruction_sets()) {
+    if (set.supported && name == set.name) runtime.kernels = set.kernels;
+  }
+  if (!runtime.kernels) throw std::invalid_argument("this processor cannot run " + name);
+  runtime.parallel_for = reinterpret_cast<ParallelFor>(parallel_for);
+  runtime.threads = std::max(threads, 1);
+  runtime.method = Method(method);
+  runtime.split = Split(split);
+  runtime.poll = [last = std::chrono::steady_clock::now()]() mutable {
+    if (std::chrono::steady_clock::now() - last < kSignalInterval) return;
+    py::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+    last = std::chrono::steady_clock::now();
+  };
+  return runtime;
+}
+
 class Call {
  public:
   Call(Batch::Sizes batch, const std::vector<LayerArguments>& layers,
        const std::vector<WeightArguments>& weights, const RuntimeArguments& settings)
-      : batch_(std::move(batch)) {
+      : runtime(runtime_of(settings)), batch_(std::move(batch)) {
     if (layers.size() < 2 || weights.size() + 1 != layers.size()) {
       throw std::invalid_argument("there must be one weight between each two layers");
     }
@@ -51,22 +73,6 @@ class Call {
       weights_.push_back({reinterpret_cast<const float*>(data), lower_stride, upper_stride});
     }
     problem = {batch_.rows(), int(layers_.size()), layers_.data(), weights_.data()};
-
-    const auto& [name, parallel_for, threads, method, split] = settings;
-    for (const InstructionSet& set : instruction_sets()) {
-      if (set.supported && name == set.name) runtime.kernels = set.kernels;
-    }
-    if (!runtime.kernels) throw std::invalid_argument("this processor cannot run " + name);
-    runtime.parallel_for = reinterpret_cast<ParallelFor>(parallel_for);
-    runtime.threads = std::max(threads, 1);
-    runtime.method = Method(method);
-    runtime.split = Split(split);
-    runtime.poll = [last = std::chrono::steady_clock::now()]() mutable {
-      if (std::chrono::steady_clock::now() - last < kSignalInterval) return;
-      py::gil_scoped_acquire gil;
-      if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-      last = std::chrono::steady_clock::now();
-    };
   }
 
   Problem problem = {};
@@ -97,6 +103,22 @@ PYBIND11_MODULE(_cpu, module) {
   });
 
   const auto unlocked = py::call_guard<py::gil_scoped_release>();
+  module.def(
+      "replica_exchange",
+      [](const std::vector<CargoArguments>& tensors, int64_t seed, int64_t offset, int64_t rungs,
+         int64_t chains, bool parity, Address log_ratio, Address swapped,
+         const RuntimeArguments& settings) {
+        std::vector<Cargo> cargo;
+        for (const auto& [from, to, row_bytes] : tensors) {
+          cargo.push_back(
+              {reinterpret_cast<const char*>(from), reinterpret_cast<char*>(to), row_bytes});
+        }
+        replica_exchange({rungs, chains, parity, reinterpret_cast<const double*>(log_ratio),
+                          reinterpret_cast<uint8_t*>(swapped)},
+                         cargo, {uint64_t(seed), uint64_t(offset)}, runtime_of(settings));
+      },
+      unlocked);
+
   py::class_<Call>(module, "Call")
       .def(py::init<Batch::Sizes, const std::vector<LayerArguments>&,
                     const std::vector<WeightArguments>&, const RuntimeArguments&>())
@@ -114,6 +136,22 @@ PYBIND11_MODULE(_cpu, module) {
                    reinterpret_cast<const float*>(betas), reinterpret_cast<double*>(log_weights),
                    call.runtime);
           },
+          unlocked)
+      .def(
+          "tempered_gibbs",
+          [](const Call& call, int64_t seed, int64_t offset, int64_t steps, int64_t rungs,
+             Address betas, bool parity, Address headings, Address accepted, Address final_headings,
+             Address round_trips) {
+            const auto tally = [](Address address) { return reinterpret_cast<int64_t*>(address); };
+            tempered_gibbs(call.problem, {uint64_t(seed), uint64_t(offset)}, steps,
+                           {rungs, reinterpret_cast<const float*>(betas), parity, tally(headings),
+                            tally(accepted), tally(final_headings), tally(round_trips)},
+                           call.runtime);
+          },
+          unlocked)
+      .def(
+          "mean_field",
+          [](const Call& call, int64_t steps) { mean_field(call.problem, steps, call.runtime); },
           unlocked)
       .def(
           "energy",

@@ -6,29 +6,30 @@
 namespace fastrbm::cpu {
 namespace { constexpr int64_t kSurveyRows = 64; }  // namespace
 
-Network::Network(const Problem& problem, Task task, int64_t steps, const Runtime& runtime)
-    : problem(problem), task(task), runtime(runtime), nodes(problem.n_layers) {
+Network::Network(const Problem& problem, Task task, int64_t steps, const Runtime& runtime,
+                 const Ladder* ladder)
+    : problem(problem), task(task), runtime(runtime), ladder(ladder), nodes(problem.n_layers) {
   std::vector<unsigned> findings;
   for (int l = 0; l < problem.n_layers; ++l) findings.push_back(survey(l));
 
   for (int target = 0; target < problem.n_layers; ++target) {
-    if (task == Task::kGibbs && !(findings[target] & kFree)) continue;
+    if (!has_totals() && !(findings[target] & kFree)) continue;
     for (const int source : {target - 1, target + 1}) {
       // An energy counts each coupling once, from below.
-      if (source < 0 || source == problem.n_layers || (source > target && !sampling())) continue;
+      if (source < 0 || source == problem.n_layers || (source > target && !sweeping())) continue;
       nodes[target].incoming.push_back(int(edges.size()));
       edges.push_back({source, target, {}, {}, {}});
 
       // A scale that varies by row and by unit fits neither before the sum nor after it.
       const Layer& layer = problem.layers[source];
-      const bool real =
-          layer.kind == Kind::kGaussian || (layer.scale.n_axes && layer.scale.unit_stride);
+      const bool real = task == Task::kMeanField || layer.kind == Kind::kGaussian ||
+                        (layer.scale.n_axes && layer.scale.unit_stride);
       const auto form = [&](unsigned fractional) {
         return real || (findings[source] & fractional) ? Form::kValues : Form::kBits;
       };
       const bool odd = source % 2;
-      if (!sampling() || !odd) nodes[source].given = form(kFractional);
-      if (sampling() && (odd || steps > 1)) nodes[source].drawn = form(kFractionalHeld);
+      if (!sweeping() || !odd) nodes[source].given = form(kFractional);
+      if (sweeping() && (odd || steps > 1)) nodes[source].drawn = form(kFractionalHeld);
     }
   }
   for (int l = 0; l < problem.n_layers; ++l) pack(l);
@@ -45,21 +46,27 @@ double Network::row_cost() const {
   return cost;
 }
 
-unsigned Network::survey(int index) const {
+unsigned Network::survey(int index) {
   const Layer& layer = problem.layers[index];
   // A sweep starts by drawing the odd layers, so their free units are never read.
   const bool held_only = index % 2 && task != Task::kEnergy;
   const int64_t tiles = tiles_of(layer);
   std::atomic<unsigned> found{0};
+  std::vector<std::atomic<bool>> free_tiles(task == Task::kMeanField ? tiles : 0);
   const double cost = kReadCost * problem.rows * layer.units;
   runtime.each(divide_up(problem.rows, kSurveyRows) * tiles, cost, [&](int64_t i) {
     const int64_t first = i / tiles * kSurveyRows;
     const Patch patch = {&layer, i % tiles, first, std::min(kSurveyRows, problem.rows - first)};
     const unsigned findings = runtime.kernels->survey(patch, held_only);
     if (findings & ~found.load(std::memory_order_relaxed)) found |= findings;
+    if (task == Task::kMeanField && findings & kFree) {
+      free_tiles[patch.tile].store(true, std::memory_order_relaxed);
+    }
   });
+  const auto first_free = std::find(free_tiles.begin(), free_tiles.end(), true);
+  nodes[index].settled = std::min((first_free - free_tiles.begin()) * kTile, layer.units);
   // An energy is defined for any state.
-  if (found & (sampling() ? kBadVariance | kBadState : kBadVariance)) {
+  if (found & (sweeping() ? kBadVariance | kBadState : kBadVariance)) {
     throw BadValue("layers[" + std::to_string(index) + "] has a variance or state out of range");
   }
   runtime.poll();

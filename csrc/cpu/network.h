@@ -1,20 +1,15 @@
 // What all the chains of a call share: the checked input, and the weights packed to suit it.
 #pragma once
 
-#include <stdexcept>
 #include <vector>
 
 #include "cpu/buffer.h"
 #include "cpu/runtime.h"
+#include "cpu/swaps.h"
 
 namespace fastrbm::cpu {
 
-// The input holds a value that the model is not defined for.
-struct BadValue : std::domain_error {
-  using std::domain_error::domain_error;
-};
-
-enum class Task { kGibbs, kAnneal, kEnergy, kFreeEnergy };
+enum class Task { kGibbs, kAnneal, kTemper, kMeanField, kEnergy, kFreeEnergy };
 
 // How a layer's state reaches its neighbours.
 enum class Form { kUnused, kBits, kValues };
@@ -31,6 +26,8 @@ struct Node {
   Form given = Form::kUnused;  // of the caller's state
   Form drawn = Form::kUnused;  // of the states drawn during the call
   std::vector<int> incoming;   // indices of edges
+  // Mean field only: the leading units, in whole tiles or to the end, that every row clamps.
+  int64_t settled = 0;
 
   bool uses(Form form) const { return given == form || drawn == form; }
 };
@@ -38,21 +35,31 @@ struct Node {
 class Network {
  public:
   // Throws BadValue. Forms depend on the input alone, never on the runtime.
-  Network(const Problem& problem, Task task, int64_t steps, const Runtime& runtime);
+  Network(const Problem& problem, Task task, int64_t steps, const Runtime& runtime,
+          const Ladder* ladder = nullptr);
 
   const Problem& problem;
   const Task task;
   const Runtime& runtime;
+  const Ladder* const ladder;  // for kTemper
   std::vector<Node> nodes;
   std::vector<Edge> edges;
 
   // The work of one row's pass through the network, in multiply-adds.
   double row_cost() const;
 
- private:
-  bool sampling() const { return task == Task::kGibbs || task == Task::kAnneal; }
-  unsigned survey(int layer) const;
+  // A chain has a row on each rung.
+  int64_t rungs() const { return ladder ? ladder->rungs : 1; }
+  int64_t chains() const { return problem.rows / rungs(); }
+
+  // Whether rows add up energies or log-weights.
+  bool has_totals() const { return task != Task::kGibbs && task != Task::kMeanField; }
+
   Strip strip(const Edge& edge, int64_t tile) const;
+
+ private:
+  bool sweeping() const { return task != Task::kEnergy && task != Task::kFreeEnergy; }
+  unsigned survey(int layer);
   void pack(int source);
 };
 

@@ -11,6 +11,11 @@
 
 namespace fastrbm::cpu {
 
+// The input holds a value that the model is not defined for.
+struct BadValue : std::domain_error {
+  using std::domain_error::domain_error;
+};
+
 // The signature of libtorch's torch_parallel_for.
 using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain,
                                 void (*body)(int64_t begin, int64_t end, void* context),

@@ -1,8 +1,10 @@
 """The adapter from tensors to the native CPU module, which sees only addresses and strides."""
 
+import contextlib
 import ctypes
 import functools
 import importlib
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -61,6 +63,10 @@ def _operand(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> tuple
     return None if tensor is None else (_address(tensor, dtype), tensor.shape, tensor.stride())
 
 
+def _is_odd(parity: Tensor) -> bool:
+    return parity.item() % 2 == 1
+
+
 def _location_and_variance(layer: Units | None) -> tuple[Any, Any]:
     if isinstance(layer, GaussianUnits):
         return _operand(layer.mean), _operand(layer.variance)
@@ -98,13 +104,35 @@ class CpuBackend:
         return state, log_weights
 
     def tempered_gibbs(self, problem: Problem, key: Tensor, ladder: Ladder, steps: int) -> Tempered:
-        return ReferenceBackend().tempered_gibbs(problem, key, ladder, steps)
+        state = [problem.empty(shape) for shape in problem.shapes()]
+        betas, (rungs, *chains) = ladder.betas.contiguous(), problem.batch
+        shapes = (rungs - 1, *chains), problem.batch, chains
+        tallies = [problem.empty(shape, torch.int64) for shape in shapes]
+        addresses = [_address(x, torch.int64) for x in (ladder.headings, *tallies)]
+        arguments = steps, rungs, _address(betas), _is_odd(ladder.parity), *addresses
+        self._run("tempered_gibbs", problem, state, *key.tolist(), *arguments, ladder=betas)
+        return Tempered(state, *tallies)
 
     def replica_exchange(self, exchange: Exchange) -> tuple[list[Tensor], Tensor]:
-        return ReferenceBackend().replica_exchange(exchange)
+        state, log_ratio, parity, key = exchange
+        rungs, chains = log_ratio.shape[0] + 1, math.prod(log_ratio.shape[1:])
+        copies = [x.new_empty(x.shape) for x in state]
+        swapped = log_ratio.new_empty(log_ratio.shape, dtype=torch.bool)
+        cargo = [
+            (x.data_ptr(), copy.data_ptr(), x.nbytes // max(rungs * chains, 1))
+            for x, copy in zip(state, copies, strict=True)
+        ]
+        pairs = _is_odd(parity), _address(log_ratio, torch.float64), swapped.data_ptr()
+        with contextlib.suppress(_native.BadValue):
+            _native.replica_exchange(cargo, *key.tolist(), rungs, chains, *pairs, self._runtime())
+            return copies, swapped
+        values.check(values.of_log_ratio(log_ratio, parity))
+        raise RuntimeError("log_ratio changed during the call.")
 
     def mean_field(self, problem: Problem, steps: int) -> list[Tensor]:
-        return ReferenceBackend().mean_field(problem, steps)
+        state = [problem.empty(shape) for shape in problem.shapes()]
+        self._run("mean_field", problem, state, steps)
+        return state
 
     def energy(self, problem: Problem) -> Tensor:
         energy = problem.empty(problem.batch)
@@ -122,8 +150,17 @@ class CpuBackend:
     ) -> list[Tensor]:
         return ReferenceBackend().gradients(problem, grad, means, needed)
 
+    def _runtime(self) -> tuple[str, int, int, int, int]:
+        return (
+            self.instruction_set,
+            parallel_for_address(),
+            torch.get_num_threads(),
+            ("automatic", "lists", "tables").index(self.method),
+            ("automatic", "rows", "tiles").index(self.split),
+        )
+
     def _run(
-        self, name: str, problem: Problem, outputs: Sequence[Tensor | None], *arguments: int
+        self, name: str, problem: Problem, outputs: Sequence[Tensor | None], *arguments: int, ladder: Tensor | None = None
     ) -> None:
         problem, sizes = problem.widened(), problem.sizes()
         layers = [
@@ -140,20 +177,13 @@ class CpuBackend:
             for i, (layer, output) in enumerate(zip(problem.layers, outputs, strict=True))
         ]
         weights = [(_address(weight), *weight.stride()) for weight in problem.weights]
-        runtime = (
-            self.instruction_set,
-            parallel_for_address(),
-            torch.get_num_threads(),
-            ("automatic", "lists", "tables").index(self.method),
-            ("automatic", "rows", "tiles").index(self.split),
-        )
         try:
-            getattr(_native.Call(problem.batch, layers, weights, runtime), name)(*arguments)
+            getattr(_native.Call(problem.batch, layers, weights, self._runtime()), name)(*arguments)
         except _native.BadValue:
             pass  # Named below, outside the handler, so that the traceback shows one error.
         else:
             if 0 in problem.batch:
                 values.check(values.of_variances(problem))
             return
-        values.check(values.of_sweep(problem))
+        values.check(values.of_sweep(problem) if ladder is None else values.of_tempering(problem, ladder))
         values.explain_failed_draw(problem)

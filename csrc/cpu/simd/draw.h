@@ -2,7 +2,9 @@
 //
 // Annealing tracks the law of the odd layers with the even ones summed out. A step draws the odd
 // layers at beta_before and adds the change in their own potential; then it adds the change in each
-// even unit's log-partition function, and draws the even layers at beta_after.
+// even unit's log-partition function, and draws the even layers at beta_after. Tempering weighs in
+// the same way, against the beta of the partner rung, but draws the even layers in a second pass
+// that follows the swaps.
 #pragma once
 
 #include "cpu/simd/noise.h"
@@ -16,17 +18,8 @@ struct Roles {
   uint64_t held, free;
 };
 
-FASTRBM_INLINE void restore_held(PatchView& view, int64_t r, uint64_t held, Row& x) {
-  if (!held) return;
-  const Span given = view.state(r);
-  for (int v = 0; v < kVectors; ++v) x[v] = lanes_at(held, v) ? given[v] : x[v];
-}
-
-FASTRBM_INLINE void emit(PatchView& view, const Sinks& sinks, int64_t r, const Row& x,
-                         const Row& scale) {
-  if (sinks.output) view.output(r, x);
-  if (!sinks.values) return;
-  for (int v = 0; v < kVectors; ++v) write(sinks.values + r * kTile + v * kLanes, x[v] * scale[v]);
+FASTRBM_INLINE float drawn_beta(const Draw& job, const Seat& seat) {
+  return job.log_weights && !job.odd ? seat.beta_after : seat.beta_before;
 }
 
 // The sum over the free units of softplus(base + beta * slope), at `after` less that at `before`.
@@ -45,122 +38,187 @@ FASTRBM_INLINE Floats softplus_change(Span base, const Row& slope, float before,
   return linear + log(numerator / denominator);
 }
 
-// Each draw_row returns a vector that is NaN somewhere if a free unit could not be drawn.
-template <bool Annealed>
-FASTRBM_INLINE Floats draw_bernoulli_row(const Draw& job, PatchView& view, int64_t r, Roles roles,
-                                         const Row& field, const Words (&words)[kVectors]) {
-  const Span bias = view.location(r), scale = view.scale(r);
-  const Span base = Annealed ? view.base_location(r) : bias;
-  const Floats beta = splat(job.odd ? job.beta_before : job.beta_after);
+// Each of the functions for a row returns a vector that is NaN somewhere if it failed.
+FASTRBM_INLINE Floats add_to_log_weight(const Draw& job, const Seat& seat, Floats change) {
+  job.log_weights[seat.replica] += sum_lanes(change);
+  return change * 0.0f;
+}
+
+template <bool HasBase>
+FASTRBM_INLINE Floats draw_bernoulli_row(const Draw& job, PatchView& view, const Seat& seat,
+                                         Roles roles, const Row& field,
+                                         const Words (&words)[kVectors]) {
+  const Span bias = view.location(seat.row), scale = view.scale(seat.row);
+  const Span base = HasBase ? view.base_location(seat.row) : bias;
+  const bool weighs = HasBase && job.log_weights;
   Row slope;
+  if constexpr (HasBase) {
+    FASTRBM_UNROLL
+    for (int v = 0; v < kVectors; ++v) slope[v] = fma(scale[v], field[v], bias[v]) - base[v];
+  }
   Floats check = {};
   uint64_t on = 0;
-  FASTRBM_UNROLL
-  for (int v = 0; v < kVectors; ++v) {
-    Floats logit = fma(scale[v], field[v], bias[v]);
-    if constexpr (Annealed) {
-      slope[v] = logit - base[v];
-      logit = fma(beta, slope[v], base[v]);
+  if (!HasBase || !job.weigh_only) {
+    const Floats beta = splat(drawn_beta(job, seat));
+    FASTRBM_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const Floats logit =
+          HasBase ? fma(beta, slope[v], base[v]) : fma(scale[v], field[v], bias[v]);
+      const Floats negated = limited(-logit);
+      check += ~roles.free ? (lanes_at(roles.free, v) ? negated : Floats{}) : negated;
+      const FiringTest<Floats> test = firing_test(to_floats(Ints(words[v] >> 8)), exp(negated));
+      on |= bits_below(test.lhs, test.rhs) << (v * kLanes);
     }
-    const Floats negated = limited(-logit);
-    check += ~roles.free ? (lanes_at(roles.free, v) ? negated : Floats{}) : negated;
-    const FiringTest<Floats> test = firing_test(to_floats(Ints(words[v] >> 8)), exp(negated));
-    on |= bits_below(test.lhs, test.rhs) << (v * kLanes);
+    on &= roles.free;
   }
-  on &= roles.free;
   if (job.sinks.bits) {
-    job.sinks.bits[r] = on;
+    job.sinks.bits[seat.replica] = on;
     if (roles.held) {
-      const Span given = view.state(r);
-      job.sinks.bits[r] |= roles.held & bits_where([&](int v) { return given[v] != 0.0f; });
+      const Span given = view.state(seat.origin);
+      job.sinks.bits[seat.replica] |=
+          roles.held & bits_where([&](int v) { return given[v] != 0.0f; });
     }
   }
-  if (!Annealed && !job.sinks.output && !job.sinks.values) return check;
 
-  Row x, scales;
-  for (int v = 0; v < kVectors; ++v) {
-    x[v] = lanes_at(on, v) ? splat(1.0f) : Floats{};
-    scales[v] = scale[v];
-  }
-  restore_held(view, r, roles.held, x);
-  emit(view, job.sinks, r, x, scales);
-  if constexpr (Annealed) {
-    Floats change = {};
-    if (job.odd) {
+  Floats change = {};
+  if (job.sinks.output || job.sinks.values || (weighs && (job.odd || roles.held))) {
+    Row x;
+    for (int v = 0; v < kVectors; ++v) x[v] = lanes_at(on, v) ? splat(1.0f) : Floats{};
+    view.restore_held(seat, roles.held, x);
+    view.emit(job.sinks, seat, x, scale);
+    if (weighs && job.odd) {
       for (int v = 0; v < kVectors; ++v) change = fma(bias[v] - base[v], x[v], change);
-    } else if (roles.held) {
+    } else if (weighs && roles.held) {
       for (int v = 0; v < kVectors; ++v)
         change += lanes_at(roles.held, v) ? slope[v] * x[v] : Floats{};
     }
-    change *= job.beta_after - job.beta_before;
-    if (!job.odd)
-      change += softplus_change(base, slope, job.beta_before, job.beta_after, roles.free);
-    job.log_weights[r] += sum_lanes(change);
-    check += change * 0.0f;
+    change *= seat.beta_after - seat.beta_before;
   }
-  return check;
+  if (!weighs) return check;
+  if (!job.odd) {
+    change += softplus_change(base, slope, seat.beta_before, seat.beta_after, roles.free);
+  }
+  return check + add_to_log_weight(job, seat, change);
 }
 
-template <bool Annealed>
-FASTRBM_INLINE Floats draw_gaussian_row(const Draw& job, PatchView& view, int64_t r, Roles roles,
-                                        const Row& field, const Words (&words)[kVectors]) {
-  using Unit = GaussianUnit<Floats>;
-  const Span mean = view.location(r), variance = view.variance(r), scale = view.scale(r);
-  const Span base_mean = view.base_location(r), base_variance = view.base_variance(r);
-  const float beta = !Annealed ? 1.0f : job.odd ? job.beta_before : job.beta_after;
-  Unit before[kVectors], after[kVectors];
-  Row x, scales;
-  Floats check = {};
-  standard_normals(words, x);
-  for (int v = 0; v < kVectors; ++v) {
-    Unit unit = {mean[v], variance[v], scale[v]};
-    if constexpr (Annealed) {
-      before[v] = tempered(unit, base_mean[v], base_variance[v], job.beta_before, job.odd);
-      after[v] = tempered(unit, base_mean[v], base_variance[v], job.beta_after, job.odd);
-      unit = job.odd ? before[v] : after[v];
-    }
-    x[v] = fma(sqrt(unit.variance), x[v], unit.expectation(beta * unit.scale * field[v]));
-    if (~roles.free) x[v] = lanes_at(roles.free, v) ? x[v] : Floats{};
-    scales[v] = unit.scale;
-    check = fma(x[v], Floats{}, check);
-  }
-  restore_held(view, r, roles.held, x);
-  emit(view, job.sinks, r, x, scales);
-  if constexpr (Annealed) {
-    Floats change = {};
+// A row's Gaussian units at its two betas. These take divisions, a root and a logarithm, so they
+// are kept for as long as the rows share their parameters and betas: for a whole rung, at least.
+class GaussianRow {
+ public:
+  FASTRBM_INLINE void move_to(const Draw& job, PatchView& view, const Seat& seat) {
+    if (shared_ && seat.beta_before == beta_before_ && seat.beta_after == beta_after_) return;
+    const Layer& layer = view.layer;
+    shared_ = !(layer.location.n_axes || layer.variance.n_axes || layer.scale.n_axes ||
+                layer.base_location.n_axes || layer.base_variance.n_axes);
+    beta_before_ = seat.beta_before, beta_after_ = seat.beta_after;
+    const int64_t r = seat.row;
+    const Span mean = view.location(r), variance = view.variance(r), scale = view.scale(r);
+    const Span base_mean = view.base_location(r), base_variance = view.base_variance(r);
+    drawn = job.log_weights && !job.odd ? after : before;
     for (int v = 0; v < kVectors; ++v) {
-      Floats term = before[v].potential(x[v]) - after[v].potential(x[v]);
-      if (!job.odd) {
-        const Floats from = job.beta_before * before[v].scale * field[v];
-        const Floats to = job.beta_after * after[v].scale * field[v];
-        const Floats summed_out = (after[v].log_tilt(to) - before[v].log_tilt(from)) +
-                                  0.5f * log(after[v].variance / before[v].variance);
-        term = lanes_at(roles.held, v) ? fma(to - from, x[v], term) : summed_out;
+      const Unit unit = {mean[v], variance[v], scale[v]};
+      before[v] = layer.base_variance.data
+                      ? tempered(unit, base_mean[v], base_variance[v], beta_before_, job.odd)
+                      : unit;
+      if (job.log_weights) {
+        after[v] = tempered(unit, base_mean[v], base_variance[v], beta_after_, job.odd);
+        // The two sides of a swap have opposite ratios, which cancel.
+        half_log_ratio[v] =
+            job.seats || job.odd ? Floats{} : 0.5f * log(after[v].variance / before[v].variance);
       }
-      change += lanes_at(view.valid, v) ? term : Floats{};
+      if (job.weigh_only) continue;
+      deviation[v] = sqrt(drawn[v].variance);
+      drawn_scale[v] = drawn[v].scale;
     }
-    job.log_weights[r] += sum_lanes(change);
-    check += change * 0.0f;
   }
-  return check;
+
+  using Unit = GaussianUnit<Floats>;
+  Unit before[kVectors], after[kVectors];
+  const Unit* drawn;
+  Row deviation, drawn_scale, half_log_ratio;
+
+ private:
+  bool shared_ = false;
+  float beta_before_, beta_after_;
+};
+
+FASTRBM_INLINE Floats draw_gaussian_row(const Draw& job, PatchView& view, const Seat& seat,
+                                        Roles roles, const Row& field,
+                                        const Words (&words)[kVectors], GaussianRow& units) {
+  units.move_to(job, view, seat);
+  Row x = {};
+  Floats check = {};
+  if (!job.weigh_only) {
+    const float beta = drawn_beta(job, seat);
+    standard_normals(words, x);
+    for (int v = 0; v < kVectors; ++v) {
+      const GaussianRow::Unit& unit = units.drawn[v];
+      x[v] = fma(units.deviation[v], x[v], unit.expectation(beta * unit.scale * field[v]));
+      if (~roles.free) x[v] = lanes_at(roles.free, v) ? x[v] : Floats{};
+      check = fma(x[v], Floats{}, check);
+    }
+  }
+  view.restore_held(seat, roles.held, x);
+  view.emit(job.sinks, seat, x, {reinterpret_cast<const float*>(units.drawn_scale)});
+  if (!job.log_weights) return check;
+
+  Floats change = {};
+  for (int v = 0; v < kVectors; ++v) {
+    const GaussianRow::Unit &before = units.before[v], &after = units.after[v];
+    Floats term = {};
+    if (job.odd || roles.held) term = before.potential(x[v]) - after.potential(x[v]);
+    if (!job.odd) {
+      const Floats from = seat.beta_before * before.scale * field[v];
+      const Floats to = seat.beta_after * after.scale * field[v];
+      const Floats summed_out =
+          (after.log_tilt(to) - before.log_tilt(from)) + units.half_log_ratio[v];
+      term = roles.held ? (lanes_at(roles.held, v) ? fma(to - from, x[v], term) : summed_out)
+                        : summed_out;
+    }
+    change += ~view.valid ? (lanes_at(view.valid, v) ? term : Floats{}) : term;
+  }
+  return check + add_to_log_weight(job, seat, change);
 }
 
-template <Kind UnitKind, bool Annealed>
+// Swaps shuffle the replicas, so the hardware cannot tell whose sums come next.
+FASTRBM_INLINE void prefetch_sums(const Draw& job, const Seat& seat) {
+  for (int i = 0; i < job.n_inflows; ++i) {
+    const float* sums = static_cast<const float*>(job.inflows[i].sums) + seat.replica * kTile;
+    for (int line = 0; line < kTile; line += 16) __builtin_prefetch(sums + line);
+  }
+}
+
+// `MayHaveBase` spares plain Bernoulli sweeps, the fastest, from asking at every row.
+template <Kind UnitKind, bool MayHaveBase>
 bool draw_patch(const Draw job) {
   PatchView view(job.patch);
+  GaussianRow units;
+  const int64_t rows = job.patch.rows;
+  const bool seated = MayHaveBase && job.seats;
+  const auto seat_of = [&](int64_t r) {
+    return seated ? job.seats[r] : Seat{r, r, r, job.beta_before, job.beta_after};
+  };
   Floats check = {};
-  for (int64_t first = 0; first < job.patch.rows; first += kNoiseRows) {
+  for (int64_t first = 0; first < rows; first += kNoiseRows) {
     Words words[kNoiseRows][kVectors];
-    random_words(job.key, job.patch.tile, job.patch.first_row + first, words);
-    for (int64_t r = first; r < smaller(first + kNoiseRows, job.patch.rows); ++r) {
-      const uint64_t held = view.held(r);
+    if (!MayHaveBase || !job.weigh_only) {
+      int64_t counters[kNoiseRows];
+      for (int i = 0; i < kNoiseRows; ++i) {
+        counters[i] = job.patch.first_row + seat_of(smaller(first + i, rows - 1)).row;
+      }
+      random_words(job.key, job.patch.tile, counters, words);
+    }
+    for (int64_t r = first; r < smaller(first + kNoiseRows, rows); ++r) {
+      const Seat seat = seat_of(r);
+      if (seated) prefetch_sums(job, job.seats[smaller(r + 2, rows - 1)]);
+      const uint64_t held = view.held(seat.row);
       const Roles roles = {held, view.valid & ~held};
       Row field;
-      view.gather(job.inflows, job.n_inflows, r, field);
+      view.gather(job.inflows, job.n_inflows, seat, field);
       if constexpr (UnitKind == Kind::kBernoulli) {
-        check += draw_bernoulli_row<Annealed>(job, view, r, roles, field, words[r - first]);
+        check += draw_bernoulli_row<MayHaveBase>(job, view, seat, roles, field, words[r - first]);
       } else {
-        check += draw_gaussian_row<Annealed>(job, view, r, roles, field, words[r - first]);
+        check += draw_gaussian_row(job, view, seat, roles, field, words[r - first], units);
       }
     }
   }
@@ -168,12 +226,10 @@ bool draw_patch(const Draw job) {
 }
 
 bool draw(const Draw& job) {
-  if (job.patch.layer->kind == Kind::kBernoulli) {
-    return job.log_weights ? draw_patch<Kind::kBernoulli, true>(job)
-                           : draw_patch<Kind::kBernoulli, false>(job);
-  }
-  return job.log_weights ? draw_patch<Kind::kGaussian, true>(job)
-                         : draw_patch<Kind::kGaussian, false>(job);
+  const Layer& layer = *job.patch.layer;
+  if (layer.kind == Kind::kGaussian) return draw_patch<Kind::kGaussian, true>(job);
+  return layer.base_location.data ? draw_patch<Kind::kBernoulli, true>(job)
+                                  : draw_patch<Kind::kBernoulli, false>(job);
 }
 
 }  // namespace

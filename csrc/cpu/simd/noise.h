@@ -15,8 +15,8 @@ struct Multiply {
   FASTRBM_INLINE Longs operator()(Longs a, uint32_t b) const { return multiply_low(a, b); }
 };
 
-// One random word for each unit of `tile`, in kNoiseRows rows from `row` on.
-FASTRBM_INLINE void random_words(Key key, int64_t tile, int64_t row,
+// One random word for each unit of `tile`, in each of `rows`.
+FASTRBM_INLINE void random_words(Key key, int64_t tile, const int64_t (&rows)[kNoiseRows],
                                  Words (&words)[kNoiseRows][kVectors]) {
   // A pair of vectors holds the even and the odd ones of kLanes neighbouring counters.
   constexpr int kPairsInRow = 16 / kLanes, kPairs = 2;
@@ -27,7 +27,7 @@ FASTRBM_INLINE void random_words(Key key, int64_t tile, int64_t row,
     for (int i = 0; i < 2 * kPairs; ++i) {
       const int pair = first + i / 2;
       counters[i][0] = even + uint64_t(16 * tile + pair % kPairsInRow * kLanes + i % 2);
-      counters[i][1] = Longs{} + uint64_t(row + pair / kPairsInRow);
+      counters[i][1] = Longs{} + uint64_t(rows[pair / kPairsInRow]);
       counters[i][2] = Longs{} + key.offset;
       counters[i][3] = Longs{} + (key.offset >> 32);
     }

@@ -15,11 +15,11 @@ namespace {
 // no more than one float32 addition does on a sum of 8.
 constexpr float kCoarsestQuantum = 0x1p-20f;
 
-void pack_floats(const Strip& strip, float* panel) {
-  const int64_t inputs = strip.source->units, down = strip.source_stride;
-  const int64_t across = strip.target_stride;
+// Packs the weights of `inputs` source units, from `first_input` on.
+void pack_part(const Strip& strip, int64_t first_input, int64_t inputs, float* panel) {
+  const int64_t down = strip.source_stride, across = strip.target_stride;
   const int width = width_of(*strip.target, strip.tile);
-  const float* from = strip.weights + strip.tile * kTile * across;
+  const float* from = strip.weights + first_input * down + strip.tile * kTile * across;
   int64_t k = 0;
   if (across == 1 && width == kTile) {
     for (; k < inputs; ++k) {
@@ -55,6 +55,10 @@ void pack_floats(const Strip& strip, float* panel) {
       for (int j = 0; j < width; ++j) to[j] = from[k * down + j * across];
     }
   }
+}
+
+void pack_floats(const Strip& strip, float* panel) {
+  pack_part(strip, 0, strip.source->units, panel);
 }
 
 // The most that a change of 1 in a unit's sum moves its logit, or its mean in standard deviations.

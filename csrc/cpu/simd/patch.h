@@ -113,19 +113,33 @@ class PatchView {
     }
   }
 
+  FASTRBM_INLINE void restore_held(const Seat& seat, uint64_t held, Row& x) {
+    if (!held) return;
+    const Span given = state(seat.origin);
+    for (int v = 0; v < kVectors; ++v) x[v] = lanes_at(held, v) ? given[v] : x[v];
+  }
+
+  FASTRBM_INLINE void emit(const Sinks& sinks, const Seat& seat, const Row& x, Span scale) const {
+    if (sinks.output) output(seat.row, x);
+    if (!sinks.values) return;
+    float* to = sinks.values + seat.replica * kTile;
+    for (int v = 0; v < kVectors; ++v) write(to + v * kLanes, x[v] * scale[v]);
+  }
+
   // The sum of the neighbours' inflows, before this layer's own scale.
-  FASTRBM_INLINE void gather(const Inflow* inflows, int count, int64_t r, Row& field) const {
+  FASTRBM_INLINE void gather(const Inflow* inflows, int count, const Seat& seat, Row& field) const {
     FASTRBM_UNROLL
     for (int v = 0; v < kVectors; ++v) field[v] = Floats{};
     for (const Inflow* in = inflows; in < inflows + count; ++in) {
-      const Span sums{static_cast<const float*>(in->sums) + r * kTile}, quantum{in->quantum};
+      const Span sums{static_cast<const float*>(in->sums) + seat.replica * kTile};
+      const Span quantum{in->quantum};
       if (!in->quantum) {
         FASTRBM_UNROLL
         for (int v = 0; v < kVectors; ++v) field[v] += sums[v];
         continue;
       }
       const Floats scale =
-          splat(in->row_scale.data ? *in->row_scale.row(patch_.first_row + r) : 1.0f);
+          splat(in->row_scale.data ? *in->row_scale.row(patch_.first_row + seat.row) : 1.0f);
       FASTRBM_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         field[v] = fma(to_floats(Ints(sums[v])) * quantum[v], scale, field[v]);

@@ -52,7 +52,7 @@ void score(const Score& job) {
   PatchView view(job.patch);
   for (int64_t r = 0; r < job.patch.rows; ++r) {
     Row input, means;
-    view.gather(job.below, job.below ? 1 : 0, r, input);
+    view.gather(job.below, job.below ? 1 : 0, {r, r, r, 1, 1}, input);
     const Span scale = view.scale(r);
     for (int v = 0; v < kVectors; ++v) input[v] *= scale[v];
     if (!job.summed_out) {
