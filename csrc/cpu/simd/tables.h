@@ -12,6 +12,7 @@ namespace {
 constexpr int kGroupBits = 4, kGroups = 8, kTableVectors = 4;
 
 using Table = Words[1 << kGroupBits][kTableVectors];
+constexpr uint64_t kEntryBytes = kTableVectors * sizeof(Words);
 
 // `count` panel rows exist from `weights` on; no bit selects the others.
 FASTRBM_INLINE void tabulate(const uint32_t* weights, int64_t count, Table& table) {
@@ -37,7 +38,7 @@ FASTRBM_INLINE void look_up(const Table (&tables)[kGroups], const uint64_t* bits
     // Meanwhile, fetch the panel rows for the next tables.
     constexpr int64_t kBytes = kGroups * kGroupBits * kTile * 4;
     prefetch(weights, kBytes + 64 * row % kBytes);
-    const uint64_t word = bits[row] >> shift;
+    const uint64_t word = uint32_t(bits[row] >> shift);
     Words total[kTableVectors];
     FASTRBM_UNROLL
     for (int v = 0; v < kTableVectors; ++v) {
@@ -45,9 +46,14 @@ FASTRBM_INLINE void look_up(const Table (&tables)[kGroups], const uint64_t* bits
     }
     FASTRBM_UNROLL
     for (int group = 0; group < kGroups; ++group) {
-      const Words* entry = tables[group][word >> (group * kGroupBits) & ((1 << kGroupBits) - 1)];
+      // One shift and one mask, where an index would take twice as many operations.
+      const uint64_t offset =
+          word * kEntryBytes >> (group * kGroupBits) & ((1 << kGroupBits) - 1) * kEntryBytes;
+      const char* entry = reinterpret_cast<const char*>(tables[group]) + offset;
       FASTRBM_UNROLL
-      for (int v = 0; v < kTableVectors; ++v) total[v] += entry[v];
+      for (int v = 0; v < kTableVectors; ++v) {
+        total[v] = in_order(total[v] + read<Words>(entry + v * sizeof(Words)));
+      }
     }
     FASTRBM_UNROLL
     for (int v = 0; v < kTableVectors; ++v) write(sums + v * kLanes, total[v]);

@@ -145,6 +145,15 @@ FASTRBM_INLINE Longs multiply_low(Longs a, uint32_t b) {
 
 #endif
 
+// Keeps the compiler from regrouping a running sum of integers, and with it the loads. Zen 2 reads
+// a table fastest line by line.
+FASTRBM_INLINE Words in_order(Words total) {
+#if defined(FASTRBM_AVX2)
+  asm("" : "+x"(total));
+#endif
+  return total;
+}
+
 // Lanes I... of the concatenation of a and b.
 template <int... I>
 FASTRBM_INLINE Floats shuffle(Floats a, Floats b) {
