@@ -32,9 +32,9 @@ Block::Block(const Network& network, int64_t most_chains)
   for (const Edge& edge : network.edges) {
     const int64_t count = tiles_of(layers_[edge.target]) * capacity * kTile;
     const int64_t settled = network.nodes[edge.source].settled;
-    sums_.push_back(settled < layers_[edge.source].units ? Buffer<uint32_t>(count)
-                                                         : Buffer<uint32_t>());
-    settled_sums_.push_back(settled ? Buffer<float>(count) : Buffer<float>());
+    Link& link = links_.emplace_back();
+    if (settled < layers_[edge.source].units) link.sums = Buffer<uint32_t>(count);
+    if (settled > 0) link.settled_sums = Buffer<float>(count);
   }
   if (network.has_totals()) totals_ = Buffer<double>(capacity);
   if (network.ladder) seating_ = Seating(*network.ladder, network.chains(), capacity);
@@ -114,38 +114,62 @@ void Block::list(int layer, const Sweep& sweep, int64_t first_row, int64_t end_r
   kernels_.list_changes(source(layer, sweep.index), first_row, end_row, lists(layer));
 }
 
-void Block::sum(int index, int64_t tile, int64_t sweep) {
+void Block::sum_values(int index, int64_t tile, int64_t sweep) {
   const Edge& edge = network_.edges[index];
   const Source from = source(edge.source, sweep);
-  const int64_t panel = tile * from.units * kTile;
-  uint32_t* sums = sums_[index].at(tile * rows_ * kTile);
-  if (form(edge.source, sweep) == Form::kValues) {
-    const int64_t settled = network_.nodes[edge.source].settled;
-    float* start = settled_sums_[index].at(tile * rows_ * kTile);
-    const Strip strip = network_.strip(edge, tile);
-    if (settled && sweep == 0) {
-      kernels_.sum_by_products(from, {strip, edge.floats.at(panel), 0, settled, nullptr}, start);
-    }
-    kernels_.sum_by_products(from, {strip, edge.floats.at(panel), settled, from.units, start},
-                             reinterpret_cast<float*>(sums));
-  } else if (states_[edge.source].by_lists) {
-    kernels_.sum_by_lists(from, lists(edge.source), edge.integers.at(panel), sums);
-  } else {
-    kernels_.sum_by_tables(from, edge.integers.at(panel), sums);
+  const Strip strip = network_.strip(edge, tile);
+  const int64_t settled = network_.nodes[edge.source].settled, at = tile * rows_ * kTile;
+  float* start = links_[index].settled_sums.at(at);
+  if (settled && sweep == 0) {
+    kernels_.sum_by_products(from, {strip, nullptr, 0, settled, nullptr}, start);
   }
+  kernels_.sum_by_products(from,
+                           {strip, network_.float_panel(edge, tile), settled, from.units, start},
+                           reinterpret_cast<float*>(links_[index].sums.at(at)));
+}
+
+bool Block::sum_bits(int index, int64_t tile, int64_t sweep) {
+  const Edge& edge = network_.edges[index];
+  const Source from = source(edge.source, sweep);
+  uint32_t* panel = edge.integers.at(tile * from.units * kTile);
+  Buffer<uint32_t> own;
+  if (!panel) {
+    if (!network_.must_pack) own = Buffer<uint32_t>(from.units * kTile, std::nothrow);
+    panel = own.at(0);
+    if (!panel || !kernels_.pack_integers(network_.strip(edge, tile), network_.problem.rows, panel,
+                                          edge.quantum.at(tile * kTile))) {
+      network_.must_pack = true;
+      return false;
+    }
+  }
+  uint32_t* sums = links_[index].sums.at(tile * rows_ * kTile);
+  if (states_[edge.source].by_lists) {
+    kernels_.sum_by_lists(from, lists(edge.source), panel, sums);
+  } else {
+    kernels_.sum_by_tables(from, panel, sums);
+  }
+  return true;
 }
 
 Inflow Block::inflow(int index, int64_t tile, int64_t sweep) const {
   const Edge& edge = network_.edges[index];
-  const void* sums = sums_[index].at(tile * rows_ * kTile);
-  if (!sums) sums = settled_sums_[index].at(tile * rows_ * kTile);
+  const void* sums = links_[index].sums.at(tile * rows_ * kTile);
+  if (!sums) sums = links_[index].settled_sums.at(tile * rows_ * kTile);
   if (form(edge.source, sweep) == Form::kValues) return {sums, nullptr, {}};
   const Operand<float>& scale = layers_[edge.source].scale;
   return {sums, edge.quantum.at(tile * kTile), scale.n_axes ? scale : Operand<float>{}};
 }
 
-void Block::sum_into(int layer, int64_t tile, int64_t sweep) {
-  for (const int edge : network_.nodes[layer].incoming) sum(edge, tile, sweep);
+// False if the network must be packed first.
+bool Block::sum_into(int layer, int64_t tile, int64_t sweep) {
+  for (const int edge : network_.nodes[layer].incoming) {
+    if (form(network_.edges[edge].source, sweep) == Form::kValues) {
+      sum_values(edge, tile, sweep);
+    } else if (!sum_bits(edge, tile, sweep)) {
+      return false;
+    }
+  }
+  return true;
 }
 
 Draw Block::job(int layer, int64_t tile, const Sweep& sweep) const {
@@ -170,8 +194,8 @@ bool Block::draw(int layer, int64_t tile, const Sweep& sweep) {
   Draw draw = job(layer, tile, sweep);
   if (network_.ladder && !draw.odd) {
     draw.log_weights = nullptr;
-  } else {
-    sum_into(layer, tile, sweep.index);
+  } else if (!sum_into(layer, tile, sweep.index)) {
+    return false;
   }
   return kernels_.draw(draw);
 }
@@ -182,18 +206,19 @@ bool Block::relax(int layer, int64_t tile, const Sweep& sweep) {
     // These units need only be copied: to the output, and once for their neighbours to read.
     if (!sweep.last && !(update.odd && sweep.index == 0)) return true;
     update.n_inflows = 0;
-  } else {
-    sum_into(layer, tile, sweep.index);
+  } else if (!sum_into(layer, tile, sweep.index)) {
+    return false;
   }
   return kernels_.relax(update);
 }
 
-void Block::score(int layer, int64_t tile) {
-  sum_into(layer, tile, 0);
+bool Block::score(int layer, int64_t tile, const Sweep&) {
+  if (!sum_into(layer, tile, 0)) return false;
   const Inflow below = layer > 0 ? inflow(network_.nodes[layer].incoming[0], tile, 0) : Inflow{};
   kernels_.score({patch(layer, tile), layer > 0 ? &below : nullptr,
                   network_.task == Task::kFreeEnergy && layer > 0,
                   states_[layer].totals.at(tile * rows_)});
+  return true;
 }
 
 void Block::pair(const Sweep& sweep) {
@@ -202,7 +227,7 @@ void Block::pair(const Sweep& sweep) {
 }
 
 bool Block::weigh(int layer, int64_t tile, const Sweep& sweep) {
-  sum_into(layer, tile, sweep.index);
+  if (!sum_into(layer, tile, sweep.index)) return false;
   Draw weighing = job(layer, tile, sweep);
   weighing.sinks = {};
   weighing.weigh_only = true;

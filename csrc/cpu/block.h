@@ -32,10 +32,10 @@ class Block {
   bool choose_lists(int layer, const Sweep& sweep);
   void list(int layer, const Sweep& sweep, int64_t first_row, int64_t end_row);
 
-  // False if the tile had no distribution to be drawn from.
+  // False if the tile had no distribution to be drawn from, or the network must be packed first.
   bool draw(int layer, int64_t tile, const Sweep& sweep);
   bool relax(int layer, int64_t tile, const Sweep& sweep);
-  void score(int layer, int64_t tile);
+  bool score(int layer, int64_t tile, const Sweep& sweep);
 
   // A round of tempering is `pair`, the odd layers' `draw`, the even ones' `weigh`, `swap`, and
   // the even ones' `draw`, which reuses the sums of `weigh`.
@@ -56,13 +56,20 @@ class Block {
     bool by_lists = false;
   };
 
+  // What an edge carries: [target tile][row][64].
+  struct Link {
+    Buffer<uint32_t> sums;       // absent if the whole source is settled
+    Buffer<float> settled_sums;  // over the source's settled units
+  };
+
   Form form(int layer, int64_t sweep) const;
   Source source(int layer, int64_t sweep) const;
   Lists lists(int layer) const;
   Sinks sinks(int layer, int64_t tile, int64_t sweep) const;
-  void sum(int edge, int64_t tile, int64_t sweep);
+  void sum_values(int edge, int64_t tile, int64_t sweep);
+  bool sum_bits(int edge, int64_t tile, int64_t sweep);
   Inflow inflow(int edge, int64_t tile, int64_t sweep) const;
-  void sum_into(int layer, int64_t tile, int64_t sweep);
+  bool sum_into(int layer, int64_t tile, int64_t sweep);
   Draw job(int layer, int64_t tile, const Sweep& sweep) const;
   Patch patch(int layer, int64_t tile) const;
   void clear_totals();
@@ -71,8 +78,7 @@ class Block {
   const Kernels& kernels_;
   const Layer* layers_;
   std::vector<State> states_;
-  std::vector<Buffer<uint32_t>> sums_;       // by edge: [target tile][row][64]
-  std::vector<Buffer<float>> settled_sums_;  // the same, over the source's settled units
+  std::vector<Link> links_;
   Buffer<double> totals_;
   Seating seating_;
   int64_t first_chain_ = 0, rows_ = 0;

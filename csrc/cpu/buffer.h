@@ -13,6 +13,10 @@ class Buffer {
   Buffer() = default;
   explicit Buffer(int64_t count)
       : data_(static_cast<T*>(::operator new(sizeof(T) * size_t(count), kAlignment))) {}
+  // Empty if there is no memory.
+  Buffer(int64_t count, std::nothrow_t)
+      : data_(
+            static_cast<T*>(::operator new(sizeof(T) * size_t(count), kAlignment, std::nothrow))) {}
 
   T* at(int64_t index) const { return data_ ? data_.get() + index : nullptr; }
 

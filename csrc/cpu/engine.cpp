@@ -20,13 +20,16 @@ constexpr int64_t kListedRows = 32;  // to a task
 // Multiply-adds: in a sweep for which barriers are cheap, and between two polls.
 constexpr double kLongSweep = 1 << 22, kPollInterval = 1LL << 31;
 
+// This many packed weights (8 MiB) overflow a core's share of the caches.
+constexpr double kManyWeights = 1 << 21;
+
 struct Plan {
   bool by_rows;
   int64_t blocks;  // to a team
   int64_t chains;  // to a block
 };
 
-Plan plan_for(const Network& network) {
+Plan plan_for(const Network& network, int64_t steps) {
   const Runtime& runtime = network.runtime;
   const int64_t rows = network.problem.rows, threads = runtime.parallel_for ? runtime.threads : 1;
   const int64_t chains = network.chains();
@@ -40,7 +43,10 @@ Plan plan_for(const Network& network) {
   const bool thin = rows < 64 * threads;
   // A few chains of many rungs may leave threads idle for more than an eighth of the time.
   const bool uneven = 7 * divide_up(chains, threads) * threads > 8 * chains;
-  const bool tiles_pay = chains < threads || ((thin || uneven) && sweep >= kLongSweep * threads) ||
+  // One block needs each panel just once in a single sweep, and so none need be stored.
+  const bool unstored = steps == 1 && chains <= most_chains && network.weights() >= kManyWeights;
+  const bool tiles_pay = chains < threads || unstored ||
+                         ((thin || uneven) && sweep >= kLongSweep * threads) ||
                          sweep >= kPollInterval;
   const bool by_rows =
       runtime.split == Split::kAutomatic ? !tiles_pay : runtime.split == Split::kRows;
@@ -59,7 +65,9 @@ class Team {
         runtime_(runtime),
         blocks_(blocks),
         count_(count),
-        cost_(network.row_cost() * blocks->rows() * count / n_layers_) {}
+        cost_((network.row_cost() * blocks->rows() * count +
+               (network.packed ? 0 : kReadCost * network.weights())) /
+              n_layers_) {}
 
   // Runs work(block, layer, tile) over every `stride`-th layer from `first`.
   template <class Work>
@@ -70,11 +78,11 @@ class Team {
     }
   }
 
-  // Runs `step` over the odd or the even layers, and returns false if it failed on any tile.
-  bool half_sweep(int parity, bool (Block::*step)(int, int64_t, const Sweep&),
-                  const Sweep& sweep) const {
+  // Runs `step` over those layers, and returns false if it failed on any tile.
+  bool update(int first, int stride, bool (Block::*step)(int, int64_t, const Sweep&),
+              const Sweep& sweep) const {
     std::atomic<bool> good{true};
-    each_tile(parity, 2, [&](Block& block, int layer, int64_t tile) {
+    each_tile(first, stride, [&](Block& block, int layer, int64_t tile) {
       if (!(block.*step)(layer, tile, sweep)) good = false;
     });
     return good;
@@ -120,12 +128,12 @@ class Team {
 };
 
 // Takes every block through advance(team, step), which is false if it failed, for each step. Then
-// calls finish(block).
+// calls finish(block). Returns false if the network must be packed first.
 template <class Advance, class Finish>
-void run(const Network& network, int64_t steps, const Advance& advance, const Finish& finish) {
+bool attempt(const Network& network, const Plan& plan, int64_t steps, const Advance& advance,
+             const Finish& finish) {
   const Runtime& runtime = network.runtime;
   const Runtime serial;
-  const Plan plan = plan_for(network);
   std::vector<Block> blocks;
   blocks.reserve(plan.blocks);
   for (int64_t b = 0; b < plan.blocks; ++b) blocks.emplace_back(network, plan.chains);
@@ -141,7 +149,7 @@ void run(const Network& network, int64_t steps, const Advance& advance, const Fi
       end = first + std::min(stretch, steps - first);
       std::atomic<bool> failed{false};
       const auto advance_team = [&](const Team& team) {
-        for (int64_t step = first; step < end; ++step) {
+        for (int64_t step = first; step < end && !failed; ++step) {
           if (!advance(team, step)) failed = true;
         }
       };
@@ -151,11 +159,21 @@ void run(const Network& network, int64_t steps, const Advance& advance, const Fi
       } else {
         advance_team(Team(network, runtime, blocks.data(), count));
       }
+      if (network.must_pack) return false;
       if (failed) throw BadValue("a field or a draw is NaN, or has overflowed");
       runtime.poll();
     }
     for (int64_t b = 0; b < count; ++b) finish(blocks[b]);
   }
+  return true;
+}
+
+template <class Advance, class Finish>
+void run(Network&& network, int64_t steps, const Advance& advance, const Finish& finish) {
+  const Plan plan = plan_for(network, steps);
+  // A panel that is used once is best packed just before, so that it never leaves the cache.
+  if (steps > 1 || plan.chains < network.chains()) network.pack();
+  while (!attempt(network, plan, steps, advance, finish)) network.pack();
 }
 
 template <class Total>
@@ -172,12 +190,11 @@ void sweep_layers(const Problem& problem, Task task, Key key, int64_t steps, con
     const Sweep sweep = {step, step + 1 == steps, key, betas ? betas[step] : 1.0f,
                          betas ? betas[step + 1] : 1.0f};
     if (step == 0) team.load(sweep.beta_before);
-    bool good = true;
     for (const int parity : {1, 0}) {
       team.prepare(1 - parity, 2, sweep);
-      good &= team.half_sweep(parity, update, sweep);
+      if (!team.update(parity, 2, update, sweep)) return false;
     }
-    return good;
+    return true;
   };
   run(Network(problem, task, steps, runtime), steps, advance, [&](Block& block) {
     if (betas) write_totals(block, log_weights);
@@ -189,8 +206,7 @@ void score(const Problem& problem, Task task, float* energies, const Runtime& ru
   const auto advance = [](const Team& team, int64_t) {
     team.load(1.0f);
     team.prepare(0, 1, Sweep{});
-    team.each_tile(0, 1, [](Block& block, int layer, int64_t tile) { block.score(layer, tile); });
-    return true;
+    return team.update(0, 1, &Block::score, Sweep{});
   };
   run(Network(problem, task, 1, runtime), 1, advance,
       [&](Block& block) { write_totals(block, energies); });
@@ -216,12 +232,11 @@ void tempered_gibbs(const Problem& problem, Key key, int64_t steps, const Ladder
     if (step == 0) team.load(1.0f);
     team.each_block(&Block::pair, sweep);
     team.prepare(0, 2, sweep);
-    bool good = team.half_sweep(1, &Block::draw, sweep);
+    if (!team.update(1, 2, &Block::draw, sweep)) return false;
     team.prepare(1, 2, sweep);
-    good &= team.half_sweep(0, &Block::weigh, sweep);
+    if (!team.update(0, 2, &Block::weigh, sweep)) return false;
     team.each_block(&Block::swap, sweep);
-    good &= team.half_sweep(0, &Block::draw, sweep);
-    return good;
+    return team.update(0, 2, &Block::draw, sweep);
   };
   run(Network(problem, Task::kTemper, steps, runtime, &ladder), steps, advance, [](Block&) {});
 }

@@ -65,7 +65,7 @@ struct Lists {
 // A tile's sums over the source units from `first` to `end`, added to `start`.
 struct Product {
   Strip strip;
-  const float* panel;  // null: the strip is packed on the way
+  const float* panel;  // from `first` on; null: the strip is packed on the way
   int64_t first, end;  // `first` is a multiple of 64
   const float* start;  // [row][64]; null for zero
 };
@@ -121,7 +121,7 @@ struct Kernels {
   void (*load)(const Patch&, const Sinks&, float beta);
 
   // A panel is [source unit][64]. `pack_integers` fails if its grid would be too coarse.
-  void (*pack_floats)(const Strip&, float* panel);
+  void (*pack_floats)(const Strip&, int64_t first_input, int64_t inputs, float* panel);
   bool (*pack_integers)(const Strip&, int64_t rows, uint32_t* panel, float* quantum);
 
   // The length that a row's list would have.
@@ -135,7 +135,7 @@ struct Kernels {
 
   // False if a free unit had no distribution to be drawn from (NaN, or an overflow).
   bool (*draw)(const Draw&);
-  // As `draw` without a base, but sets the free units to their means.
+  // As `draw` without a base and from float sums, but sets the free units to their means.
   bool (*relax)(const Draw&);
   void (*score)(const Score&);
 };

@@ -1,6 +1,5 @@
 #include "cpu/network.h"
 
-#include <atomic>
 #include <string>
 
 namespace fastrbm::cpu {
@@ -18,7 +17,8 @@ Network::Network(const Problem& problem, Task task, int64_t steps, const Runtime
       // An energy counts each coupling once, from below.
       if (source < 0 || source == problem.n_layers || (source > target && !sweeping())) continue;
       nodes[target].incoming.push_back(int(edges.size()));
-      edges.push_back({source, target, {}, {}, {}});
+      edges.push_back(
+          {source, target, {}, {}, Buffer<float>(tiles_of(problem.layers[target]) * kTile)});
 
       // A scale that varies by row and by unit fits neither before the sum nor after it.
       const Layer& layer = problem.layers[source];
@@ -32,15 +32,25 @@ Network::Network(const Problem& problem, Task task, int64_t steps, const Runtime
       if (sweeping() && (odd || steps > 1)) nodes[source].drawn = form(kFractionalHeld);
     }
   }
-  for (int l = 0; l < problem.n_layers; ++l) pack(l);
+}
+
+void Network::pack() {
+  for (int l = 0; l < problem.n_layers; ++l) pack_from(l);
+  packed = true;
+  must_pack = false;
+}
+
+double Network::weights() const {
+  double count = 0;
+  for (const Edge& edge : edges) {
+    count +=
+        double(problem.layers[edge.source].units) * tiles_of(problem.layers[edge.target]) * kTile;
+  }
+  return count;
 }
 
 double Network::row_cost() const {
-  double cost = 0;
-  for (const Edge& edge : edges) {
-    cost +=
-        double(problem.layers[edge.source].units) * tiles_of(problem.layers[edge.target]) * kTile;
-  }
+  double cost = weights();
   for (int l = 0; l < problem.n_layers; ++l)
     cost += kDrawCost * tiles_of(problem.layers[l]) * kTile;
   return cost;
@@ -84,7 +94,7 @@ Strip Network::strip(const Edge& edge, int64_t tile) const {
           upward ? weight.upper_stride : weight.lower_stride};
 }
 
-void Network::pack(int source) {
+void Network::pack_from(int source) {
   Node& node = nodes[source];
   const int64_t panel = problem.layers[source].units * kTile;
   std::atomic<bool> too_coarse{false};
@@ -92,7 +102,6 @@ void Network::pack(int source) {
     if (edge.source != source || !node.uses(Form::kBits)) continue;
     const int64_t tiles = tiles_of(problem.layers[edge.target]);
     edge.integers = Buffer<uint32_t>(tiles * panel);
-    edge.quantum = Buffer<float>(tiles * kTile);
     runtime.each(tiles, kReadCost * tiles * panel, [&](int64_t tile) {
       if (!runtime.kernels->pack_integers(strip(edge, tile), problem.rows,
                                           edge.integers.at(tile * panel),
@@ -105,16 +114,25 @@ void Network::pack(int source) {
   for (Form* form : {&node.given, &node.drawn}) {
     if (too_coarse && *form == Form::kBits) *form = Form::kValues;
   }
+  // Settled units are summed over once, and nothing is summed into them: neither needs a panel.
+  const int64_t inputs = problem.layers[source].units - node.settled;
   for (Edge& edge : edges) {
-    if (edge.source != source || !node.uses(Form::kValues)) continue;
-    const int64_t tiles = tiles_of(problem.layers[edge.target]);
+    if (edge.source != source || !node.uses(Form::kValues) || inputs == 0) continue;
+    const int64_t skipped = nodes[edge.target].settled / kTile;
+    const int64_t tiles = tiles_of(problem.layers[edge.target]) - skipped;
     if (too_coarse) edge.integers = {};
-    edge.floats = Buffer<float>(tiles * panel);
-    runtime.each(tiles, kReadCost * tiles * panel, [&](int64_t tile) {
-      runtime.kernels->pack_floats(strip(edge, tile), edge.floats.at(tile * panel));
+    edge.floats = Buffer<float>(tiles * inputs * kTile);
+    runtime.each(tiles, kReadCost * tiles * inputs * kTile, [&](int64_t i) {
+      runtime.kernels->pack_floats(strip(edge, skipped + i), node.settled, inputs,
+                                   edge.floats.at(i * inputs * kTile));
     });
     runtime.poll();
   }
+}
+
+const float* Network::float_panel(const Edge& edge, int64_t tile) const {
+  const int64_t inputs = problem.layers[edge.source].units - nodes[edge.source].settled;
+  return edge.floats.at((tile - nodes[edge.target].settled / kTile) * inputs * kTile);
 }
 
 }  // namespace fastrbm::cpu

@@ -1,6 +1,7 @@
 // What all the chains of a call share: the checked input, and the weights packed to suit it.
 #pragma once
 
+#include <atomic>
 #include <vector>
 
 #include "cpu/buffer.h"
@@ -15,6 +16,7 @@ enum class Task { kGibbs, kAnneal, kTemper, kMeanField, kEnergy, kFreeEnergy };
 enum class Form { kUnused, kBits, kValues };
 
 // The weights from one layer into a neighbour, as panels: [target tile][source unit][64].
+// Where they are absent, each panel is packed as it is needed.
 struct Edge {
   int source, target;
   Buffer<float> floats;
@@ -45,7 +47,16 @@ class Network {
   std::vector<Node> nodes;
   std::vector<Edge> edges;
 
-  // The work of one row's pass through the network, in multiply-adds.
+  // Packs the weights for the whole call, which may turn a layer's bits into values.
+  void pack();
+  bool packed = false;
+
+  // Set when a panel that was left until needed cannot be packed. The call must then `pack`, and
+  // start again.
+  mutable std::atomic<bool> must_pack{false};
+
+  // The number of weights that a sweep reads, and the work of one row's sweep in multiply-adds.
+  double weights() const;
   double row_cost() const;
 
   // A chain has a row on each rung.
@@ -56,11 +67,13 @@ class Network {
   bool has_totals() const { return task != Task::kGibbs && task != Task::kMeanField; }
 
   Strip strip(const Edge& edge, int64_t tile) const;
+  // From the source's first unit that is not settled; null if the edge has no panels.
+  const float* float_panel(const Edge& edge, int64_t tile) const;
 
  private:
   bool sweeping() const { return task != Task::kEnergy && task != Task::kFreeEnergy; }
   unsigned survey(int layer);
-  void pack(int source);
+  void pack_from(int source);
 };
 
 }  // namespace fastrbm::cpu

@@ -5,15 +5,16 @@ import ctypes
 import functools
 import importlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import torch
 from torch import Tensor
 
 from fastrbm._backends import values
+from fastrbm._backends.held_first import held_first, restored
 from fastrbm._backends.problem import Exchange, Ladder, Problem, Tempered
 from fastrbm._backends.reference import ReferenceBackend
 from fastrbm._backends.units import GaussianUnits, Units
@@ -67,6 +68,12 @@ def _is_odd(parity: Tensor) -> bool:
     return parity.item() % 2 == 1
 
 
+def _explain(problem: Problem, conditions: Iterable[values.Condition]) -> NoReturn:
+    """Name the bad value that a kernel met."""
+    values.check(conditions)
+    values.explain_failed_draw(problem)
+
+
 def _location_and_variance(layer: Units | None) -> tuple[Any, Any]:
     if isinstance(layer, GaussianUnits):
         return _operand(layer.mean), _operand(layer.variance)
@@ -110,7 +117,8 @@ class CpuBackend:
         tallies = [problem.empty(shape, torch.int64) for shape in shapes]
         addresses = [_address(x, torch.int64) for x in (ladder.headings, *tallies)]
         arguments = steps, rungs, _address(betas), _is_odd(ladder.parity), *addresses
-        self._run("tempered_gibbs", problem, state, *key.tolist(), *arguments, ladder=betas)
+        if not self._succeeds("tempered_gibbs", problem, state, *key.tolist(), *arguments):
+            _explain(problem, values.of_tempering(problem, betas))
         return Tempered(state, *tallies)
 
     def replica_exchange(self, exchange: Exchange) -> tuple[list[Tensor], Tensor]:
@@ -131,8 +139,10 @@ class CpuBackend:
 
     def mean_field(self, problem: Problem, steps: int) -> list[Tensor]:
         state = [problem.empty(shape) for shape in problem.shapes()]
-        self._run("mean_field", problem, state, steps)
-        return state
+        arranged, orders = held_first(problem)
+        if not self._succeeds("mean_field", arranged, state, steps):
+            _explain(problem, values.of_sweep(problem))
+        return restored(state, orders)
 
     def energy(self, problem: Problem) -> Tensor:
         energy = problem.empty(problem.batch)
@@ -160,8 +170,15 @@ class CpuBackend:
         )
 
     def _run(
-        self, name: str, problem: Problem, outputs: Sequence[Tensor | None], *arguments: int, ladder: Tensor | None = None
+        self, name: str, problem: Problem, outputs: Sequence[Tensor | None], *arguments: int
     ) -> None:
+        if not self._succeeds(name, problem, outputs, *arguments):
+            _explain(problem, values.of_sweep(problem))
+
+    def _succeeds(
+        self, name: str, problem: Problem, outputs: Sequence[Tensor | None], *arguments: int
+    ) -> bool:
+        """Call the native module, and return False if it met a bad value."""
         problem, sizes = problem.widened(), problem.sizes()
         layers = [
             (
@@ -180,10 +197,7 @@ class CpuBackend:
         try:
             getattr(_native.Call(problem.batch, layers, weights, self._runtime()), name)(*arguments)
         except _native.BadValue:
-            pass  # Named below, outside the handler, so that the traceback shows one error.
-        else:
-            if 0 in problem.batch:
-                values.check(values.of_variances(problem))
-            return
-        values.check(values.of_sweep(problem) if ladder is None else values.of_tempering(problem, ladder))
-        values.explain_failed_draw(problem)
+            return False
+        if 0 in problem.batch:
+            values.check(values.of_variances(problem))
+        return True

@@ -22,18 +22,26 @@ FASTRBM_INLINE float drawn_beta(const Draw& job, const Seat& seat) {
   return job.log_weights && !job.odd ? seat.beta_after : seat.beta_before;
 }
 
-// The sum over the free units of softplus(base + beta * slope), at `after` less that at `before`.
-FASTRBM_INLINE Floats softplus_change(Span base, const Row& slope, float before, float after,
-                                      uint64_t free) {
+// The sum of softplus(base + beta * slope), at `after` less that at `before`.
+FASTRBM_INLINE Floats softplus_change(Span base, const Row& slope, float before, float after) {
   // softplus(a) = max(a, 0) + log(1 + exp(-|a|)), and the logarithms merge into one.
   Floats linear = {}, numerator = splat(1.0f), denominator = splat(1.0f);
-  FASTRBM_UNROLL
-  for (int v = 0; v < kVectors; ++v) {
-    const Floats used = ~free ? (lanes_at(free, v) ? slope[v] : Floats{}) : slope[v];
-    const Floats from = fma(splat(before), used, base[v]), to = fma(splat(after), used, base[v]);
-    linear += max(to, Floats{}) - max(from, Floats{});
-    numerator = fma(numerator, exp_minus_abs(to), numerator);
-    denominator = fma(denominator, exp_minus_abs(from), denominator);
+  for (int first = 0; first < kVectors; first += kInStep / 2) {
+    Floats small[kInStep];
+    FASTRBM_UNROLL
+    for (int i = 0; i < kInStep; i += 2) {
+      const int v = first + i / 2;
+      const Floats from = fma(splat(before), slope[v], base[v]);
+      const Floats to = fma(splat(after), slope[v], base[v]);
+      linear += max(to, Floats{}) - max(from, Floats{});
+      small[i] = minus_abs(to), small[i + 1] = minus_abs(from);
+    }
+    exp_each(small);
+    FASTRBM_UNROLL
+    for (int i = 0; i < kInStep; i += 2) {
+      numerator = fma(numerator, small[i], numerator);
+      denominator = fma(denominator, small[i + 1], denominator);
+    }
   }
   return linear + log(numerator / denominator);
 }
@@ -61,13 +69,25 @@ FASTRBM_INLINE Floats draw_bernoulli_row(const Draw& job, PatchView& view, const
   if (!HasBase || !job.weigh_only) {
     const Floats beta = splat(drawn_beta(job, seat));
     FASTRBM_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      const Floats logit =
-          HasBase ? fma(beta, slope[v], base[v]) : fma(scale[v], field[v], bias[v]);
-      const Floats negated = limited(-logit);
-      check += ~roles.free ? (lanes_at(roles.free, v) ? negated : Floats{}) : negated;
-      const FiringTest<Floats> test = firing_test(to_floats(Ints(words[v] >> 8)), exp(negated));
-      on |= bits_below(test.lhs, test.rhs) << (v * kLanes);
+    for (int first = 0; first < kVectors; first += kInStep) {
+      Floats odds[kInStep];
+      FASTRBM_UNROLL
+      for (int i = 0, v = first; i < kInStep; ++i, ++v) {
+        odds[i] =
+            limited(HasBase ? -fma(beta, slope[v], base[v]) : -fma(scale[v], field[v], bias[v]));
+      }
+      if (~roles.free) {
+        FASTRBM_UNROLL
+        for (int i = 0; i < kInStep; ++i)
+          odds[i] = lanes_at(roles.free, first + i) ? odds[i] : Floats{};
+      }
+      exp_each(odds);
+      FASTRBM_UNROLL
+      for (int i = 0, v = first; i < kInStep; ++i, ++v) {
+        check += odds[i];
+        const FiringTest<Floats> test = firing_test(to_floats(Ints(words[v] >> 8)), odds[i]);
+        on |= bits_below(test.lhs, test.rhs) << (v * kLanes);
+      }
     }
     on &= roles.free;
   }
@@ -96,7 +116,10 @@ FASTRBM_INLINE Floats draw_bernoulli_row(const Draw& job, PatchView& view, const
   }
   if (!weighs) return check;
   if (!job.odd) {
-    change += softplus_change(base, slope, seat.beta_before, seat.beta_after, roles.free);
+    for (int v = 0; ~roles.free && v < kVectors; ++v) {
+      slope[v] = lanes_at(roles.free, v) ? slope[v] : Floats{};
+    }
+    change += softplus_change(base, slope, seat.beta_before, seat.beta_after);
   }
   return check + add_to_log_weight(job, seat, change);
 }

@@ -25,16 +25,40 @@ FASTRBM_INLINE Floats limited(Floats logit) {
   return min(max(logit, splat(-kLogitLimit)), splat(kLogitLimit));
 }
 
-// For |x| <= kLogitLimit.
-FASTRBM_INLINE Floats exp(Floats x) {
+// An exponential is one long chain of dependent operations, of which a processor's window holds
+// only one or two. Taking this many in step keeps its multipliers busy.
+constexpr int kInStep = 4;
+
+// In place, for |x| <= kLogitLimit.
+template <int N>
+FASTRBM_INLINE void exp_each(Floats (&x)[N]) {
   // The sum keeps round(x / log 2) + 127 in its low bits: the exponent field of that power of two.
   const Floats shift = splat(0x1.8p23f + 127.0f);
-  const Floats shifted = fma(x, splat(1.44269504f), shift);
-  const Floats n = shifted - shift;
-  const Floats r = fma(n, splat(-kLogTwoLow), fma(n, splat(-kLogTwoHigh), x));
   // A minimax fit on |r| <= log(2) / 2, with relative error 9.2e-8.
-  return Floats(Words(shifted) << 23) * polynomial(r, 1.0f, 0.999999707f, 0.499991483f,
-                                                   0.166676377f, 0.0418980922f, 0.00829027213f);
+  constexpr float kTerms[] = {0.00829027213f, 0.0418980922f, 0.166676377f,
+                              0.499991483f,   0.999999707f,  1.0f};
+  Floats shifted[N], r[N], sum[N];
+  FASTRBM_UNROLL
+  for (int i = 0; i < N; ++i) shifted[i] = fma(x[i], splat(1.44269504f), shift);
+  FASTRBM_UNROLL
+  for (int i = 0; i < N; ++i) {
+    const Floats n = shifted[i] - shift;
+    r[i] = fma(n, splat(-kLogTwoLow), fma(n, splat(-kLogTwoHigh), x[i]));
+    sum[i] = splat(kTerms[0]);
+  }
+  FASTRBM_UNROLL
+  for (int term = 1; term < 6; ++term) {
+    FASTRBM_UNROLL
+    for (int i = 0; i < N; ++i) sum[i] = fma(sum[i], r[i], splat(kTerms[term]));
+  }
+  FASTRBM_UNROLL
+  for (int i = 0; i < N; ++i) x[i] = Floats(Words(shifted[i]) << 23) * sum[i];
+}
+
+FASTRBM_INLINE Floats exp(Floats x) {
+  Floats one[] = {x};
+  exp_each(one);
+  return one[0];
 }
 
 // For positive, normal x.
@@ -47,7 +71,9 @@ FASTRBM_INLINE Floats log(Floats x) {
   return fma(e, splat(kLogTwoHigh), fma(e, splat(kLogTwoLow), log_m));
 }
 
-FASTRBM_INLINE Floats exp_minus_abs(Floats x) { return exp(max(-abs(x), splat(-kLogitLimit))); }
+FASTRBM_INLINE Floats minus_abs(Floats logit) {
+  return max(Floats(Words(logit) | 0x80000000u), splat(-kLogitLimit));
+}
 
 struct Direction {
   Floats cos, sin;

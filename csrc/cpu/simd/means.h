@@ -7,32 +7,66 @@
 namespace fastrbm::cpu::FASTRBM_ISA {
 namespace {
 
-// Exactly 0 and 1 beyond the limit, so that an infinite bias fixes its unit.
-FASTRBM_INLINE Floats sigmoid(Floats logit) {
-  return logit < -kLogitLimit ? Floats{} : 1.0f / (1.0f + exp(limited(-logit)));
+// In place. Exactly 0 and 1 beyond the limit, so that an infinite bias fixes its unit.
+FASTRBM_INLINE void sigmoid_each(Floats* logits) {
+  Floats odds[kInStep];
+  FASTRBM_UNROLL
+  for (int i = 0; i < kInStep; ++i) odds[i] = limited(-logits[i]);
+  exp_each(odds);
+  FASTRBM_UNROLL
+  for (int i = 0; i < kInStep; ++i) {
+    logits[i] = logits[i] < -kLogitLimit ? Floats{} : 1.0f / (1.0f + odds[i]);
+  }
 }
+
+// Rows go through each stage this many at a time, with only the vectors that hold units. So the
+// exponentials of a narrow layer are taken in step across rows.
+constexpr int kRelaxedRows = 16;
 
 bool relax(const Draw& job) {
   PatchView view(job.patch);
   const bool gaussian = view.layer.kind == Kind::kGaussian;
-  const int vectors = (view.width + kLanes - 1) / kLanes;
+  const int vectors = (view.width + kLanes - 1) / kLanes, inflows = job.n_inflows;
+  const Span one{static_cast<const float*>(job.inflows[0].sums)};
+  const Span other{static_cast<const float*>(job.inflows[1].sums)};
+  const Sinks sinks = job.sinks;
   Floats check = {};
-  Row x = {};
-  for (int64_t r = 0; r < job.patch.rows; ++r) {
-    const Seat seat = {r, r, r, 1, 1};
-    const uint64_t held = view.held(r), free = view.valid & ~held;
-    const Span location = view.location(r), variance = view.variance(r), scale = view.scale(r);
-    Row field;
-    view.gather(job.inflows, job.n_inflows, seat, field);
-    for (int v = 0; v < vectors; ++v) {
-      const Floats input = scale[v] * field[v];
-      x[v] = gaussian ? GaussianUnit<Floats>{location[v], variance[v], {}}.expectation(input)
-                      : sigmoid(location[v] + input);
-      if (~free) x[v] = lanes_at(free, v) ? x[v] : Floats{};
-      check += x[v] * 0.0f;
+  Floats means[kRelaxedRows * kVectors + kInStep];
+  for (int64_t first = 0; first < job.patch.rows; first += kRelaxedRows) {
+    const int64_t end = smaller(first + kRelaxedRows, job.patch.rows);
+    Floats* x = means;
+    for (int64_t r = first; r < end; ++r, x += vectors) {
+      const Span location = view.location(r), scale = view.scale(r);
+      const Span variance = gaussian ? view.variance(r) : scale;
+      for (int v = 0; v < vectors; ++v) {
+        Floats field = inflows > 0 ? one[r * kVectors + v] : Floats{};
+        if (inflows > 1) field += other[r * kVectors + v];
+        x[v] =
+            gaussian
+                ? GaussianUnit<Floats>{location[v], variance[v], {}}.expectation(scale[v] * field)
+                : fma(scale[v], field, location[v]);
+      }
     }
-    view.restore_held(seat, held, x);
-    view.emit(job.sinks, seat, x, scale);
+    if (!gaussian) {
+      for (int i = 0; i < kInStep; ++i) x[i] = Floats{};
+      for (Floats* logits = means; logits < x; logits += kInStep) sigmoid_each(logits);
+    }
+    x = means;
+    for (int64_t r = first; r < end; ++r, x += vectors) {
+      if (const uint64_t held = view.held(r)) {
+        // Lanes beyond the last unit take the state's padding, which is finite.
+        const Span given = view.state(r);
+        for (int v = 0; v < vectors; ++v) x[v] = lanes_at(held | ~view.valid, v) ? given[v] : x[v];
+      }
+      const Span scale = view.scale(r);
+      Floats total = {};
+      for (int v = 0; v < vectors; ++v) {
+        total += x[v] * 0.0f;
+        if (sinks.values) write(sinks.values + r * kTile + v * kLanes, x[v] * scale[v]);
+      }
+      check += total;
+      if (sinks.output) view.output(r, x);
+    }
   }
   return !bits_of(check != check);
 }

@@ -16,7 +16,7 @@ namespace {
 constexpr float kCoarsestQuantum = 0x1p-20f;
 
 // Packs the weights of `inputs` source units, from `first_input` on.
-void pack_part(const Strip& strip, int64_t first_input, int64_t inputs, float* panel) {
+void pack_floats(const Strip& strip, int64_t first_input, int64_t inputs, float* panel) {
   const int64_t down = strip.source_stride, across = strip.target_stride;
   const int width = width_of(*strip.target, strip.tile);
   const float* from = strip.weights + first_input * down + strip.tile * kTile * across;
@@ -38,6 +38,8 @@ void pack_part(const Strip& strip, int64_t first_input, int64_t inputs, float* p
         Floats square[kLanes];
         FASTRBM_UNROLL
         for (int i = 0; i < kLanes; ++i) {
+          // Each row is too short for the hardware to prefetch it in time.
+          if (first % 16 == 0) prefetch(from, 4 * ((j + i + kLanes) * across + first));
           square[i] = j + i < width ? read<Floats>(from + (j + i) * across + first) : Floats{};
         }
         transpose(square);
@@ -55,10 +57,6 @@ void pack_part(const Strip& strip, int64_t first_input, int64_t inputs, float* p
       for (int j = 0; j < width; ++j) to[j] = from[k * down + j * across];
     }
   }
-}
-
-void pack_floats(const Strip& strip, float* panel) {
-  pack_part(strip, 0, strip.source->units, panel);
 }
 
 // The most that a change of 1 in a unit's sum moves its logit, or its mean in standard deviations.
@@ -81,7 +79,7 @@ void largest_gains(const Strip& strip, int64_t rows, Row& gains) {
 bool pack_integers(const Strip& strip, int64_t rows, uint32_t* panel, float* quantum) {
   const int64_t inputs = strip.source->units;
   float* floats = reinterpret_cast<float*>(panel);
-  pack_floats(strip, floats);
+  pack_floats(strip, 0, inputs, floats);
   const Operand<float>& scale = strip.source->scale;
   if (scale.data && !scale.n_axes) {
     for (int64_t k = 0; k < inputs; ++k) {

@@ -104,7 +104,7 @@ class PatchView {
     return layer.clamp.data ? held_bits(layer.clamp, patch_.tile, width, patch_.first_row + r) : 0;
   }
 
-  FASTRBM_INLINE void output(int64_t r, const Row& x) const {
+  FASTRBM_INLINE void output(int64_t r, const Floats* x) const {
     float* to = layer.out + (patch_.first_row + r) * layer.units + patch_.tile * kTile;
     if (width == kTile) {
       for (int v = 0; v < kVectors; ++v) write(to + v * kLanes, x[v]);

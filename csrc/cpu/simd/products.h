@@ -7,8 +7,26 @@
 namespace fastrbm::cpu::FASTRBM_ISA {
 namespace {
 
-// Six rows of accumulators take three quarters of the registers.
-constexpr int kProductRows = 6, kProductVectors = kRegisters / 8;
+// Six rows of accumulators take three quarters of the registers. Fewer rows take more columns, so
+// that enough additions are independent.
+constexpr int kProductRows = 6;
+constexpr int vectors_for(int rows) {
+  const int vectors = kRegisters / 8 * (rows == 1 ? 4 : rows == 2 ? 2 : 1);
+  return vectors < kVectors ? vectors : kVectors;
+}
+
+// Fetches the next 64 x 64 weights, a share at a time, while these are in use.
+struct Lookahead {
+  const float* from;
+  int64_t offset, stride;  // in bytes; there are 64 runs of 64 floats
+  int share, left = kTile;
+
+  FASTRBM_INLINE void advance() {
+    for (int i = 0; i < share && left > 0; ++i, --left, offset += stride) {
+      for (const int byte : {0, 64, 128, 192, 255}) prefetch(from, offset + byte);
+    }
+  }
+};
 
 // The product of some rows of one source tile with its `depth` rows of the panel.
 struct Factors {
@@ -20,10 +38,12 @@ struct Factors {
 };
 
 template <int Rows>
-FASTRBM_INLINE void multiply_rows(const Factors& factors, int64_t first_row) {
+FASTRBM_INLINE void multiply_rows(const Factors& factors, int64_t first_row, Lookahead& next) {
+  constexpr int kProductVectors = vectors_for(Rows);
   const float* values = factors.values + first_row * kTile;
   for (int column = 0; column < kTile; column += kProductVectors * kLanes) {
     Floats total[Rows][kProductVectors] = {};
+    next.advance();
     const int depth = column < factors.width ? factors.depth : 0;
     for (int k = 0; k < depth; ++k) {
       Floats weights[kProductVectors];
@@ -51,22 +71,32 @@ FASTRBM_INLINE void multiply_rows(const Factors& factors, int64_t first_row) {
 }
 
 template <int Rows>
-FASTRBM_INLINE void multiply_tile(const Factors factors, int64_t row, int64_t end_row) {
-  for (; row + Rows <= end_row; row += Rows) multiply_rows<Rows>(factors, row);
-  if constexpr (Rows > 1) multiply_tile<Rows - 1>(factors, row, end_row);
+FASTRBM_INLINE void multiply_tile(const Factors factors, int64_t row, int64_t end_row,
+                                  Lookahead& next) {
+  for (; row + Rows <= end_row; row += Rows) multiply_rows<Rows>(factors, row, next);
+  if constexpr (Rows > 1) multiply_tile<(Rows > 2 ? Rows - 2 : 1)>(factors, row, end_row, next);
 }
 
 // One source tile at a time: its 16 KiB of the panel stay in L1 for all the rows.
 void sum_by_products(const Source& source, const Product& product, float* sums) {
-  const int width = width_of(*product.strip.target, product.strip.tile);
+  const Strip& strip = product.strip;
+  const int width = width_of(*strip.target, strip.tile);
+  const int64_t turns = source.rows / kProductRows * kVectors / vectors_for(kProductRows);
+  const int share = int(kTile / (turns + 1) + 1);
   alignas(64) float part[kTile * kTile];
   for (int64_t first = product.first; first < product.end; first += kTile) {
     const int depth = int(smaller(kTile, product.end - first));
-    if (!product.panel) pack_part(product.strip, first, depth, part);
-    multiply_tile<kProductRows>(
-        {source.values + first * source.rows, product.panel ? product.panel + first * kTile : part,
-         depth, width, first == product.first ? product.start : sums, sums},
-        0, source.rows);
+    const float* panel = product.panel ? product.panel + (first - product.first) * kTile : part;
+    Lookahead next = {panel, 4 * kTile * kTile, 4 * kTile, share};
+    if (!product.panel) {
+      const int64_t down = strip.source_stride, across = strip.target_stride;
+      next = {strip.weights, 4 * ((first + kTile) * down + strip.tile * kTile * across),
+              4 * (across == 1 ? down : across), share};
+      pack_floats(strip, first, depth, part);
+    }
+    multiply_tile<kProductRows>({source.values + first * source.rows, panel, depth, width,
+                                 first == product.first ? product.start : sums, sums},
+                                0, source.rows, next);
   }
 }
 

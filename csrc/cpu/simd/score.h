@@ -27,7 +27,7 @@ FASTRBM_INLINE Floats bernoulli_free_energy(PatchView& view, int64_t r, const Ro
   Floats linear = {}, product = splat(1.0f);
   for (int v = 0; v < kVectors; ++v) {
     const Floats logit = lanes_at(view.valid, v) ? bias[v] + input[v] : splat(-kInfinity);
-    const Floats small = exp_minus_abs(logit);
+    const Floats small = exp(minus_abs(logit));
     linear += max(logit, Floats{});
     product = fma(product, small, product);
     means[v] = (logit > 0.0f ? splat(1.0f) : small) / (1.0f + small);
