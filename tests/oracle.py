@@ -131,6 +131,35 @@ def free_energy(visible, model):
     return _potential(model.layers[0], visible) - summed.sum(-1)
 
 
+def mean_field(state, model, clamp, steps):
+    """Coordinate ascent on `bound`, in the order of a sweep."""
+    means = list(state)
+    for index in [*range(1, len(means), 2), *range(0, len(means), 2)] * steps:
+        layer, field = model.layers[index], tilt(index, means, model)
+        if isinstance(layer, Gaussian):
+            best = layer.mean + layer.variance * field
+        else:
+            best = 1 / (1 + torch.exp(-layer.bias - field))
+        means[index] = best if clamp[index] is None else means[index].where(clamp[index], best)
+    return means
+
+
+def bound(means, model, clamp):
+    """Return the float64 bound on the log of the mass of the held values that these means give.
+
+    A free Gaussian unit has its layer's variance, so the halves in its energy and entropy cancel.
+    """
+    means, model = [x.double() for x in means], model.double()
+    total = -energy(means, model)
+    for layer, x, held in zip(model.layers, means, clamp, strict=True):
+        if isinstance(layer, Gaussian):
+            entropy = torch.log(2 * math.pi * layer.variance).expand_as(x) / 2
+        else:
+            entropy = torch.special.entr(x) + torch.special.entr(1 - x)
+        total = total + (entropy if held is None else entropy.where(~held, 0)).sum(-1)
+    return total
+
+
 def tempered(model, base, beta):
     """Return the model at ``beta`` on the path that ``ops.anneal`` documents."""
 
@@ -212,6 +241,11 @@ class Enumeration:
             law = law.sum(1, keepdim=True) * self.log_mass.softmax(1)
             law = law.sum(0, keepdim=True) * self.log_mass.softmax(0)
         return law
+
+    def swap_rate(self, other):
+        """Return how often Metropolis's rule swaps the odd layers of a sample from each model."""
+        pairs = self.law.sum(0)[:, None] * other.law.sum(0)
+        return torch.minimum(pairs, pairs.T).sum().item()
 
     def sample(self, count):
         """Draw float32 states from the model. Gaussian units land on quadrature nodes."""

@@ -1,8 +1,9 @@
-"""Checking a sweep draw by draw, against float64 and the random words of its key."""
+"""Checking a sweep or a round draw by draw, against float64 and the random words of its key."""
 
 import oracle
 import torch
 
+import fastrbm
 from fastrbm import ops
 from fastrbm._backends import philox
 
@@ -33,3 +34,26 @@ def assert_sweep(start, result, model, key, clamp=None):
         if held is not None:
             good = torch.where(held, x == start[index], good)
         assert good.all(), f"layer {index} is wrong at {(~good).nonzero()[:5].tolist()}"
+
+
+def checked_round(start, model, base, *, parted=0, **options):
+    """Return a round of tempering, which must be the reference's in all but ``parted`` chains.
+
+    Rounding decides a borderline unit or swap in about one row in 20,000 at a few hundred units.
+    """
+    result = ops.tempered_gibbs(start, *model, base=base, **options)
+    with fastrbm.backend("reference"):
+        exact = ops.tempered_gibbs(
+            [x.double() for x in start],
+            *model.double(),
+            base=oracle.Model([], base).double().layers,
+            **options,
+        )
+    assert [x.shape for x in result.state] == [x.shape for x in exact.state]
+    assert all(x.is_contiguous() for x in result.state)
+    close = torch.cat(result.state, -1).double().isclose(torch.cat(exact.state, -1), 1e-5, 1e-4)
+    same = close.all(-1).all(0)
+    assert (~same).sum() <= parted, f"chains {(~same).nonzero()[:5].tolist()} are wrong"
+    for name in ("accepted", "headings", "round_trips"):
+        oracle.assert_identical(getattr(result, name)[..., same], getattr(exact, name)[..., same])
+    return result

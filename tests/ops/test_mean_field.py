@@ -1,0 +1,107 @@
+"""Mean field against its bound, the exact likelihood and float64."""
+
+import math
+
+import oracle
+import pytest
+import torch
+from oracle import Enumeration, assert_identical, bound, random_model, random_state
+from torch.testing import assert_close
+
+from fastrbm import ops
+
+SIZES = (150, 67, 128, 17, 1)
+
+
+def doubled(state):
+    return [x.double() for x in state]
+
+
+@pytest.mark.parametrize("held", ["nothing", "visibles", "some of each row"])
+@pytest.mark.parametrize("kinds", ["BB", "GB", "BBBB", "GGGBB"])
+def test_the_means_are_those_of_float64(backend, kinds, held):
+    sizes, varied = SIZES[: len(kinds)], held == "some of each row"
+    model = random_model(kinds, sizes, scaled=varied, rows=(37,) * varied)
+    start = random_state(model, 37, fractional=held != "visibles")
+    clamp = [torch.rand(37, size) < 0.3 if varied else None for size in sizes]
+    if held == "visibles":
+        clamp[0] = torch.tensor(True)
+    means = ops.mean_field(start, *model, steps=2, clamp=clamp)
+    exact = oracle.mean_field(doubled(start), model.double(), clamp, 2)
+    assert_close(doubled(means), exact, rtol=1e-5, atol=1e-5)
+    for x, given, mask in zip(means, start, clamp, strict=True):
+        assert mask is None or torch.equal(x * mask, given * mask)
+
+
+@pytest.mark.parametrize("kinds", ["BB", "BBBB", "GBB", "GGB"])
+def test_no_half_sweep_lowers_the_bound_and_it_stays_below_the_exact_likelihood(backend, kinds):
+    """Each row has its own visibles missing: none, the first, the second, or both."""
+    model = random_model(kinds, (2, 1 if kinds == "GGB" else 3, 2, 2)[: len(kinds)], scaled=True)
+    observed = torch.tensor([[True, True], [False, True], [True, False], [False, False]])
+    clamp = [observed] + [None] * (len(kinds) - 1)
+    state = random_state(model, 4, fractional=True)
+    exact = [
+        Enumeration(model, [x[row] for x in state], [observed[row], *clamp[1:]]).log_z
+        for row in range(4)
+    ]
+    bounds = [bound(state, model, clamp)]
+    for _ in range(3):
+        means = ops.mean_field(state, *model, steps=1, clamp=clamp)
+        state[1::2] = means[1::2]
+        bounds += [bound(state, model, clamp), bound(means, model, clamp)]
+        state = list(means)
+    # Rounding a mean that is at its best costs only the square of the error.
+    assert (torch.stack(bounds).diff(dim=0) > -1e-10).all()
+    assert (bounds[-1] > bounds[0] + 1e-3).all()
+    # The quadrature is good to 1e-6.
+    gaps = torch.tensor(exact, dtype=torch.float64) - bounds[-1]
+    assert (gaps > -1e-6).all() and (gaps < 0.5).all()
+
+
+@pytest.mark.parametrize("kinds", ["BB", "GB", "BG"])
+def test_two_layers_with_every_visible_held_are_exact_in_one_sweep(backend, kinds):
+    model = random_model(kinds, (3, 2), scaled=True)
+    start, clamp = random_state(model), [torch.ones(3, dtype=torch.bool), None]
+    means = ops.mean_field([start[0], None], *model, steps=1, clamp=clamp)
+    exact = Enumeration(model, start, clamp)
+    expected = (exact.law[..., None] * exact.state[1]).sum((0, 1))
+    assert_close(means[1].double(), expected, rtol=0, atol=1e-5)
+    assert bound(means, model, clamp).item() == pytest.approx(exact.log_z, abs=1e-5)
+
+
+def test_the_means_settle_where_the_bound_is_flat(backend):
+    model = random_model("GBBB", (5, 4, 3, 2), scaled=True, spread=0.2)
+    clamp = [torch.rand(6, 5) < 0.5, None, None, None]
+    means = ops.mean_field(random_state(model, 6), *model, steps=10, clamp=clamp)
+    means = [x.requires_grad_() for x in doubled(means)]
+    visible, *hidden = torch.autograd.grad(bound(means, model, clamp).sum(), means)
+    assert torch.cat([visible * ~clamp[0], *hidden], -1).abs().max() < 1e-4
+    assert visible[clamp[0]].abs().max() > 0.1
+
+
+@pytest.mark.parametrize("observed", [True, [True, False] * 35], ids=["all", "some"])
+def test_a_resumed_run_equals_one_call(backend, observed):
+    model, clamp = random_model("GBB", (70, 33, 9)), [torch.tensor(observed), None, None]
+    start = random_state(model, 11)
+    first = ops.mean_field(start, *model, steps=1, clamp=clamp)
+    assert_close(
+        ops.mean_field(first, *model, steps=2, clamp=clamp),
+        ops.mean_field(start, *model, steps=3, clamp=clamp),
+    )
+
+
+@pytest.mark.parametrize("size", [200.0, 1e38, math.inf])
+def test_extreme_biases_give_means_that_can_start_another_call(backend, size):
+    wanted = [torch.rand(units).round() for units in (70, 30)]
+    layers = [ops.Bernoulli((2 * x - 1) * size) for x in wanted]
+    means = ops.mean_field([torch.ones(70), None], [torch.randn(70, 30)], layers, steps=2)
+    assert all(((x >= 0) & (x <= 1)).all() for x in means)
+    assert_close(means, wanted, rtol=0, atol=1e-30)
+
+
+def test_no_random_number_is_drawn():
+    model = random_model("GB", (3, 2))
+    state = random_state(model)
+    before = torch.get_rng_state()
+    ops.mean_field(state, *model, steps=1)
+    assert_identical(torch.get_rng_state(), before)
