@@ -1,4 +1,4 @@
-"""The four ops behind one signature, for tests that treat them alike."""
+"""The ops on a layered model behind one signature, for tests that treat them alike."""
 
 from dataclasses import replace
 
@@ -19,6 +19,26 @@ def anneal(state, model, **options):
     return [*state, log_weights]
 
 
+def tempered_gibbs(state, model, **options):
+    """Start every rung from ``state``. The results keep their batch axes in front of the rungs."""
+    weight, parameters = model.weights[0], model.tensors()[len(model.weights) :]
+    axes = max(getattr(x, "ndim", 1) for x in [*state, *parameters])
+    # The base brings the axis of the rungs, so that the other arguments arrive as they are given.
+    zero = torch.zeros([1] * (axes + 1), dtype=weight.dtype, device=weight.device)
+    base = [
+        ops.Gaussian(zero, 1.0) if isinstance(layer, ops.Gaussian) else ops.Bernoulli(zero)
+        for layer in model.layers
+    ]
+    defaults = {"base": base, "betas": [0.5, 0.75, 1.0], "steps": 2, "key": _key(model)}
+    result = ops.tempered_gibbs(state, *model, **defaults | options)
+    tallies = result.accepted.movedim(0, -1), result.headings.movedim(0, -1), result.round_trips
+    return [*(x.movedim(0, -2) for x in result.state), *tallies]
+
+
+def mean_field(state, model, **options):
+    return list(ops.mean_field(state, *model, **{"steps": 2} | options))
+
+
 def energy(state, model):
     return [ops.energy(state, *model)]
 
@@ -33,6 +53,9 @@ def _key(model):
 
 RANDOM, ENERGIES = [gibbs, anneal], [energy, free_energy]
 ALL = RANDOM + ENERGIES
+SAMPLERS = [*RANDOM, tempered_gibbs]
+SWEEPS = [*SAMPLERS, mean_field]
+LAYERED = SWEEPS + ENERGIES
 
 
 def example(kinds="GBB", *batch, rows=()):

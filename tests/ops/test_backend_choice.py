@@ -71,7 +71,7 @@ def test_a_backend_that_is_off_says_why(name):
     assert choice.why_off(name) in str(error.value)
 
 
-@pytest.mark.parametrize("op", op_calls.ALL)
+@pytest.mark.parametrize("op", op_calls.LAYERED)
 def test_a_forced_backend_refuses_a_call_instead_of_falling_back(op):
     state, model = example("GB", 4)
     with fastrbm.backend("cpu"), pytest.raises(RuntimeError, match=r"cpu backend .*float64"):

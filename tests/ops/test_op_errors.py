@@ -12,8 +12,8 @@ from oracle import Model, key
 
 from fastrbm import ops
 
-each_op = pytest.mark.parametrize("op", op_calls.ALL)
-each_random_op = pytest.mark.parametrize("op", op_calls.RANDOM)
+each_op = pytest.mark.parametrize("op", op_calls.LAYERED)
+each_sweep = pytest.mark.parametrize("op", op_calls.SWEEPS)
 
 
 def raises(kind, text):
@@ -48,7 +48,7 @@ def test_a_bad_parameter_is_named(index, name, fault):
     (state, model), (spoil, kind) = example("GB", 4), SPOILERS[fault]
     layer = model.layers[index]
     model.layers[index] = replace(layer, **{name: spoil(getattr(layer, name))})
-    for op in op_calls.ALL:
+    for op in op_calls.LAYERED:
         with raises(kind, f"layers[{index}].{name}"):
             op(state, model)
 
@@ -112,7 +112,7 @@ def test_only_an_unclamped_odd_layer_of_a_sweep_may_be_none():
         ops.energy([visible, None], *model)
 
 
-@each_random_op
+@pytest.mark.parametrize("op", op_calls.SAMPLERS)
 @pytest.mark.parametrize(
     ("options", "kind", "text"),
     [
@@ -140,9 +140,10 @@ def test_bad_sampling_options_are_named(op, options, kind, text):
     ("steps", "kind"),
     [(-1, ValueError), (2**63, ValueError), (1.0, TypeError), (True, TypeError), (None, TypeError)],
 )
-def test_bad_steps_are_named(steps, kind):
+@pytest.mark.parametrize("op", [op_calls.gibbs, op_calls.tempered_gibbs, op_calls.mean_field])
+def test_bad_steps_are_named(op, steps, kind):
     with raises(kind, "steps must"):
-        op_calls.gibbs(*example("GB", 4), steps=steps)
+        op(*example("GB", 4), steps=steps)
 
 
 @pytest.mark.parametrize(
@@ -173,6 +174,40 @@ def test_bad_annealing_options_are_named(name, value, kind):
         op_calls.anneal(*example("GB", 4), **{name: value})
 
 
+@pytest.mark.parametrize(
+    ("name", "value", "kind"),
+    [
+        ("betas", [1.0], ValueError),
+        ("betas", [0, 0.5, 0.7, 1], ValueError),
+        ("parity", -1, ValueError),
+        ("parity", 1.0, TypeError),
+        ("parity", torch.tensor(1.0), TypeError),
+        ("parity", torch.tensor([1]), ValueError),
+        ("parity", torch.tensor(1, device="meta"), ValueError),
+        ("headings", [[0] * 4] * 3, TypeError),
+        ("headings", torch.zeros(3, 4), TypeError),
+        ("headings", torch.zeros(3, 1).long(), ValueError),
+        ("base", [ops.Bernoulli(0.0)], ValueError),
+        ("base", [ops.Bernoulli(torch.zeros(3, 1, 1))] * 2, ValueError),
+        ("clamp", [torch.ones(3, 4, 5).bool(), None], ValueError),
+    ],
+)
+def test_bad_tempering_options_are_named(name, value, kind):
+    state, model = example("BB", 3, 4)
+    options = {"base": [ops.Bernoulli(0.0)] * 2, "betas": [0, 0.5, 1], name: value}
+    with raises(kind, name):
+        ops.tempered_gibbs(state, *model, **options)
+
+
+@pytest.mark.parametrize(
+    ("rows", "text"), [((), "state must have a first axis"), ((2,), "the same on every rung")]
+)
+def test_the_rungs_must_come_from_the_state_and_not_from_the_layers(rows, text):
+    state, model = example("BB", rows=rows)
+    with raises(ValueError, text):
+        ops.tempered_gibbs(state, *model, base=[ops.Bernoulli(0.0)] * 2, betas=[0, 1])
+
+
 @each_op
 @pytest.mark.parametrize("chains", [0, 4])
 def test_a_bad_variance_is_named_with_its_place(backend, op, chains):
@@ -184,9 +219,10 @@ def test_a_bad_variance_is_named_with_its_place(backend, op, chains):
                 op(state, model)
 
 
-def test_a_bad_variance_in_the_base_is_named(backend):
+@pytest.mark.parametrize("op", [op_calls.anneal, op_calls.tempered_gibbs])
+def test_a_bad_variance_in_the_base_is_named(backend, op):
     with raises(ValueError, "base[0].variance must be positive"):
-        op_calls.anneal(*example("GB", 4), base=[ops.Gaussian(0.0, 0.0), ops.Bernoulli(0.0)])
+        op(*example("GB", 3), base=[ops.Gaussian(0.0, 0.0), ops.Bernoulli(0.0)])
 
 
 @each_op
@@ -201,7 +237,7 @@ def test_a_bad_variance_is_named_under_torch_func(op, transform):
         transform(run)(torch.tensor([[1.0], [1.0], [-1.0], [1.0]]))
 
 
-@each_random_op
+@each_sweep
 @pytest.mark.parametrize(
     ("kinds", "value"),
     [("BBB", 255.0), ("BBB", -0.01), ("BBB", math.nan), ("GGG", math.inf), ("GGG", math.nan)],
@@ -214,7 +250,7 @@ def test_a_state_out_of_range_is_named_with_its_place(backend, op, kinds, value)
             op(state, model, clamp=[None, torch.tensor(True), None])
 
 
-@each_random_op
+@each_sweep
 @pytest.mark.parametrize("kinds", ["BBB", "GBG"])
 def test_nan_in_any_parameter_is_named(backend, op, kinds):
     state, model = example(kinds, 4)
@@ -227,7 +263,7 @@ def test_nan_in_any_parameter_is_named(backend, op, kinds):
             op(state, spoiled)
 
 
-@each_random_op
+@each_sweep
 def test_an_infinite_weight_is_named(backend, op):
     state, model = example("BB", 40)
     model.weights[0][1, 2] = math.inf
@@ -245,7 +281,16 @@ def test_annealing_between_a_base_and_an_infinite_bias_is_refused(backend, index
         op_calls.anneal(state, model, base=[ops.Bernoulli(0.0)] * 2, betas=betas)
 
 
-def test_chains_that_explode_say_why(backend):
-    model = Model([torch.full((2, 2), 10.0)], [ops.Gaussian(0.0, 1.0)] * 2)
+@pytest.mark.parametrize(("index", "bias"), [(0, math.inf), (1, -math.inf)])
+def test_tempering_towards_an_infinite_bias_is_refused(backend, index, bias):
+    state, model = example("BB", 4)
+    model.layers[index].bias[1] = bias
+    with raises(ValueError, f"layers[{index}].bias must be finite"):
+        op_calls.tempered_gibbs(state, model, betas=[0, 0.5, 1])
+
+
+@pytest.mark.parametrize("op", [op_calls.gibbs, op_calls.tempered_gibbs, op_calls.mean_field])
+def test_chains_that_explode_say_why(backend, op):
+    model = Model([torch.full((2, 2), 1e4)], [ops.Gaussian(0.0, 1.0)] * 2)
     with raises(ValueError, "coupled too strongly"):
-        ops.gibbs([torch.ones(3, 2), None], *model, steps=30)
+        op([torch.ones(3, 2), None], model, steps=6)

@@ -41,7 +41,9 @@ def test_ctrl_c_stops_an_endless_call_and_the_next_call_works():
     for call in (
         lambda: ops.gibbs(*small, steps=10**15),
         lambda: ops.gibbs(*large, steps=10**15),
+        lambda: ops.mean_field(*large, steps=10**15),
         lambda: ops.anneal(*large, base=layers, betas=betas),
+        lambda: ops.tempered_gibbs(*problem(2, 3), base=layers, betas=[0, 1], steps=10**15),
     ):
         try:
             threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
@@ -50,7 +52,7 @@ def test_ctrl_c_stops_an_endless_call_and_the_next_call_works():
             print("stopped")
     print(all(map(torch.equal, before, ops.gibbs(*large, key=key))))
     """
-    assert output_of(script) == ["stopped"] * 3 + ["True"]
+    assert output_of(script) == ["stopped"] * 5 + ["True"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -94,7 +96,7 @@ def test_a_forked_child_with_one_thread_gets_the_parents_result():
 
 def test_calls_from_several_python_threads_do_not_disturb_each_other():
     models = [random_model("GBB", (200 + i, 130, 70)) for i in range(4)]
-    jobs = [(op, random_state(model, 100), model) for model in models for op in op_calls.ALL]
+    jobs = [(op, random_state(model, 100), model) for model in models for op in op_calls.LAYERED]
 
     def run(job):
         return job[0](*job[1:])

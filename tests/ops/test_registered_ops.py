@@ -13,6 +13,9 @@ def arguments(name, batch=(4,), requires_grad=False):
     def floats(*shape):
         return (0.5 + torch.rand(shape) / 2).requires_grad_(requires_grad)
 
+    if name == "replica_exchange":
+        state, log_ratio = [floats(3, *batch, 5), torch.ones(3, *batch).int()], floats(2, *batch)
+        return {"state": state, "log_ratio": log_ratio, "parity": torch.tensor(1), "key": key()}
     state, weights = [floats(*batch, 5), floats(*batch, 3)], [floats(5, 3)]
     parameters, codes = [floats(5), floats(), floats(5), floats(*batch, 3)], [GAUSSIAN | SCALED, 0]
     if name == "energy":
@@ -29,18 +32,17 @@ def arguments(name, batch=(4,), requires_grad=False):
         "clamp": [torch.rand(5) < 0.5, None],
         "key": key(),
     }
-    if name == "gibbs":
+    if name == "mean_field":
+        del sweep["key"]
+    if name in ("gibbs", "mean_field"):
         return sweep | {"steps": 2}
     parameters += [floats(5), floats(5), floats(3)]
     codes += [GAUSSIAN, 0]
-    return sweep | {"betas": torch.tensor([0.0, 0.5, 1.0])}
-
-
-@pytest.mark.parametrize(("batch", "requires_grad"), [((2, 4), True), ((), False)], ids=str)
-@pytest.mark.parametrize("name", ["gibbs", "anneal", "energy", "free_energy"])
-def test_opcheck_passes(name, batch, requires_grad):
-    given = tuple(arguments(name, batch, requires_grad).values())
-    assert set(torch.library.opcheck(getattr(raw, name).default, given).values()) == {"SUCCESS"}
+    sweep["betas"] = torch.tensor([0.0, 0.5, 1.0])
+    if name == "anneal":
+        return sweep
+    ladder = {"parity": torch.tensor(1), "headings": torch.ones(3, *batch).long(), "steps": 2}
+    return sweep | ladder | {"batch": (3, *batch)}
 
 
 def at(index, value):
@@ -75,6 +77,8 @@ SWEEP = {
     "integer weights": ("weights", at(0, torch.ones(5, 3).int())),
     "no parameters": ("parameters", lambda _: []),
     "a narrow mean": ("parameters", at(0, torch.ones(2))),
+}
+KEY = {
     "a short key": ("key", lambda key: key[:1]),
     "a long key": ("key", lambda key: key.repeat(2)),
     "a float key": ("key", torch.Tensor.float),
@@ -93,17 +97,48 @@ BETAS = {
     "a base of another kind": ("codes", lambda codes: [*codes[:2], 0, GAUSSIAN]),
     "no base": ("codes", lambda codes: codes[:2]),
 }
+PARITY = {
+    "an empty parity": ("parity", lambda parity: parity.new_empty(0)),
+    "a narrow parity": ("parity", torch.Tensor.char),
+}
+LADDER = {
+    "too few betas": ("betas", lambda betas: betas[1:]),
+    "too many betas": ("betas", lambda _: torch.ones(9)),
+    "too few headings": ("headings", lambda headings: headings[:, 1:]),
+    "narrow headings": ("headings", torch.Tensor.char),
+}
+EXCHANGE = {
+    "too few rungs": ("state", at(1, torch.zeros(2, 4))),
+    "too few chains": ("state", at(0, torch.zeros(3, 2, 5))),
+    "a scalar state": ("state", at(0, torch.zeros(()))),
+    "too many ratios": ("log_ratio", lambda _: torch.zeros(2, 4000)),
+    "a scalar ratio": ("log_ratio", lambda _: torch.zeros(())),
+}
 FAULTS = {
-    "gibbs": ANY_OP | SWEEP | STEPS,
-    "anneal": ANY_OP | SWEEP | BETAS,
+    "gibbs": ANY_OP | SWEEP | KEY | STEPS,
+    "anneal": ANY_OP | SWEEP | KEY | BETAS,
+    "tempered_gibbs": ANY_OP | SWEEP | KEY | STEPS | BETAS | PARITY | LADDER,
+    "replica_exchange": KEY | PARITY | EXCHANGE,
+    "mean_field": ANY_OP | SWEEP | STEPS,
     "energy": ANY_OP | SCORE,
     "free_energy": ANY_OP | SCORE,
 }
 
 
-@pytest.mark.parametrize(("name", "fault"), [(n, fault) for n in FAULTS for fault in FAULTS[n]])
-def test_inconsistent_arguments_raise(backend, name, fault):
-    given, (argument, spoil) = arguments(name), FAULTS[name][fault]
-    getattr(raw, name)(**given)
-    with pytest.raises((ValueError, TypeError, IndexError, RuntimeError)):
-        getattr(raw, name)(**given | {argument: spoil(given[argument])})
+@pytest.mark.parametrize(("batch", "requires_grad"), [((2, 4), True), ((), False)], ids=str)
+@pytest.mark.parametrize("name", FAULTS)
+def test_opcheck_passes(name, batch, requires_grad):
+    given = tuple(arguments(name, batch, requires_grad).values())
+    assert set(torch.library.opcheck(getattr(raw, name).default, given).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_inconsistent_arguments_raise(backend, name):
+    op, given = getattr(raw, name), arguments(name)
+    op(**given)
+    for fault, (argument, spoil) in FAULTS[name].items():
+        spoiled = given | {argument: spoil(given[argument])}
+        with pytest.raises((ValueError, TypeError, IndexError, RuntimeError)):
+            op(**spoiled)
+            pytest.fail(f"{name} accepted {fault}")
+    op(**given)

@@ -7,37 +7,22 @@ import op_calls
 import oracle
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from layouts import among_junk, misaligned, negated, transposed
 from op_calls import example
-from oracle import assert_identical, key, random_model, random_state
-from sweep_check import assert_sweep
+from oracle import assert_identical, key, random_layers, random_model, random_state
+from sweep_check import assert_sweep, checked_round
 from torch.testing import assert_close
 
 import fastrbm
 from fastrbm import ops
 
-each_op = pytest.mark.parametrize("op", op_calls.ALL)
-
-
-def among_junk(x):
-    """Return every other element of a buffer whose other elements must not be read."""
-    junk = math.nan if x.is_floating_point() else True
-    buffer = torch.full([2 * size + 1 for size in x.shape], junk, dtype=x.dtype)
-    return buffer[(slice(1, None, 2),) * x.ndim].copy_(x)
-
-
-def transposed(x):
-    order = list(reversed(range(x.ndim)))
-    return x.permute(order).contiguous().permute(order)
-
-
-def misaligned(x):
-    return x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x)
+each_op = pytest.mark.parametrize("op", op_calls.LAYERED)
 
 
 @st.composite
-def problems(draw):
+def problems(draw, rungs=()):
     """Draw a state, a model and a clamp, each tensor with its own broadcasting and layout."""
     torch.manual_seed(draw(st.integers(0, 99)))
     kinds = draw(st.text("BG", min_size=2, max_size=4))
@@ -59,7 +44,7 @@ def problems(draw):
     model = random_model(kinds, sizes, scaled=draw(st.booleans()), rows=batch)
     parameters = model.tensors()[len(model.weights) :]
     model = model.holding([*map(laid_out, model.weights), *map(broadcast, parameters)])
-    visible, *rest = random_state(model, *batch, fractional=draw(st.booleans()))
+    visible, *rest = random_state(model, *rungs, *batch, fractional=draw(st.booleans()))
     state = [laid_out(visible), *(broadcast(x, keep_units=True) for x in rest)]
     clamp = [broadcast(torch.rand(*batch, n) < 0.4) if draw(st.booleans()) else None for n in sizes]
     return state, model, clamp
@@ -84,6 +69,26 @@ def test_every_op_is_right_for_any_shapes_and_strides(backend, problem):
     with fastrbm.backend("reference"):
         expected = op_calls.anneal(exact_state, model.double(), clamp=clamp)
     assert_close(op_calls.anneal(state, model, clamp=clamp), expected, **close)
+
+    expected = oracle.mean_field(exact_state, model.double(), clamp, 1)
+    expected = [x.expand(*batch, -1) for x in expected]
+    assert_close(op_calls.mean_field(state, model, clamp=clamp, steps=1), expected, **close)
+
+
+@settings(max_examples=settings().max_examples // 2)
+@given(problems(rungs=(3,)), st.integers(0, 1))
+def test_tempering_is_right_for_any_shapes_and_strides(backend, problem, parity):
+    state, model, clamp = problem
+    kinds = ["G" if isinstance(layer, ops.Gaussian) else "B" for layer in model.layers]
+    base = oracle.Model([], random_layers(kinds, model.sizes)).map(among_junk).layers
+    checked_round(
+        *(state, model, base),
+        betas=among_junk(torch.tensor([0.875, 0.9375, 1])),
+        parity=parity,
+        headings=transposed(torch.randint(3, state[0].shape[:-1])),
+        clamp=clamp,
+        key=among_junk(key()),
+    )
 
 
 @each_op
@@ -113,9 +118,6 @@ def test_numbers_stand_for_constant_parameters(backend, op):
 
 @each_op
 def test_lazily_negated_views_are_read_with_their_sign(backend, op):
-    def negated(x):
-        return torch.complex(x, -x).conj().imag
-
     state, model = example("GB", 4)
     assert_close(op([negated(x) for x in state], model), op(state, model))
     assert_close(op(state, model.map(negated)), op(state, model))
@@ -133,7 +135,7 @@ def test_half_precision_is_computed_in_float32(backend, op, dtype):
     state, model = example("GB", 4)
     state, model = [x.to(dtype) for x in state], model.map(lambda x: x.to(dtype))
     expected = op([x.float() for x in state], model.map(torch.Tensor.float))
-    if op in op_calls.RANDOM:
+    if op in op_calls.SWEEPS:
         expected[:2] = [x.to(dtype) for x in expected[:2]]
     assert_identical(op(state, model), expected)
 
@@ -144,11 +146,12 @@ def test_float64_is_computed_in_float64():
     close = {"rtol": 1e-13, "atol": 1e-13}
     assert_close(ops.energy(state, *model), oracle.energy(state, model), **close)
     assert_close(op_calls.free_energy(state, model), [oracle.free_energy(state[0], model)], **close)
-    for op in op_calls.RANDOM:
-        assert all(x.dtype == torch.float64 and (x != x.float()).all() for x in op(state, model))
+    for op in op_calls.SWEEPS:
+        results = [x for x in op(state, model) if x.dtype != torch.int64]
+        assert all(x.dtype == torch.float64 and (x != x.float()).all() for x in results)
 
 
-@pytest.mark.parametrize("op", op_calls.RANDOM)
+@pytest.mark.parametrize("op", op_calls.SWEEPS)
 def test_free_odd_units_are_never_read(backend, op):
     state, model = example("BBBG", 4)
     expected = op(state, model)
@@ -159,16 +162,25 @@ def test_free_odd_units_are_never_read(backend, op):
     assert_identical(op(state, model, clamp=[None, nothing, None, nothing]), expected)
 
 
-def test_zero_steps_give_the_state_broadcast(backend):
+@pytest.mark.parametrize("op", [ops.gibbs, ops.mean_field])
+def test_zero_steps_give_the_state_broadcast(backend, op):
     state, model = example("GBB", rows=(4,))
-    assert_identical(ops.gibbs(state, *model, steps=0), [x.expand(4, -1) for x in state])
+    assert_identical(op(state, *model, steps=0), [x.expand(4, -1) for x in state])
+
+
+CARRIED = {"parity": torch.tensor(1), "headings": torch.full((3, 4), 2)}
 
 
 @pytest.mark.parametrize(
     ("op", "options"),
-    [(op, {}) for op in op_calls.ALL]
-    + [(op, {"clamp": [torch.tensor(True)] * 3, "key": key()}) for op in op_calls.RANDOM]
-    + [(op_calls.gibbs, {"steps": 0})]
+    [(op, {}) for op in op_calls.LAYERED]
+    + [(op, {"clamp": [torch.tensor(True)] * 3, "key": key()}) for op in op_calls.SAMPLERS]
+    + [(op_calls.mean_field, {"clamp": [torch.tensor(True)] * 3})]
+    + [(op, {"steps": 0}) for op in (op_calls.gibbs, op_calls.mean_field)]
+    + [
+        (op_calls.tempered_gibbs, {"steps": steps, **CARRIED, "betas": torch.ones(3)})
+        for steps in (0, 1)
+    ]
     + [(op_calls.anneal, {"log_weights": torch.ones(4, dtype=torch.float64)})],
 )
 def test_inputs_are_neither_written_nor_aliased(backend, op, options):
@@ -176,7 +188,7 @@ def test_inputs_are_neither_written_nor_aliased(backend, op, options):
     inputs = [*state, *model.tensors(), *filter(torch.is_tensor, options.values())]
     before = [x.clone() for x in inputs]
     for result in op(state, model, **options):
-        result.fill_(math.nan)
+        result.fill_(-7)
     assert_identical(inputs, before)
 
 
@@ -185,6 +197,10 @@ def test_inputs_are_neither_written_nor_aliased(backend, op, options):
     [
         (op_calls.gibbs, {"steps": 0}),
         (op_calls.gibbs, {"clamp": [torch.tensor(True), None]}),
+        (op_calls.mean_field, {"steps": 0}),
+        (op_calls.mean_field, {"clamp": [torch.tensor(True), None]}),
+        (op_calls.tempered_gibbs, {"steps": 0}),
+        (op_calls.tempered_gibbs, {"betas": torch.tensor([0.0, 1.0], requires_grad=True)}),
         (op_calls.anneal, {"betas": torch.tensor([0.0, 1.0], requires_grad=True)}),
         (op_calls.anneal, {"log_weights": torch.ones(4, dtype=torch.float64, requires_grad=True)}),
     ],

@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 from fastrbm import ops
 
-each_op = pytest.mark.parametrize("op", op_calls.ALL)
-each_random_op = pytest.mark.parametrize("op", op_calls.RANDOM)
+each_op = pytest.mark.parametrize("op", op_calls.LAYERED)
+each_random_op = pytest.mark.parametrize("op", op_calls.SAMPLERS)
 
 
 def stacked(results):
@@ -31,6 +31,20 @@ def test_vmap_equals_a_loop_over_keys_states_and_weights(backend, op):
 
     expected = stacked(map(run, visible.unbind(1), weights, keys))
     assert_identical(func.vmap(run, in_dims=(1, 0, 0))(visible, weights, keys), expected)
+
+
+def test_vmap_of_mean_field_equals_a_batch_and_asks_for_no_randomness(backend):
+    state, model = example("GBB", 2, 4)
+    mapped = func.vmap(lambda x: op_calls.mean_field(x, model))(state)
+    assert_close(mapped, op_calls.mean_field(state, model))
+
+
+def test_vmap_of_replica_exchange_equals_a_loop(backend):
+    def run(state, log_ratio, parity, key):
+        return ops.replica_exchange(state, log_ratio, parity=parity, key=key)
+
+    given = torch.randn(2, 5, 9, 3), torch.randn(2, 4, 9), torch.arange(2), torch.eye(2).long()
+    assert_identical(func.vmap(run)(*given), stacked(map(run, *given)))
 
 
 @each_random_op
@@ -76,7 +90,7 @@ def test_samples_are_constants_to_torch_func():
     assert_close(func.jvp(loss, (weight,), (weight,)), func.jvp(formula, (weight,), (weight,)))
 
 
-@each_random_op
+@pytest.mark.parametrize("op", op_calls.SWEEPS)
 def test_samples_carry_no_tangent_in_forward_mode(backend, op):
     state, model = example("GG", 4)
     with forward_ad.dual_level():
