@@ -11,9 +11,9 @@ _CHUNK = 2**12
 
 
 def exact_log_z(model: Viewable, *, max_units: int = 25) -> float:
-    """Return log Z in nats, summed in float64 over every state of the smaller binary layer.
+    """Return log Z in nats, summed in float64 over every state of the odd or the even layers.
 
-    The time doubles with each unit of that layer, so more than ``max_units`` are refused.
+    The time doubles with each of their units, so more than ``max_units`` are refused.
 
     Example:
         >>> model = fastrbm.RBM(3, 2)

@@ -22,11 +22,19 @@ def default_peak(model: LayeredModel, n_steps: int) -> float:
     can afford one. The constants were chosen on validation splits (see docs/training.md).
     """
     factor, ceiling = (6.0, 0.15) if model.view().binary else (1.2, 0.08)
-    by_width = factor / math.sqrt(max(weight.numel() for weight in model.tensors().weights))
+    by_width = factor / _width(model)
     return min(ceiling, by_width, 1.5 / math.sqrt(max(n_steps, 1)))
 
 
 def default_bound(model: LayeredModel) -> float:
-    """Return the upper bound of an adaptive rate for SGD."""
-    weights = model.tensors().weights
-    return (1.0 if len(weights) == 1 else 0.5) * 1e-3
+    """Return the upper bound of an adaptive rate for SGD.
+
+    For Gaussian visibles at 4096 x 500 it is that of Cho, Raiko and Ilin: 0.001, and half as much
+    for a deep model.
+    """
+    factor = 15.0 if model.view().binary else 1.43
+    return min(0.1, factor / _width(model)) / min(len(model.tensors().weights), 2)
+
+
+def _width(model: LayeredModel) -> float:
+    return math.sqrt(max(weight.numel() for weight in model.tensors().weights))

@@ -91,9 +91,9 @@ def test_tempering_weighs_the_modes_that_hold_gibbs_chains(kind, origin):
 def test_the_default_rule_equalises_swaps_and_the_papers_makes_gaps_follow_them():
     model, rates, gaps = two_modes("RBM"), {}, {}
     for rule in ladders.RULES:
-        _, info = run(ParallelTempering(6, rule=rule), model, 200, 400)
+        _, info = run(ParallelTempering(6, rule=rule), model, 200, 2000)
         rates[rule], gaps[rule] = info.swap_rates, info.betas.diff()
-        assert (info.betas[0], info.betas[-1], info.sweeps) == (0, 1, 400)
+        assert (info.betas[0], info.betas[-1], info.sweeps) == (0, 1, 2000)
         assert info.round_trips.shape == (200,) and info.round_trips.min() > 0
     spread = {rule: (x.max() - x.min()).item() for rule, x in rates.items()}
     assert spread["equalise"] < 0.05 and 0.2 < spread["cho"] < spread["fixed"]
@@ -189,9 +189,9 @@ def test_training_with_tempering_weighs_clusters_and_keeps_a_record():
         return ((torch.rand(n_rows, 1) < 0.2) ^ (torch.rand(n_rows, 30) < 0.05)).float()
 
     model = fastrbm.RBM(30, 8)
-    sampler = ParallelTempering(8, steps=5)
-    history = fastrbm.fit(model, draw(1400), epochs=15, sampler=sampler, progress=False)
+    sampler = ParallelTempering(8, steps=10)
+    history = fastrbm.fit(model, draw(1400), epochs=20, sampler=sampler, progress=False)
     # The source scores -6.46, and plain PCD below -16.
     assert likelihood(model, draw(5000)) > -7
-    assert torch.tensor(history.betas).shape == (15, 8) and min(history.swap_rates[-1]) > 0.1
+    assert torch.tensor(history.betas).shape == (20, 8) and min(history.swap_rates[-1]) > 0.1
     assert fastrbm.fit(tiny("RBM", 12), two_clusters(50), epochs=1, progress=False).betas == []
