@@ -1,14 +1,19 @@
 #include "cpu/block.h"
 
+#include <numeric>
+
 namespace fastrbm::cpu {
 namespace {
 
 // What tables cost for each source unit, where adding one listed panel row costs 1: a part for
 // each chain, and a part for building them.
-constexpr double kLookUpCost = 0.23, kTabulateCost = 4.0;
+constexpr double kLookUpCost = 0.17, kTabulateCost = 4.0;
 
 // Density is judged from about this many rows. The choice changes the speed, never the sums.
-constexpr int64_t kSampledRows = 8;
+constexpr int64_t kSampledRows = 16;
+
+// Using both ways at once takes a count of every row, so it must promise a clear gain.
+constexpr double kMixedGain = 0.95;
 
 }  // namespace
 
@@ -23,6 +28,7 @@ Block::Block(const Network& network, int64_t most_chains)
     const int64_t patch_rows = tiles_of(layers_[l]) * capacity;
     if (network.nodes[l].uses(Form::kBits)) {
       for (Buffer<uint64_t>& bits : state.bits) bits = Buffer<uint64_t>(patch_rows);
+      state.order = Buffer<int32_t>(capacity);
       state.changes = Buffer<Changes>(capacity);
       state.indices = Buffer<uint32_t>(capacity * (layers_[l].units + kListSlack));
     }
@@ -96,22 +102,41 @@ void Block::load(int layer, int64_t tile, float beta) {
 }
 
 bool Block::choose_lists(int layer, const Sweep& sweep) {
-  bool& by_lists = states_[layer].by_lists;
-  if (form(layer, sweep.index) != Form::kBits) return by_lists = false;
+  State& state = states_[layer];
+  state.listed = 0;
+  if (form(layer, sweep.index) != Form::kBits) return false;
+  int32_t* order = state.order.at(0);
+  std::iota(order, order + rows_, 0);
   const Method method = network_.runtime.method;
-  if (method != Method::kAutomatic) return by_lists = method == Method::kLists;
+  if (method == Method::kLists) state.listed = rows_;
+  if (method != Method::kAutomatic) return state.listed > 0;
 
   const Source from = source(layer, sweep.index);
-  const int64_t stride = divide_up(rows_, kSampledRows);
-  double listed = 0;
-  for (int64_t row = 0; row < rows_; row += stride) listed += kernels_.count_changes(from, row);
-  listed /= double(divide_up(rows_, stride));
-  return by_lists = listed < from.units * (kLookUpCost + kTabulateCost / rows_);
+  const double look_up = from.units * kLookUpCost, tabulate = from.units * kTabulateCost / rows_;
+  const int64_t stride = divide_up(rows_, kSampledRows), samples = divide_up(rows_, stride);
+  double lists = 0, mixed = 0;
+  for (int64_t row = 0; row < rows_; row += stride) {
+    const double changes = kernels_.count_changes(from, row);
+    lists += changes;
+    mixed += std::min(changes, look_up);
+  }
+  lists /= samples, mixed /= samples;
+  if (mixed + tabulate < kMixedGain * std::min(lists, look_up + tabulate)) {
+    // Rows differ widely, as do those of hot and cold rungs: each takes the cheaper way.
+    for (int32_t row = 0, tabled = rows_; row < rows_; ++row) {
+      order[kernels_.count_changes(from, row) < look_up ? state.listed++ : --tabled] = row;
+    }
+  } else if (lists < look_up + tabulate) {
+    state.listed = rows_;
+  }
+  return state.listed > 0;
 }
 
-void Block::list(int layer, const Sweep& sweep, int64_t first_row, int64_t end_row) {
-  if (!states_[layer].by_lists) return;
-  kernels_.list_changes(source(layer, sweep.index), first_row, end_row, lists(layer));
+void Block::list(int layer, const Sweep& sweep, int64_t first, int64_t count) {
+  const State& state = states_[layer];
+  if (first >= state.listed) return;
+  const Rows rows = {state.order.at(first), std::min(count, state.listed - first)};
+  kernels_.list_changes(source(layer, sweep.index), rows, lists(layer));
 }
 
 void Block::sum_values(int index, int64_t tile, int64_t sweep) {
@@ -143,11 +168,11 @@ bool Block::sum_bits(int index, int64_t tile, int64_t sweep) {
     }
   }
   uint32_t* sums = links_[index].sums.at(tile * rows_ * kTile);
-  if (states_[edge.source].by_lists) {
-    kernels_.sum_by_lists(from, lists(edge.source), panel, sums);
-  } else {
-    kernels_.sum_by_tables(from, panel, sums);
-  }
+  const State& state = states_[edge.source];
+  const Rows listed = {state.order.at(0), state.listed};
+  const Rows tabled = {state.order.at(state.listed), rows_ - state.listed};
+  if (tabled.count > 0) kernels_.sum_by_tables(from, tabled, panel, sums);
+  if (listed.count > 0) kernels_.sum_by_lists(from, listed, lists(edge.source), panel, sums);
   return true;
 }
 

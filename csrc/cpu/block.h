@@ -30,7 +30,8 @@ class Block {
 
   // Decides how the layer's neighbours will sum over it. If true, `list` must then cover the rows.
   bool choose_lists(int layer, const Sweep& sweep);
-  void list(int layer, const Sweep& sweep, int64_t first_row, int64_t end_row);
+  // Lists up to `count` of the rows that want it, from the `first` of them on.
+  void list(int layer, const Sweep& sweep, int64_t first, int64_t count);
 
   // False if the tile had no distribution to be drawn from, or the network must be packed first.
   bool draw(int layer, int64_t tile, const Sweep& sweep);
@@ -53,7 +54,8 @@ class Block {
     Buffer<Changes> changes;
     Buffer<uint32_t> indices;
     Buffer<double> totals;  // [tile][row]
-    bool by_lists = false;
+    Buffer<int32_t> order;  // the rows: those that are summed by lists, then those by tables
+    int64_t listed = 0;
   };
 
   // What an edge carries: [target tile][row][64].

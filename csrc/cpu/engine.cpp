@@ -110,9 +110,7 @@ class Team {
       const int64_t rows = blocks_->rows(), tasks = divide_up(rows, kListedRows);
       const double cost = kReadCost * layers_[layer].units * rows * count_;
       runtime_.each(tasks * count_, cost, [&](int64_t i) {
-        Block& block = blocks_[i / tasks];
-        const int64_t row = i % tasks * kListedRows;
-        block.list(layer, sweep, row, std::min(row + kListedRows, block.rows()));
+        blocks_[i / tasks].list(layer, sweep, i % tasks * kListedRows, kListedRows);
       });
     }
   }

@@ -47,6 +47,12 @@ struct Source {
   const float* values;       // [tile][row][64], already scaled
 };
 
+// Some of a block's rows, at least one.
+struct Rows {
+  const int32_t* index;
+  int64_t count;
+};
+
 // The panel rows that bring one chain's sums up to date: `added`, then `removed`.
 struct Changes {
   uint32_t added, removed;
@@ -126,11 +132,11 @@ struct Kernels {
 
   // The length that a row's list would have.
   int64_t (*count_changes)(const Source&, int64_t row);
-  void (*list_changes)(const Source&, int64_t first_row, int64_t end_row, const Lists&);
+  void (*list_changes)(const Source&, Rows, const Lists&);
 
   // Three ways to a tile's sums, [row][64]. The first two give identical integers.
-  void (*sum_by_lists)(const Source&, const Lists&, const uint32_t* panel, uint32_t* sums);
-  void (*sum_by_tables)(const Source&, const uint32_t* panel, uint32_t* sums);
+  void (*sum_by_lists)(const Source&, Rows, const Lists&, const uint32_t* panel, uint32_t* sums);
+  void (*sum_by_tables)(const Source&, Rows, const uint32_t* panel, uint32_t* sums);
   void (*sum_by_products)(const Source&, const Product&, float* sums);
 
   // False if a free unit had no distribution to be drawn from (NaN, or an overflow).

@@ -55,8 +55,9 @@ class Network {
   // start again.
   mutable std::atomic<bool> must_pack{false};
 
-  // The number of weights that a sweep reads, and the work of one row's sweep in multiply-adds.
+  // The number of weights that a sweep reads.
   double weights() const;
+  // The work of one row's pass through the network, in multiply-adds.
   double row_cost() const;
 
   // A chain has a row on each rung.

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fastrbm._backends.problem import Problem
-from fastrbm._backends.units import named_tensors
+from fastrbm._backends.units import flatten, unflatten
 
 _TILE = 64
 
@@ -40,8 +40,8 @@ def held_first(problem: Problem) -> tuple[Problem, list[Tensor | None]]:
         for group in (state, clamp):
             x = group[i]
             group[i] = None if x is None else _taken(x, order)
-        parameters = {name: _taken(x, order) for name, x in named_tensors(layers[i]).items()}
-        layers[i] = replace(layers[i], **parameters)
+        parameters, codes = flatten([layers[i]])
+        (layers[i],) = unflatten([_taken(x, order) for x in parameters], codes)
         if i > 0:
             weights[i - 1] = weights[i - 1].index_select(1, order)
         if i < len(weights):

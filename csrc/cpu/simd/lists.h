@@ -56,9 +56,10 @@ int64_t count_changes(const Source& source, int64_t row) {
   return counts.from_zero ? counts.on : counts.flipped;
 }
 
-void list_changes(const Source& source, int64_t first_row, int64_t end_row, const Lists& lists) {
+void list_changes(const Source& source, Rows listed, const Lists& lists) {
   const int64_t units = source.units, rows = source.rows;
-  for (int64_t row = first_row; row < end_row; ++row) {
+  for (int64_t i = 0; i < listed.count; ++i) {
+    const int64_t row = listed.index[i];
     const bool from_zero = count_bits(source, row).from_zero;
     uint32_t* const start = lists.indices + row * lists.capacity;
     uint32_t* to = start;
@@ -107,14 +108,16 @@ FASTRBM_INLINE void apply_changes(Changes changes, const uint32_t* added, const 
   for (int v = 0; v < kListVectors; ++v) write(sums + v * kLanes, total[v]);
 }
 
-void sum_by_lists(const Source& source, const Lists& lists, const uint32_t* panel, uint32_t* sums) {
+void sum_by_lists(const Source& source, Rows listed, const Lists& lists, const uint32_t* panel,
+                  uint32_t* sums) {
   // Lists read a panel in no order that the hardware can foresee. So each row fetches a share of
   // the next tile's panel, where two panels fit in L2 and there are rows enough to use them.
   const int64_t bytes = source.units * kTile * 4;
-  const bool fetches = bytes <= 256 * 1024 && source.units <= 8 * source.rows;
-  const int64_t share = fetches ? bytes / 64 / source.rows + 1 : 0;
-  for (int64_t row = 0; row < source.rows; ++row) {
-    for (int64_t line = 0; line < share; ++line) prefetch(panel, bytes + 64 * (row * share + line));
+  const bool fetches = bytes <= 256 * 1024 && source.units <= 8 * listed.count;
+  const int64_t share = fetches ? bytes / 64 / listed.count + 1 : 0;
+  for (int64_t i = 0; i < listed.count; ++i) {
+    const int64_t row = listed.index[i];
+    for (int64_t line = 0; line < share; ++line) prefetch(panel, bytes + 64 * (i * share + line));
     for (int column = 0; column < kTile; column += kListVectors * kLanes) {
       apply_changes(lists.changes[row], lists.indices + row * lists.capacity, panel + column,
                     sums + row * kTile + column);

@@ -23,7 +23,8 @@ struct Lookahead {
 
   FASTRBM_INLINE void advance() {
     for (int i = 0; i < share && left > 0; ++i, --left, offset += stride) {
-      for (const int byte : {0, 64, 128, 192, 255}) prefetch(from, offset + byte);
+      for (int byte = 0; byte < 4 * kTile; byte += 64) prefetch(from, offset + byte);
+      prefetch(from, offset + 4 * kTile - 1);
     }
   }
 };

@@ -33,12 +33,18 @@ FASTRBM_INLINE void tabulate(const uint32_t* weights, int64_t count, Table& tabl
 
 template <bool FromZero>
 FASTRBM_INLINE void look_up(const Table (&tables)[kGroups], const uint64_t* bits, int shift,
-                            int64_t rows, const uint32_t* weights, uint32_t* sums) {
-  for (int64_t row = 0; row < rows; ++row, sums += kTile) {
+                            Rows rows, const uint32_t* weights, uint32_t* all_sums) {
+  // Each row's bits are read a turn ahead, as all of its look-ups wait for them.
+  int64_t row = rows.index[0];
+  uint64_t next = uint32_t(bits[row] >> shift);
+  for (int64_t i = 0; i < rows.count; ++i) {
+    uint32_t* sums = all_sums + row * kTile;
     // Meanwhile, fetch the panel rows for the next tables.
     constexpr int64_t kBytes = kGroups * kGroupBits * kTile * 4;
-    prefetch(weights, kBytes + 64 * row % kBytes);
-    const uint64_t word = uint32_t(bits[row] >> shift);
+    prefetch(weights, kBytes + 64 * uint64_t(i) % kBytes);
+    const uint64_t word = next;
+    row = rows.index[smaller(i + 1, rows.count - 1)];
+    next = uint32_t(bits[row] >> shift);
     Words total[kTableVectors];
     FASTRBM_UNROLL
     for (int v = 0; v < kTableVectors; ++v) {
@@ -60,8 +66,8 @@ FASTRBM_INLINE void look_up(const Table (&tables)[kGroups], const uint64_t* bits
   }
 }
 
-void sum_by_tables(const Source& source, const uint32_t* panel, uint32_t* sums) {
-  Table tables[kGroups];
+void sum_by_tables(const Source& source, Rows rows, const uint32_t* panel, uint32_t* sums) {
+  alignas(64) Table tables[kGroups];
   for (int column = 0; column < kTile; column += kTableVectors * kLanes) {
     for (int64_t first = 0; first < source.units; first += kGroups * kGroupBits) {
       for (int group = 0; group < kGroups; ++group) {
@@ -71,9 +77,9 @@ void sum_by_tables(const Source& source, const uint32_t* panel, uint32_t* sums) 
       const uint64_t* bits = source.bits + first / kTile * source.rows;
       const uint32_t* weights = panel + first * kTile;
       if (first == 0) {
-        look_up<true>(tables, bits, 0, source.rows, weights, sums + column);
+        look_up<true>(tables, bits, 0, rows, weights, sums + column);
       } else {
-        look_up<false>(tables, bits, int(first % kTile), source.rows, weights, sums + column);
+        look_up<false>(tables, bits, int(first % kTile), rows, weights, sums + column);
       }
     }
   }
