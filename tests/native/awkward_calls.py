@@ -68,6 +68,25 @@ def check_sampling(state, weights, layers, base, clamp):
                 assert held is None or ((x == given) | ~mask).all()
 
 
+def check_rungs_and_means(state, weights, layers, base, clamp):
+    """Compare with the reference's mean field, and move states through both kinds of swap."""
+    with backend("reference"):
+        expected = ops.mean_field(state, weights, layers, steps=2, clamp=clamp)
+    assert_close(ops.mean_field(state, weights, layers, steps=2, clamp=clamp), expected)
+
+    rungs = [torch.stack([x] * 3) for x in state]
+    result = ops.tempered_gibbs(
+        rungs, weights, layers, base=base, betas=[0, 0.5, 1], steps=2, clamp=clamp, key=KEY
+    )
+    for x, given, mask in zip(result.state, rungs, clamp, strict=True):
+        assert x.isfinite().all() and ((x == given) | ~mask).all()
+
+    tensors = [result.state[0], result.state[-1].to(torch.int8)]
+    moved, swapped = ops.replica_exchange(tensors, 1.0 + result.accepted, parity=1, key=KEY)
+    assert swapped[1].all() and not swapped[0].any()
+    assert all(torch.equal(x, y[[0, 2, 1]]) for x, y in zip(moved, tensors, strict=True))
+
+
 def check_errors():
     visible, weight, nan = torch.ones(3, 65), torch.randn(65, 7), float("nan")
     layers = [ops.Bernoulli(0.0), ops.Bernoulli(0.0)]
@@ -98,6 +117,8 @@ def main():
                 # Both sides are float32 sums whose terms add up to some hundreds in magnitude.
                 assert_close(energies(*model[:3]), expected, rtol=1e-5, atol=1e-4)
                 check_sampling(*model)
+                if arrange is LAYOUTS["gapped"] and name == usable[0]:
+                    check_rungs_and_means(*model)
     for name in usable:
         with backend("cpu", instruction_set=name):
             check_errors()

@@ -6,9 +6,11 @@
 // Prints "ok" or "FAILED", the instruction set and the check's name. test_builds.py builds it.
 #include "check_edges.h"
 #include "check_exact.h"
+#include "check_mean_field.h"
 #include "check_oracle.h"
 #include "check_philox.h"
 #include "check_runtime.h"
+#include "check_tempering.h"
 #include "cpu/dispatch.h"
 
 namespace check {
@@ -21,6 +23,8 @@ const struct {
     {"philox", philox_gives_the_known_answers},
     {"layout", noise_follows_the_counter_layout},
     {"sweeps", sweeps_match_the_oracle},
+    {"tempering", rounds_match_the_oracle},
+    {"mean_field", means_match_the_oracle},
     {"energies", energies_match_the_oracle},
     {"distribution", chains_follow_the_exact_distribution},
     {"partition", mean_weight_is_the_ratio_of_exact_z},

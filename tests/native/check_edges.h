@@ -38,8 +38,8 @@ inline void bad_values_are_reported(Report& report, const cpu::Runtime& runtime)
       {"NaN Bernoulli state", 2, &Layer::state, NAN},
       {"Bernoulli state above 1", 2, &Layer::state, 1.5f},
   };
-  const Recipe recipe = {"GBB", {65, 63, 66}, 1, 35, kScaled};
-  for (const Op op : {Op::kGibbs, Op::kAnneal}) {
+  const Recipe recipe = {"GBB", {65, 63, 66}, 5, 7, kScaled};
+  for (const Op op : {Op::kGibbs, Op::kAnneal, Op::kTempered, Op::kMeanField}) {
     report.subject = name_of(op);
     report.expect(!is_bad_value(op, make_model(recipe), runtime), "a sound model is refused");
     for (const auto& fault : faults) {
@@ -47,7 +47,7 @@ inline void bad_values_are_reported(Report& report, const cpu::Runtime& runtime)
       const Model model = make_model(recipe);
       const Array<float>& array =
           fault.operand ? model.layers[fault.layer].*fault.operand : model.weights[fault.layer];
-      array.at(array.shape[1] - 1, array.shape[2] - 1) = fault.value;
+      array.at(array.shape[0] * array.shape[1] - 1, array.shape[2] - 1) = fault.value;
       for (const int threads : {1, 2}) {
         report.expect(is_bad_value(op, model, with_threads(runtime, threads)),
                       "%s is accepted on %d threads", fault.name, threads);

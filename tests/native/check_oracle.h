@@ -31,6 +31,33 @@ inline bool is_draw(double x, const oracle::Unit& unit, oracle::Sum tilt, oracle
   return x == 0 && noise.uniform() >= unit.mean(tilt.value - margin);
 }
 
+// A chain at one end of a sweep.
+struct Station {
+  long row;
+  double beta;
+  const oracle::State& state;
+};
+
+// The odd layers are drawn where the chain was, and the even ones where it has arrived.
+inline void expect_sweep(Report& report, const Model& model, Key key, size_t step, Station from,
+                         Station to) {
+  for (const size_t parity : {1, 0}) {
+    const Station& at = parity ? from : to;
+    const oracle::Row law(model, at.row, at.beta);
+    for (size_t l = parity; l < to.state.size(); l += 2) {
+      for (size_t i = 0; i < to.state[l].size(); ++i) {
+        const oracle::Unit& unit = law.units[l][i];
+        const double x = to.state[l][i];
+        report.expect(unit.held ? x == from.state[l][i]
+                                : is_draw(x, unit, law.tilt(at.state, l, i),
+                                          {key.seed, key.offset, step, l, at.row, int64_t(i)}),
+                      "step %zu, layer %zu, row %ld, unit %zu cannot be %.8g", step, l, to.row, i,
+                      x);
+      }
+    }
+  }
+}
+
 // Each half-sweep is judged from the state that the engine itself reached, so a unit that rounding
 // flipped does not spoil the rest. Calls of 1, 2 and 3 steps expose the states inside the longest.
 inline void follow_sweeps(Report& report, Op op, const Model& model, const cpu::Runtime& runtime,
@@ -39,21 +66,11 @@ inline void follow_sweeps(Report& report, Op op, const Model& model, const cpu::
   for (size_t step = 0; step + 1 < betas.size(); ++step) {
     const Result result = call(op, model, runtime, key, {betas.data(), betas.data() + step + 2});
     for (long row = 0; row < model.rows(); ++row) {
-      const oracle::Row before(model, row, betas[step]), after(model, row, betas[step + 1]);
       const oracle::State from = step ? row_of(model, previous, row) : oracle::start_of(model, row);
       const oracle::State to = row_of(model, result, row);
-      for (size_t l = 0; l < to.size(); ++l) {
-        const oracle::Row& law = l % 2 ? before : after;
-        for (size_t i = 0; i < to[l].size(); ++i) {
-          const oracle::Unit& unit = law.units[l][i];
-          report.expect(unit.held ? to[l][i] == from[l][i]
-                                  : is_draw(to[l][i], unit, law.tilt(l % 2 ? from : to, l, i),
-                                            {key.seed, key.offset, step, l, row, int64_t(i)}),
-                        "step %zu, layer %zu, row %ld, unit %zu cannot be %.8g", step, l, row, i,
-                        to[l][i]);
-        }
-      }
+      expect_sweep(report, model, key, step, {row, betas[step], from}, {row, betas[step + 1], to});
       if (op != Op::kAnneal) continue;
+      const oracle::Row before(model, row, betas[step]), after(model, row, betas[step + 1]);
       const auto is_free = [](const oracle::Unit& unit) { return !unit.held; };
       const oracle::Sum old = before.log_marginal(to, 0, is_free);
       const oracle::Sum now = after.log_marginal(to, 0, is_free);

@@ -67,7 +67,7 @@ inline void the_runtime_changes_no_bit(Report& report, const cpu::Runtime& runti
 // Stopping at each poll in turn lets LeakSanitizer see every way out.
 inline void any_poll_can_stop_a_call(Report& report, const cpu::Runtime& runtime) {
   struct Stop {};
-  const Model model = make_model({"GB", {65, 7}, 1, 70});
+  const Model model = make_model({"GB", {65, 7}, 2, 35});
   for (const Op op : ops_for(model)) {
     report.subject = name_of(op);
     int polls = 0, last = -1;

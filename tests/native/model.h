@@ -133,4 +133,12 @@ inline std::vector<Recipe> ragged_recipes() {
   return recipes;
 }
 
+// Every stack and every set of features still comes up, as 7 shares no factor with 9 or 16.
+inline std::vector<Recipe> some_ragged_recipes() {
+  const std::vector<Recipe> all = ragged_recipes();
+  std::vector<Recipe> recipes;
+  for (size_t i = 0; i < all.size(); i += 7) recipes.push_back(all[i]);
+  return recipes;
+}
+
 }  // namespace check

@@ -38,6 +38,8 @@ class Noise {
 
   double uniform() const { return ((words_[word_] >> 8) + 0.5) * 0x1p-24; }
 
+  double swap_uniform() const { return (words_[word_] + 0.5) * 0x1p-32; }
+
   // Box and Muller's transform: words 0 and 2 give radii, words 1 and 3 angles.
   double normal() const {
     // Rounding to float is part of the stream: near 1 it moves the radius by far more than an ulp.
