@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from fastrbm.benchmark.workloads import Workload
+from fastrbm.benchmark.workloads import Stack, Workload
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 from mnist_files import load_mnist, load_rbm
@@ -41,11 +41,20 @@ def named_workload(request):
     return name, replace(trained(folder), steps=20 if name == "trained" else 1)
 
 
+@pytest.fixture(scope="session")
+def trained_stack(request):
+    folder = request.config.getoption("--data")
+    if folder is None:
+        pytest.skip("needs --data")
+    model = trained(folder)
+    return Stack([model.weight], [model.visible_bias, model.hidden_bias])
+
+
 def pytest_terminal_summary(terminalreporter):
     reports = terminalreporter.stats.get("passed", [])
     rows = [value for report in reports for key, value in report.user_properties if key == "ratios"]
     if rows:
-        terminalreporter.section("speed against plain torch, interleaved: median (quartiles)")
+        terminalreporter.section("speed against the rival at 1.00, interleaved: median (quartiles)")
     for name, timings in rows:
         terminalreporter.line(name)
         for timing in timings:

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -54,20 +54,29 @@ def captured(run: Callable[[], Tensor]) -> Callable[[], Tensor]:
     return replay
 
 
-def interleave(rivals: Mapping[str, Callable[[], Tensor]], rounds: int) -> list[Timing]:
-    """Return medians over ``rounds``, after a warm-up. One rival must be named `BASELINE`."""
+def take_turns(rivals: Mapping[str, Callable[[], Tensor]], rounds: int) -> list[dict[str, float]]:
+    """Return each rival's seconds for a call in each of ``rounds``, after a warm-up."""
     calls = {}
     for name, run in rivals.items():
         _time(run, 1)
         calls[name] = 1 + int(_SHORTEST_TURN / _time(run, 1))
-    turns = [{name: _time(run, calls[name]) for name, run in rivals.items()} for _ in range(rounds)]
+    return [{name: _time(run, calls[name]) for name, run in rivals.items()} for _ in range(rounds)]
+
+
+def summarise(turns: Sequence[Mapping[str, float]], baseline: str = BASELINE) -> list[Timing]:
+    """Return each rival's medians over the rounds."""
     timings = []
-    for name in rivals:
-        ratios = torch.tensor([turn[BASELINE] / turn[name] for turn in turns], dtype=torch.float64)
+    for name in turns[0]:
+        ratios = torch.tensor([turn[baseline] / turn[name] for turn in turns], dtype=torch.float64)
         low, median, high = ratios.quantile(ratios.new_tensor([0.25, 0.5, 0.75])).tolist()
         seconds = statistics.median(turn[name] for turn in turns)
         timings.append(Timing(name, seconds, median, (low, high)))
     return timings
+
+
+def interleave(rivals: Mapping[str, Callable[[], Tensor]], rounds: int) -> list[Timing]:
+    """Return medians over ``rounds``, after a warm-up. One rival must be named `BASELINE`."""
+    return summarise(take_turns(rivals, rounds))
 
 
 def compare(workload: Workload, rounds: int) -> list[Timing]:
