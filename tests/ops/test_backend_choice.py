@@ -21,10 +21,13 @@ def test_float32_on_the_cpu_is_native_and_the_rest_is_the_reference():
     assert chosen(dtype=torch.float64) == chosen(device="meta") == "reference"
 
 
-@pytest.mark.parametrize("op", op_calls.ALL)
+@pytest.mark.parametrize("op", op_calls.LAYERED)
 def test_every_op_runs_on_the_forced_backend(op):
-    class Marked(cpu.CpuBackend):
-        def _run(self, name, *arguments):
+    class Marked:
+        def refusal(self, device, dtype):
+            return None
+
+        def __getattr__(self, name):
             raise NotImplementedError(name)
 
     with choice.force(Marked()), pytest.raises(NotImplementedError, match=op.__name__):
