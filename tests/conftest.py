@@ -1,8 +1,10 @@
 """Fixtures for every test."""
 
+import gc
 import os
 
 import pytest
+import quick_interpreter
 import torch
 from hypothesis import HealthCheck, settings
 from stand_ins import Ferry, device, emulation, gpu_backend  # noqa: F401
@@ -36,6 +38,15 @@ def pytest_configure(config):
         settings.load_profile("few")
 
 
+def pytest_collection_finish():
+    # Otherwise each full collection of garbage walks everything that torch and scipy have defined.
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # Triton's bindings report whatever outlives the interpreter as a leak.
+
+
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         runnable = [name for name, runs in INSTRUCTION_SETS.items() if runs]
@@ -59,6 +70,8 @@ def backend(request, monkeypatch):
         monkeypatch.setattr(verification, "disagreement", lambda *arguments: None)
         monkeypatch.setattr(dispatch, "_passed", set())
         kernels = request.getfixturevalue("gpu_backend")(name)
+        if name == "triton" and not isinstance(kernels, Ferry):
+            quick_interpreter.install(monkeypatch)
         if name == "cuda" and not isinstance(kernels, Ferry):
             kernels = Ferry(kernels, torch.device("cpu"))  # This keeps the way to a GPU tested.
         block = choice.force(kernels)
