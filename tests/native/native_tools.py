@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -51,6 +52,16 @@ def run(*command, cwd=None, check=True, **variables):
         output = f"{result.stdout[-4000:]}\n{result.stderr[-8000:]}"
         pytest.fail(f"{' '.join(result.args)} exited with {result.returncode}:\n{output}")
     return result
+
+
+@contextmanager
+def locked(directory):
+    """Keep pytest's other workers out of this block, so that they do not repeat a build."""
+    import fcntl  # Windows has none, and every test imports this module.
+
+    with open(directory / "lock", "w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
 
 
 def preloaded(sanitizer):

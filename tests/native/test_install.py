@@ -1,7 +1,8 @@
 """Installs the package as a user would, away from the checkout, and runs the main job on it.
 
 Builds are isolated, so they fetch setuptools and pybind11 from pip's index. Installs take torch
-from the interpreter that runs the tests.
+from the interpreter that runs the tests. They barely optimise: the other tests run on the modules
+that the same setup.py builds in full.
 """
 
 import json
@@ -15,6 +16,7 @@ from native_tools import HERE, copy_project, require, run
 pytestmark = pytest.mark.slow
 
 BROKEN_COMPILER = {"CC": "false", "CXX": "false", "FASTRBM_NVCC": "false"}
+BARELY_OPTIMISED = {"FASTRBM_CXXFLAGS": "-Og"}
 
 
 class Install:
@@ -62,8 +64,12 @@ def install(tmp_path):
 
 def test_a_wheel_built_from_the_sdist_runs_natively(project, install):
     require("g++")
+    quick = shutil.which("nvcc") and "-Ofc" in run("nvcc", "--help").stdout
+    flags = BARELY_OPTIMISED | {"NVCC_APPEND_FLAGS": "-Ofc=max" if quick else ""}
     # With no options, build makes the sdist and then the wheel from it, each in a bare environment.
-    log = run(sys.executable, "-m", "build", cwd=project).stdout
+    log = run(sys.executable, "-m", "build", cwd=project, **flags).stdout
+    assert all("-Og" in line.split() for line in log.splitlines() if "-DFASTRBM_ISA=" in line)
+    assert "-DFASTRBM_ISA=portable" in log
     (sdist,), (wheel,) = (project.glob(f"dist/*{suffix}") for suffix in (".tar.gz", ".whl"))
     assert f"Successfully built {sdist.name} and {wheel.name}" in log
     install.pip(wheel)
@@ -79,7 +85,7 @@ def test_an_install_from_a_git_url_and_without_nvcc_runs_natively(project, insta
     git = "git", "-c", "user.name=Test", "-c", "user.email=test@example.invalid"
     for command in (["init"], ["add", "."], ["commit", "-m", "Add the project"]):
         run(*git, *command, cwd=project, GIT_CONFIG_GLOBAL="/dev/null")
-    install.pip(f"git+{project.as_uri()}", FASTRBM_NVCC="")
+    install.pip(f"git+{project.as_uri()}", FASTRBM_NVCC="", **BARELY_OPTIMISED)
     install.assert_native()
     assert "nvcc" in install.info("cuda")["reason"]
 

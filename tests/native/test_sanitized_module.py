@@ -2,10 +2,13 @@
 
 import json
 import sys
+import sysconfig
 from pathlib import Path
 
+import pybind11
 import pytest
-from native_tools import HERE, SANITIZE, copy_project, preloaded, require, run
+from engine_builds import shared_build
+from native_tools import HERE, copy_project, preloaded, require, run
 
 pytestmark = pytest.mark.slow
 
@@ -26,17 +29,15 @@ call.energy(enough.data_ptr())
 
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
-    require("gcc", "g++", "nm")
+    require("nm")
     preloaded("asan")
+    build = shared_build(tmp_path_factory, "asan")
     project = copy_project(tmp_path_factory.mktemp("sanitized"))
+    folders = project / "csrc", pybind11.get_include(), sysconfig.get_path("include")
+    engine = [path for unit, path in build.objects.items() if unit != "check.cpp"]
     run(
-        *(sys.executable, "setup.py", "build_ext", "--inplace"),
-        cwd=project,
-        CC="gcc",
-        CXX="g++",
-        FASTRBM_CXXFLAGS=" ".join([*SANITIZE, "-O1", "-g1"]),
-        FASTRBM_REQUIRE_NATIVE=1,
-        FASTRBM_NVCC="",
+        *(*build.compiler, "-O0", "-shared", *(f"-I{folder}" for folder in folders)),
+        *(project / "csrc/cpu/module.cpp", *engine, "-o", project / "fastrbm/_cpu.so"),
     )
     return project
 
