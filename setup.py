@@ -101,6 +101,7 @@ def module(name: str, sources: list[Path]) -> Extension:
 
 setup(
     cmdclass={"build_ext": BuildKernels},
+    options={"build_ext": {"parallel": 2}},
     ext_modules=[
         module("_cpu", [CPU / name for name in ["module.cpp", *BUILDS["engine"]]]),
         *([module("_cuda", [CUDA / "module.cpp"])] if NVCC else []),
