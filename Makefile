@@ -3,9 +3,10 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN = $(VENV)/bin
-# A process for each core. Threads beyond that would only spin, so a test that needs them asks.
+# A process for each core, so a test that needs more threads asks, and they sleep while they wait.
 # Keeping freed memory halves the time of Triton's interpreter.
-PYTEST = OMP_NUM_THREADS=1 MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=268435456 \
+PYTEST = OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE \
+	MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=268435456 \
 	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
 # The default finder would lend this checkout's native modules to the copies that the tests install.
 EDITABLE = --config-settings editable_mode=compat --editable
