@@ -37,7 +37,7 @@ def workload(name):
     clamp = [torch.rand(chains, size) < 0.2 for size in sizes] if deep else None
 
     def run():
-        sampled = [op(state, model, clamp=clamp) for op in op_calls.RANDOM]
+        sampled = [op(state, model, clamp=clamp) for op in op_calls.SWEEPS]
         return sampled + [op(state, model) for op in op_calls.ENERGIES]
 
     return run
