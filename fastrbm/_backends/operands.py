@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastrbm._backends.problem import Problem
+from fastrbm._backends.problem import Exchange, Ladder, Problem
 from fastrbm._backends.units import GaussianUnits, Units, flatten
 
 # Kernels number the rows and the units in 32 bits, with room for padding. Offsets have 64.
@@ -88,6 +88,44 @@ def schedule(betas: Tensor, problem: Problem) -> Tensor:
     if betas.dtype != torch.float32 or betas.device != problem.device:
         raise TypeError(f"betas must be float32 on {problem.device}.")
     return betas.contiguous()
+
+
+def tallies(problem: Problem) -> list[Tensor]:
+    """Return room for the swaps made, the headings and the round trips of tempering."""
+    rungs, *chains = problem.batch
+    shapes = (rungs - 1, *chains), problem.batch, chains
+    return [problem.empty(shape, torch.int64) for shape in shapes]
+
+
+def checked_ladder(ladder: Ladder, problem: Problem) -> Ladder:
+    """Return a ladder as a kernel reads it."""
+    if ladder.parity.device != problem.device or ladder.headings.device != problem.device:
+        raise TypeError(f"parity and headings must be on {problem.device}.")
+    return ladder._replace(betas=schedule(ladder.betas, problem))
+
+
+class Copy(NamedTuple):
+    """A tensor and room for its copy, as flat words, of which each row has ``words``."""
+
+    source: Tensor
+    target: Tensor
+    words: int
+
+
+def copies(exchange: Exchange) -> tuple[list[Tensor], list[Copy]]:
+    """Return room for the new state, and the copies that fill it, in the widest words that fit."""
+    log_ratio, device = exchange.log_ratio, exchange.key.device
+    if log_ratio.device != device or exchange.parity.device != device:
+        raise TypeError(f"log_ratio and parity must be on {device}.")
+    rows = log_ratio.numel() // len(log_ratio) * (len(log_ratio) + 1)
+    state, jobs = [x.new_empty(x.shape) for x in exchange.state], []
+    for old, new in zip(exchange.state, state, strict=True):
+        if old.numel():
+            pair = [x.as_strided([x.numel()], [1]).view(torch.uint8) for x in (old, new)]
+            if old.nbytes // rows % 4 == old.data_ptr() % 4 == pair[0].storage_offset() % 4 == 0:
+                pair = [x.view(torch.int32) for x in pair]
+            jobs.append(Copy(pair[0], pair[1], len(pair[0]) // rows))
+    return state, jobs
 
 
 def weight_terms(problem: Problem, weight: Tensor) -> int:
