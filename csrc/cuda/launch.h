@@ -18,18 +18,18 @@ inline void check(cudaError_t error, const char* doing) {
 
 struct Shape {
   dim3 blocks;
-  int threads, shared_bytes = 0, cluster = 1;
+  int threads, shared_bytes = 0, most_shared_bytes = 0, cluster = 1;
 };
 
 template <class... Parameters>
-void launch(void (*kernel)(Parameters...), const Plan& plan, Shape shape, void* stream,
+void launch(void (*kernel)(Parameters...), int device, Shape shape, void* stream,
             const Parameters&... arguments) {
   // The caller has made this torch's current device; a thread may not have its context yet.
-  check(cudaSetDevice(plan.device), "choosing the device");
+  check(cudaSetDevice(device), "choosing the device");
   if (shape.shared_bytes > 0) {
     // Always the device's limit, so that calls from several threads cannot undercut each other.
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               plan.most_shared_bytes),
+                               shape.most_shared_bytes),
           "reserving shared memory");
   }
   cudaLaunchAttribute cluster = {};
@@ -44,6 +44,15 @@ void launch(void (*kernel)(Parameters...), const Plan& plan, Shape shape, void* 
   config.attrs = &cluster;
   config.numAttrs = shape.cluster > 1;
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
+}
+
+// Launches the blocks that a plan calls for.
+template <class... Parameters>
+void launch(void (*kernel)(Parameters...), const Plan& plan, void* stream,
+            const Parameters&... arguments) {
+  const Shape shape = {dim3(unsigned(plan.blocks)), plan.warps * kWarp, plan.shared_bytes,
+                       plan.most_shared_bytes, plan.problem.cluster};
+  launch(kernel, plan.device, shape, stream, arguments...);
 }
 
 }  // namespace fastrbm::cuda

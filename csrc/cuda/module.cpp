@@ -19,6 +19,8 @@ using Tensor = std::tuple<Address, int64_t, int64_t, uint32_t, int64_t>;
 // state, held, location, variance, scale, base location, base variance
 using Layers = std::vector<std::array<Tensor, 7>>;
 using Matrices = std::vector<std::tuple<Address, int64_t, int64_t>>;
+// from, to, words in a row, bytes in a word
+using Copies = std::vector<std::tuple<Address, Address, int64_t, int>>;
 
 template <class T>
 T* pointer(Address address) {
@@ -61,6 +63,42 @@ Problem with_tensors(const Plan& plan, Address packed, const Layers& layers,
   return problem;
 }
 
+Ladder ladder_of(const std::array<Address, 10>& tensors, int64_t rounds, int64_t first_turn,
+                 int turns) {
+  const auto& [key, parity, headings, betas, accepted, new_headings, round_trips, slots, carried,
+               kept] = tensors;
+  return {rounds,
+          first_turn,
+          turns,
+          pointer<const int64_t>(key),
+          pointer<const int64_t>(parity),
+          pointer<const int64_t>(headings),
+          pointer<const float>(betas),
+          pointer<int64_t>(accepted),
+          pointer<int64_t>(new_headings),
+          pointer<int64_t>(round_trips),
+          pointer<uint32_t>(slots),
+          pointer<int64_t>(carried),
+          pointer<float>(kept)};
+}
+
+void exchange_rows(int device, Address stream, int pairs, int chains, Address log_ratio,
+                   Address parity, Address key, Address swapped, Address faults,
+                   const Copies& copies) {
+  const Swaps swaps = {pairs,
+                       chains,
+                       pointer<const double>(log_ratio),
+                       pointer<const int64_t>(parity),
+                       pointer<const int64_t>(key),
+                       pointer<bool>(swapped),
+                       pointer<int>(faults)};
+  std::vector<Rows> tensors;
+  for (const auto& [from, to, words, word_bytes] : copies) {
+    tensors.push_back({pointer<const void>(from), pointer<void>(to), words, word_bytes});
+  }
+  exchange(device, swaps, tensors, pointer<void>(stream));
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_cuda, module) {
@@ -69,14 +107,15 @@ PYBIND11_MODULE(_cuda, module) {
 
   // A launch blocks when the stream's queue is full.
   const auto unlocked = py::call_guard<py::gil_scoped_release>();
+  module.def("exchange", exchange_rows, unlocked);
   py::class_<Plan>(module, "Plan", py::module_local())
-      .def(py::init<int, int, const std::vector<int>&, const std::vector<int>&, int, int, int,
-                    bool>())
+      .def(py::init<int, int, const std::vector<int>&, const std::vector<int>&, int, int, int, bool,
+                    int, int>())
       .def_readonly("fits", &Plan::fits)
       .def_readonly("has_room", &Plan::has_room)
       .def_readonly("holds_weights", &Plan::holds_weights)
-      .def_readonly("shared_bytes", &Plan::shared_bytes)
       .def_readonly("packed_bytes", &Plan::packed_bytes)
+      .def_readonly("kept_values", &Plan::kept_values)
       .def_property_readonly("parts",
                              [](const Plan& plan) { return plan.problem.team * plan.warps; })
       .def(
@@ -99,6 +138,16 @@ PYBIND11_MODULE(_cuda, module) {
             sweep(plan, with_tensors(plan, packed, layers, outputs, faults, sums),
                   {first_step, steps, pointer<const int64_t>(key), pointer<const float>(betas)},
                   pointer<void>(stream));
+          },
+          unlocked)
+      .def(
+          "temper",
+          [](const Plan& plan, Address stream, Address packed, const Layers& layers,
+             const std::vector<Address>& outputs, Address faults, Address sums,
+             const std::array<Address, 10>& tensors, int64_t rounds, int64_t first_turn,
+             int turns) {
+            temper(plan, with_tensors(plan, packed, layers, outputs, faults, sums),
+                   ladder_of(tensors, rounds, first_turn, turns), pointer<void>(stream));
           },
           unlocked)
       .def(

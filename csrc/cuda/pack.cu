@@ -50,7 +50,7 @@ void pack(const Plan& plan, const Problem& problem, const Weights& weights, void
   }
   const int64_t blocks = std::min<int64_t>((most * kWarp + kThreads - 1) / kThreads, kMostBlocks);
   const Shape shape = {dim3(unsigned(blocks), 2 * problem.n_layers), kThreads};
-  launch(pack_weights, plan, shape, stream, problem, weights);
+  launch(pack_weights, plan.device, shape, stream, problem, weights);
 }
 
 }  // namespace fastrbm::cuda

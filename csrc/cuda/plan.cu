@@ -28,7 +28,7 @@ void for_each_link(Problem& problem, bool sweeping, Visit visit) {
 
 // Puts the messages in shared memory, and then the same share of every tile's weights, so that all
 // warps wait equally long for the rest. Returns false if even the messages do not fit.
-bool fill_shared_memory(Plan& plan) {
+bool fill_shared_memory(Plan& plan, bool reuses_weights) {
   Problem& problem = plan.problem;
   const int64_t room = plan.most_shared_bytes / int(sizeof(Fragment));
   int64_t used = 0, wanted = 0;
@@ -42,7 +42,7 @@ bool fill_shared_memory(Plan& plan) {
   };
   for_each_link(problem, true,
                 [&](Layer& layer, Link&, int depth) { wanted += per_depth(layer) * depth; });
-  const int64_t granted = std::min(wanted, room - used);
+  const int64_t granted = reuses_weights ? std::min(wanted, room - used) : 0;
   for_each_link(problem, true, [&](Layer& layer, Link& link, int depth) {
     link.cached_depth = int(depth * granted / wanted);
     link.cache_offset = int(used);
@@ -57,16 +57,22 @@ bool fill_shared_memory(Plan& plan) {
 
 Plan::Plan(int device, int rows, const std::vector<int>& sizes,
            const std::vector<int>& message_terms, int weight_terms, int terms, int team,
-           bool sweeping)
+           bool sweeping, int rungs, int span)
     : device(device) {
   const auto is_terms = [](int count) { return 1 <= count && count <= 3; };
-  if (rows < 1 || team < 1 || sizes.size() < 2 || message_terms.size() != sizes.size() ||
-      *std::min_element(sizes.begin(), sizes.end()) < 1 || !is_terms(weight_terms) ||
-      !is_terms(terms) || !std::all_of(message_terms.begin(), message_terms.end(), is_terms)) {
+  if (rows < 1 || team < 1 || rungs < 1 || rows % rungs != 0 || span < 0 || sizes.size() < 2 ||
+      message_terms.size() != sizes.size() || *std::min_element(sizes.begin(), sizes.end()) < 1 ||
+      !is_terms(weight_terms) || !is_terms(terms) ||
+      !std::all_of(message_terms.begin(), message_terms.end(), is_terms)) {
     throw std::invalid_argument("the sizes of a plan do not fit together");
   }
-  if (sizes.size() > size_t(kMostLayers)) return;
+  if (sizes.size() > size_t(kMostLayers) || (span > 0 && rungs > span * kChains)) return;
   problem.rows = rows;
+  problem.rungs = rungs;
+  problem.chains = rows / rungs;
+  problem.span = std::max(span, 1);
+  problem.span_rows = span > 0 ? span * kChains / rungs * rungs : kChains;
+  problem.cluster = sweeping ? team * problem.span : 1;
   problem.n_layers = int(sizes.size());
   problem.weight_terms = weight_terms;
   problem.terms = terms;
@@ -76,6 +82,8 @@ Plan::Plan(int device, int rows, const std::vector<int>& sizes,
     Layer& layer = problem.layers[i];
     layer.units = sizes[i];
     layer.tiles = tiles_of(sizes[i]);
+    layer.first_tile = problem.tiles;
+    problem.tiles += layer.tiles;
     layer.message_terms = message_terms[i];
     layer.links[0].offset = layer.links[1].offset = -1;
     most_tiles = std::max(most_tiles, layer.tiles);
@@ -86,14 +94,15 @@ Plan::Plan(int device, int rows, const std::vector<int>& sizes,
     packed += int64_t(layer.tiles) * depth * weight_terms * kWarp;
   });
   packed_bytes = packed * int64_t(sizeof(Fragment));
-  blocks = divide_up(rows, kChains) * team;
+  blocks = divide_up(rows, problem.span_rows) * problem.span * team;
+  kept_values = blocks / team * problem.tiles * 8 * kWarp;
   warps = int(std::min<int64_t>(divide_up(most_tiles, team), kMostWarps));
   // With at most four tiles each, the warps of half the team would have a scheduler to themselves.
   has_room = most_tiles > 2 * team && blocks <= attribute(cudaDevAttrMultiProcessorCount, device);
   most_shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
   const bool clusters = attribute(cudaDevAttrComputeCapabilityMajor, device) >= 9;
-  fits = blocks <= INT32_MAX &&
-         (!sweeping || ((team == 1 || (clusters && team <= 8)) && fill_shared_memory(*this)));
+  fits = blocks <= INT32_MAX && problem.cluster <= (clusters ? 8 : 1) &&
+         (!sweeping || fill_shared_memory(*this, span > 0));
 }
 
 const char* device_type() { return kDeviceType; }

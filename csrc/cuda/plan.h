@@ -10,8 +10,9 @@ namespace fastrbm::cuda {
 
 struct Plan {
   // `message_terms` has an entry for each layer. Only sweeps use shared memory and clusters.
+  // `span` teams form a cluster that owns whole ladders. With 0, ladders may lie anywhere.
   Plan(int device, int rows, const std::vector<int>& sizes, const std::vector<int>& message_terms,
-       int weight_terms, int terms, int team, bool sweeping);
+       int weight_terms, int terms, int team, bool sweeping, int rungs, int span);
 
   int device;
   Problem problem = {};  // without its tensors
@@ -19,6 +20,7 @@ struct Plan {
   int warps = 0;
   int shared_bytes = 0, most_shared_bytes = 0;
   int64_t packed_bytes = 0;
+  int64_t kept_values = 0;  // what tempering needs in Ladder::kept
 
   bool fits = false;           // The device can run it.
   bool has_room = false;       // Every block has work, and they number no more than the processors.
@@ -32,6 +34,8 @@ const char* device_type();
 void check_device(int device);
 void pack(const Plan& plan, const Problem& problem, const Weights& weights, void* stream);
 void sweep(const Plan& plan, const Problem& problem, const Schedule& schedule, void* stream);
+void temper(const Plan& plan, const Problem& problem, const Ladder& ladder, void* stream);
 void score(const Plan& plan, const Problem& problem, void* stream);
+void exchange(int device, const Swaps& swaps, const std::vector<Rows>& tensors, void* stream);
 
 }  // namespace fastrbm::cuda

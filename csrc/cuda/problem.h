@@ -32,7 +32,7 @@ struct alignas(16) Fragment {
 };
 
 // As fastrbm/_backends/values.py numbers them.
-enum class Fault { kBetas, kVariance, kBaseVariance, kState, kResult };
+enum class Fault { kBetas, kVariance, kBaseVariance, kState, kResult, kLadder, kLogRatio };
 
 // A tensor broadcast to (rows, units), as fastrbm/_backends/operands.py describes it.
 template <class T>
@@ -56,6 +56,7 @@ struct Link {
 
 struct Layer {
   int units, tiles;
+  int first_tile;      // the number of tiles in the layers below
   int message_terms;   // 1 if it sends only 0 and 1
   int message_offset;  // in fragments, into shared memory, as [tile][term][lane]
   Link links[2];       // from below and from above
@@ -67,21 +68,54 @@ struct Layer {
 };
 
 struct Problem {
-  int rows, n_layers;
+  int rows, n_layers, tiles;
+  int rungs, chains;  // Their product is `rows`. Only tempering has more than one rung.
   int weight_terms,
-      terms;  // A product of terms counts if their orders add up to less than `terms`.
-  int team;   // The blocks that share 16 chains. Each takes every team-th tile.
+      terms;            // A product of terms counts if their orders add up to less than `terms`.
+  int team;             // The blocks that share 16 chains. Each takes every team-th tile.
+  int span, span_rows;  // The teams that share whole ladders, and the rows that they take.
+  int cluster;          // The blocks that wait for each other.
   Fragment* weights;
   int* faults;
-  double* sums;  // (team * warps, rows): each warp's share of the log-weights or the energies
+  double* sums;  // (team * warps, rows): each warp's share of the log-weights or energies
   Layer layers[kMostLayers];
 };
 
 struct Schedule {
   int64_t first_step;
   int steps;
-  const int64_t* key;
-  const float* betas;  // null: Gibbs sampling
+  const int64_t* key;  // null: mean field
+  const float* betas;  // null: no annealing
+};
+
+// The rounds of a call, and the turns of one launch, as temper.cu describes them.
+struct Ladder {
+  int64_t rounds, first_turn;
+  int turns;
+  const int64_t *key, *parity, *headings;
+  const float* betas;
+  int64_t *accepted, *new_headings, *round_trips;
+  // From turn to turn: each replica's slot and heading, and a value for each unit of each tile.
+  uint32_t* slots;
+  int64_t* carried;
+  float* kept;
+};
+
+// `log_ratio` and `swapped` have an entry for each row below the last rung.
+struct Swaps {
+  int pairs, chains;
+  const double* log_ratio;
+  const int64_t *parity, *key;
+  bool* swapped;
+  int* faults;
+};
+
+// A contiguous tensor and its copy, with `words` words of 1 or 4 bytes in each row.
+struct Rows {
+  const void* from;
+  void* to;
+  int64_t words;
+  int word_bytes;
 };
 
 struct Weights {

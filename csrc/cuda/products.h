@@ -75,8 +75,7 @@ __device__ __forceinline__ void add_message(Fields& fields, const Fragment* mess
   }
 }
 
-// Adds what layer `source` sends from the caller's state, which `sent(row, unit)` gives unit by
-// unit.
+// Adds what layer `source` sends from the caller's state, which `sent(row, site)` gives.
 template <bool kGaussian, class Sent>
 __device__ __forceinline__ void add_given(Fields& fields, int source, const Fragment* weights,
                                           const Problem& problem, const Worker& worker, Sent sent) {
@@ -85,7 +84,7 @@ __device__ __forceinline__ void add_given(Fields& fields, int source, const Frag
     load_terms(right, weights, tile, problem.weight_terms);
     Values x;
     for_each_site<kGaussian>(problem, source, worker, tile, [&](const auto& row, Site site) {
-      const float value = sent(row, site.unit);
+      const float value = sent(row, site);
       x[site.chain][site.word] = site.real ? value : 0.0f;
     });
     const Fragment left[3] = {take_term(x), take_term(x), take_term(x)};

@@ -17,9 +17,7 @@ __device__ __forceinline__ void add_tile(double (&sums)[2], const Problem& probl
                              ? potential(unit, x, kGaussian) - (index > 0 ? tilt * x : 0.0f)
                              : -log_partition(unit, tilt, kGaussian);
     sums[site.chain] += site.real ? energy : 0.0f;
-    if (!layer.out) return;
-    write(layer, worker, site,
-          kGaussian ? unit.expectation(tilt) : 1.0f / (1.0f + expf(-unit.mean - tilt)));
+    if (layer.out) write(layer, worker, site, expectation(unit, tilt, kGaussian));
   });
 }
 
@@ -35,7 +33,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
         const Fragment* weights = packed_weights(problem, index, 0, tile, worker.lane);
         add_given<false>(
             fields, index - 1, weights, problem, worker,
-            [](const auto& row, int unit) { return row.scale(unit) * row.state(unit); });
+            [](const auto& row, Site site) { return row.scale(site.unit) * row.state(site.unit); });
       }
       if (problem.layers[index].gaussian()) {
         add_tile<true>(sums, problem, worker, index, tile, fields);
@@ -44,13 +42,13 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
       }
     }
   }
-  worker.give(problem, sums, true);
+  worker.give(problem, problem.sums, sums, true);
 }
 
 }  // namespace
 
 void score(const Plan& plan, const Problem& problem, void* stream) {
-  launch(energies, plan, {dim3(unsigned(plan.blocks)), plan.warps * kWarp}, stream, problem);
+  launch(energies, plan, stream, problem);
 }
 
 }  // namespace fastrbm::cuda

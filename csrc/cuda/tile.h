@@ -13,35 +13,47 @@ namespace fastrbm::cuda {
 // [chain][word], as problem.h describes.
 using Values = float[2][4];
 
+// Adds up the values of a chain's four lanes. The whole warp must call it.
+__device__ __forceinline__ double sum_of_chain(double value) {
+  value += __shfl_xor_sync(0xFFFFFFFF, value, 1);
+  return value + __shfl_xor_sync(0xFFFFFFFF, value, 2);
+}
+
 struct Worker {
-  int lane, warp, warps, rank;
-  // Beyond the last row, a lane repeats that row and writes nothing.
-  uint32_t rows[2];
+  int lane, warp, warps;
+  int rank, leader;  // the block's place in its team, and that of the team's first in the cluster
+  // A lane reads its inputs from `rows`. Its random numbers and results are those of `slots`, which
+  // differ only after a swap. A lane without a row repeats the last, and writes nothing.
+  uint32_t rows[2], slots[2];
   bool real[2];
 
   __device__ __forceinline__ explicit Worker(const Problem& problem)
       : lane(threadIdx.x % kWarp),
         warp(threadIdx.x / kWarp),
         warps(blockDim.x / kWarp),
-        rank(blockIdx.x % problem.team) {
+        rank(blockIdx.x % problem.team),
+        leader(blockIdx.x / problem.team % problem.span * problem.team) {
+    const int team = blockIdx.x / problem.team;
     FASTRBM_UNROLL
     for (int chain = 0; chain < 2; ++chain) {
-      const int row = blockIdx.x / problem.team * kChains + lane / 4 + 8 * chain;
-      real[chain] = row < problem.rows;
-      rows[chain] = real[chain] ? row : problem.rows - 1;
+      // Rows are dealt out a ladder at a time.
+      const int place = team % problem.span * kChains + lane / 4 + 8 * chain;
+      const int dealt = team / problem.span * problem.span_rows + place;
+      real[chain] = place < problem.span_rows && dealt < problem.rows;
+      const int row = dealt % problem.rungs * problem.chains + dealt / problem.rungs;
+      slots[chain] = rows[chain] = real[chain] ? row : problem.rows - 1;
     }
   }
 
-  // Adds the sums of each chain's four lanes to this warp's row of problem.sums.
-  __device__ __forceinline__ void give(const Problem& problem, double (&sums)[2],
-                                       bool fresh) const {
+  // Adds each chain's sum to this warp's row of the (team * warps, rows) `totals`.
+  __device__ __forceinline__ void give(const Problem& problem, double* totals,
+                                       const double (&sums)[2], bool fresh) const {
     FASTRBM_UNROLL
     for (int chain = 0; chain < 2; ++chain) {
-      sums[chain] += __shfl_xor_sync(0xFFFFFFFF, sums[chain], 1);
-      sums[chain] += __shfl_xor_sync(0xFFFFFFFF, sums[chain], 2);
+      const double sum = sum_of_chain(sums[chain]);
       if (lane % 4 != 0 || !real[chain]) continue;
-      double& total = problem.sums[int64_t(rank * warps + warp) * problem.rows + rows[chain]];
-      total = fresh ? sums[chain] : total + sums[chain];
+      double& total = totals[int64_t(rank * warps + warp) * problem.rows + slots[chain]];
+      total = fresh ? sum : total + sum;
     }
   }
 };
@@ -152,7 +164,7 @@ __device__ __forceinline__ void for_each_site(const Problem& problem, int index,
 __device__ __forceinline__ void write(const Layer& layer, const Worker& worker, Site site,
                                       float x) {
   if (site.real && worker.real[site.chain]) {
-    layer.out[int64_t(worker.rows[site.chain]) * layer.units + site.unit] = x;
+    layer.out[int64_t(worker.slots[site.chain]) * layer.units + site.unit] = x;
   }
 }
 
@@ -167,6 +179,10 @@ __device__ __forceinline__ float log_partition(const Unit& unit, float tilt, boo
   return (logit < 0.0f ? 0.0f : logit) + log1pf(expf(-fabsf(logit)));
 }
 
+__device__ __forceinline__ float expectation(const Unit& unit, float tilt, bool gaussian) {
+  return gaussian ? unit.expectation(tilt) : 1.0f / (1.0f + expf(-unit.mean - tilt));
+}
+
 // `noise` is standard normal, or else 24 random bits.
 __device__ __forceinline__ float draw(const Unit& unit, float tilt, float noise, bool gaussian) {
   if (gaussian) return unit.expectation(tilt) + sqrtf(unit.variance) * noise;
@@ -175,12 +191,21 @@ __device__ __forceinline__ float draw(const Unit& unit, float tilt, float noise,
   return logit != logit ? logit : float(test.lhs < test.rhs);
 }
 
+__device__ __forceinline__ Key read_key(const int64_t* key) {
+  return {uint64_t(key[0]), uint64_t(key[1])};
+}
+
+template <int N>
+__device__ __forceinline__ void encrypt(uint64_t (&counters)[N][4], Key key) {
+  philox(counters, key.seed, [](uint64_t x, uint32_t by) { return uint64_t(uint32_t(x)) * by; });
+}
+
 __device__ __forceinline__ void fill_noise(Values& noise, Key key, const Worker& worker, int tile,
                                            bool gaussian) {
   const uint64_t group = 4 * tile + worker.lane % 4;
-  uint64_t words[2][4] = {{group, worker.rows[0], key.offset, key.offset >> 32},
-                          {group, worker.rows[1], key.offset, key.offset >> 32}};
-  philox(words, key.seed, [](uint64_t x, uint32_t by) { return uint64_t(uint32_t(x)) * by; });
+  uint64_t words[2][4] = {{group, worker.slots[0], key.offset, key.offset >> 32},
+                          {group, worker.slots[1], key.offset, key.offset >> 32}};
+  encrypt(words, key);
   FASTRBM_UNROLL
   for (int chain = 0; chain < 2; ++chain) {
     FASTRBM_UNROLL

@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
@@ -13,8 +13,9 @@ from torch import Tensor
 from fastrbm._backends import faults, operands
 from fastrbm._backends.dispatch import KernelError, Variant
 from fastrbm._backends.operands import ABSENT, Operand
-from fastrbm._backends.problem import Problem
+from fastrbm._backends.problem import Exchange, Ladder, Problem, Tempered
 from fastrbm._backends.reference import ReferenceBackend
+from fastrbm._backends.verification import SWEEPS, Subject
 
 # Blocks that share 16 chains and divide the units. More than one needs sm_90's clusters.
 TEAMS = (1, 2, 4, 8)
@@ -48,28 +49,83 @@ def _refusal(device: torch.device) -> str | None:
 
 
 def _flat(operand: Operand) -> tuple[int, ...]:
-    return 0 if operand.data is None else operand.data.data_ptr(), *(x or 0 for x in operand[1:])
+    return _address(operand.data), *(x or 0 for x in operand[1:])
 
 
-def _plan(problem: Problem, sweeping: bool, team: int) -> Any:
-    sizes = problem.sizes()
-    counts = [1 if operands.sends_bits(problem, i) else problem.terms for i in range(len(sizes))]
-    weight_terms = max(operands.weight_terms(problem, weight) for weight in problem.weights)
-    where = problem.device.index or 0, problem.rows, sizes, counts
-    return _load()[0].Plan(*where, weight_terms, problem.terms, team, sweeping)
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _stream(device: torch.device) -> int:
+    return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
+
+
+def _checked(function: Callable[..., None], *arguments: Any) -> None:
+    try:
+        function(*arguments)
+    except RuntimeError as error:
+        raise KernelError(str(error)) from error
 
 
 @dataclass(frozen=True)
 class Kernels:
+    """In tempering, a cluster of ``span`` teams owns whole ladders. With 0, a round is a launch."""
+
     name = "cuda"
     team: int = 1
+    span: int = 1
+
+    def plan(self, op: str, problem: Problem) -> Any:
+        sizes = problem.sizes()
+        counts = [
+            1 if op != "mean_field" and operands.sends_bits(problem, i) else problem.terms
+            for i in range(len(sizes))
+        ]
+        weight_terms = max(operands.weight_terms(problem, weight) for weight in problem.weights)
+        where = problem.device.index or 0, problem.rows, sizes, counts
+        ladder = (problem.batch[0], self.span) if op == "tempered_gibbs" else (1, 1)
+        return _load()[0].Plan(
+            *where, weight_terms, problem.terms, self.team, op in SWEEPS, *ladder
+        )
 
     def gibbs(self, problem: Problem, key: Tensor, steps: int) -> list[Tensor]:
-        return self._sweep(problem, key, steps, None)[0]
+        return self._sweep("gibbs", problem, key.contiguous(), steps, None)[0]
+
+    def mean_field(self, problem: Problem, steps: int) -> list[Tensor]:
+        return self._sweep("mean_field", problem, None, steps, None)[0]
 
     def anneal(self, problem: Problem, key: Tensor, betas: Tensor) -> tuple[list[Tensor], Tensor]:
-        state, sums = self._sweep(problem, key, len(betas) - 1, operands.schedule(betas, problem))
+        betas = operands.schedule(betas, problem)
+        state, sums = self._sweep("anneal", problem, key.contiguous(), len(betas) - 1, betas)
         return state, sums.sum(0).view(problem.batch)
+
+    def tempered_gibbs(self, problem: Problem, key: Tensor, ladder: Ladder, steps: int) -> Tempered:
+        call = _Call(problem, self.plan("tempered_gibbs", problem))
+        betas, parity, headings = operands.checked_ladder(ladder, problem)
+        state = [problem.empty(shape) for shape in problem.shapes()]
+        tallies = operands.tallies(problem)
+        gains = problem.empty((2, call.plan.parts, problem.rows), torch.float64)
+        slots, carried = (problem.empty((problem.rows,), x) for x in (torch.int32, torch.int64))
+        kept = problem.empty((call.plan.kept_values,))
+        tensors = key.contiguous(), parity, headings, betas, *tallies, slots, carried, kept
+        launch, addresses = call.launcher("temper", problem, state), list(map(_address, tensors))
+        # A turn ends one round and begins the next.
+        turns, most = steps + 1, MOST_STEPS_A_LAUNCH if self.span else 1
+        for first in range(0, turns, most):
+            launch(gains.data_ptr(), addresses, steps, first, min(turns - first, most))
+        return Tempered(state, *tallies)
+
+    def replica_exchange(self, exchange: Exchange) -> tuple[list[Tensor], Tensor]:
+        (state, copies), log_ratio = operands.copies(exchange), exchange.log_ratio
+        swapped, device = log_ratio.new_empty(log_ratio.shape, dtype=torch.bool), log_ratio.device
+        tensors = log_ratio, exchange.parity, exchange.key.contiguous(), swapped
+        _checked(
+            _load()[0].exchange,
+            *(device.index or 0, _stream(device), swapped.numel(), swapped[0].numel()),
+            *map(_address, [*tensors, faults.slots(device)]),
+            [(old.data_ptr(), new.data_ptr(), n, old.itemsize) for old, new, n in copies],
+        )
+        return state, swapped
 
     def energy(self, problem: Problem) -> Tensor:
         return self._score(problem, None)
@@ -84,30 +140,22 @@ class Kernels:
         return ReferenceBackend().gradients(problem, grad, means, needed)
 
     def _sweep(
-        self, problem: Problem, key: Tensor, steps: int, betas: Tensor | None
+        self, op: str, problem: Problem, key: Tensor | None, steps: int, betas: Tensor | None
     ) -> tuple[list[Tensor], Tensor]:
-        call, key = _Call(problem, _plan(problem, True, self.team)), key.contiguous()
+        call = _Call(problem, self.plan(op, problem))
         sums = problem.empty((0 if betas is None else call.plan.parts, problem.rows), torch.float64)
         for first in range(0, steps, MOST_STEPS_A_LAUNCH):
             state = [problem.empty(shape) for shape in problem.shapes()]
-            schedule = first, min(steps - first, MOST_STEPS_A_LAUNCH), key.data_ptr()
-            call.launch(
-                "sweep",
-                problem,
-                state,
-                *schedule,
-                0 if betas is None else betas.data_ptr(),
-                sums.data_ptr(),
-            )
+            schedule = first, min(steps - first, MOST_STEPS_A_LAUNCH)
+            call.launcher("sweep", problem, state)(*schedule, *map(_address, (key, betas, sums)))
             problem = replace(problem, state=state)
         return state, sums
 
     def _score(self, problem: Problem, means: Tensor | None) -> Tensor:
-        call = _Call(problem, _plan(problem, False, self.team))
+        call = _Call(problem, self.plan("energy", problem))
         sums = problem.empty((call.plan.parts, problem.rows), torch.float64)
-        call.launch(
-            "score", problem, [None, means, *[None] * (len(problem.layers) - 2)], sums.data_ptr()
-        )
+        outputs = [None, means, *[None] * (len(problem.layers) - 2)]
+        call.launcher("score", problem, outputs)(sums.data_ptr())
         return sums.sum(0).float().view(problem.batch)
 
 
@@ -115,17 +163,18 @@ class _Call:
     """The packed weights of one call, and launches on torch's current stream."""
 
     def __init__(self, problem: Problem, plan: Any) -> None:
-        device, self.plan = problem.device, plan
-        self.stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
-        self.packed = problem.empty((plan.packed_bytes,), torch.uint8)
+        self.plan, self.packed = plan, problem.empty((plan.packed_bytes,), torch.uint8)
+        self.leading = _stream(problem.device), self.packed.data_ptr()
+        self.operands: list[list[Operand]] = []
         weights = problem.widened().weights
-        self._checked("pack", [(weight.data_ptr(), *weight.stride()) for weight in weights])
+        _checked(plan.pack, *self.leading, [(x.data_ptr(), *x.stride()) for x in weights])
 
-    def launch(
-        self, name: str, problem: Problem, outputs: Sequence[Tensor | None], *arguments: int
-    ) -> None:
+    def launcher(
+        self, name: str, problem: Problem, outputs: Sequence[Tensor | None]
+    ) -> Callable[..., None]:
+        """Return a function of a kernel's own arguments, which serves until the next is made."""
         # An operand may be a copy, which must live until its kernel is in the stream.
-        layers = [
+        self.operands = [
             [
                 operands.operand(problem.state[i], problem, size),
                 operands.operand(problem.clamp[i], problem, size, torch.bool),
@@ -138,15 +187,17 @@ class _Call:
             ]
             for i, size in enumerate(problem.sizes())
         ]
-        addresses = [0 if output is None else output.data_ptr() for output in outputs]
-        flat = [list(map(_flat, layer)) for layer in layers]
-        self._checked(name, flat, addresses, faults.slots(problem.device).data_ptr(), *arguments)
+        layers = [list(map(_flat, layer)) for layer in self.operands]
+        tensors = layers, list(map(_address, outputs)), faults.slots(problem.device).data_ptr()
+        return functools.partial(_checked, getattr(self.plan, name), *self.leading, *tensors)
 
-    def _checked(self, name: str, *arguments: Any) -> None:
-        try:
-            getattr(self.plan, name)(self.stream, self.packed.data_ptr(), *arguments)
-        except RuntimeError as error:
-            raise KernelError(str(error)) from error
+
+def _likeliest(op: str, problem: Problem, team: int) -> Kernels:
+    """Return a team's kernels, with the smallest cluster that can own whole ladders, if any."""
+    if op != "tempered_gibbs":
+        return Kernels(team)
+    spanning = (Kernels(team, span) for span in TEAMS)
+    return next((x for x in spanning if x.plan(op, problem).fits), Kernels(team, 0))
 
 
 class Family:
@@ -163,22 +214,26 @@ class Family:
     def refusal(self, device: torch.device) -> str | None:
         return self.why_off() or _refusal(device)
 
-    def variants(self, op: str, problem: Problem, forced: bool) -> Sequence[Variant]:
+    def variants(self, op: str, problem: Subject, forced: bool) -> Sequence[Variant]:
+        if isinstance(problem, Exchange):
+            return [Kernels()]
         if op == "gradients":
             return [Kernels()] if forced else []
         groups = -(-problem.rows // 16)
         weights = sum(lower * upper for lower, upper in pairwise(problem.sizes()))
         if not forced and groups * weights > _MOST_WEIGHT_READS:
             return []
-        plans = {team: _plan(problem, op in ("gibbs", "anneal"), team) for team in TEAMS}
+        offered = (_likeliest(op, problem, team) for team in reversed(TEAMS))
+        plans = {kernels: kernels.plan(op, problem) for kernels in offered}
         # A larger team pays only while it has tiles to divide and the GPU has room for it.
-        teams = [team for team, plan in plans.items() if plan.fits and (team == 1 or plan.has_room)]
-        return [Kernels(team) for team in reversed(teams)]
+        return [x for x, plan in plans.items() if plan.fits and (x.team == 1 or plan.has_room)]
 
-    def is_unrivalled(self, op: str, problem: Problem) -> bool:
+    def is_unrivalled(self, op: str, problem: Subject) -> bool:
+        if isinstance(problem, Exchange):
+            return True  # Triton makes the same launches, and takes longer over each.
         # With the weights on chip as well, a sweep takes less than one launch does.
         return (
-            op in ("gibbs", "anneal")
+            op in SWEEPS
             and problem.rows <= 4096
-            and _plan(problem, True, 1).holds_weights
+            and _likeliest(op, problem, 1).plan(op, problem).holds_weights
         )

@@ -2,17 +2,18 @@
 
 import os
 import sys
+from dataclasses import replace
 
 import emulated_cuda
 import torch
 
 from fastrbm._backends import cuda, verification
-from fastrbm._backends.problem import Problem
+from fastrbm._backends.problem import Exchange, Problem
 from fastrbm._backends.units import BernoulliUnits, GaussianUnits
 
 module = emulated_cuda.load(sys.argv[1])
 cuda._load = lambda: (module, None)
-verification._ROWS, verification._STRAY_ROWS = 17, 0
+verification._ROWS, verification._STRAY_CHAINS = 17, 0
 
 some = torch.ones(1, 1)
 bits, reals = BernoulliUnits(some), GaussianUnits(some, some, some)
@@ -22,14 +23,24 @@ annealed = Problem(
     [1], deep.state, deep.weights, deep.layers, deep.clamp, [GaussianUnits(some, some), bits, bits]
 )
 
+laddered, exchange = replace(plain, base=plain.layers), Exchange([], some, some, some)
+
+
+def compare(kernels, op, problem, *arguments):
+    disagreement = verification.disagreement(getattr(kernels, op), op, problem, arguments)
+    print(op, disagreement or "agrees", flush=True)
+
+
 # A block alone with all its weights on chip, and a team with part of them.
 for team, gpu in ((1, "8,108,166912"), (2, "9,132,40000")):
     os.environ["EMULATED_GPU"] = gpu
-    for op, problem, arguments in [
-        ("gibbs", plain, ()),
-        ("anneal", annealed, ()),
-        ("energy", deep, ()),
-        ("free_energy", plain, (True,)),
-    ]:
-        run = getattr(cuda.Kernels(team), op)
-        print(op, verification.disagreement(run, op, problem, arguments) or "agrees", flush=True)
+    kernels = cuda.Kernels(team)
+    compare(kernels, "gibbs", plain)
+    compare(kernels, "anneal", annealed)
+    compare(kernels, "energy", deep)
+    compare(kernels, "free_energy", plain, True)
+# A ladder that crosses from one team of a cluster to the next, and then a launch for each round.
+compare(cuda.Kernels(2, span=2), "tempered_gibbs", laddered)
+compare(cuda.Kernels(1, span=0), "tempered_gibbs", annealed)
+compare(cuda.Kernels(), "mean_field", deep)
+compare(cuda.Kernels(), "replica_exchange", exchange)

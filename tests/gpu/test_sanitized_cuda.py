@@ -15,8 +15,12 @@ BUILDS = {
     "tsan": (["-fsanitize=thread", "-O1", "-g1"], ["-O1", "-DFIBERS_FOR_TSAN"]),
 }
 FAULTS = {
-    "no barrier in a block": ("tsan", "data race", ("sweep.cu", "    __syncthreads();\n", "")),
-    "no barrier in a cluster": ("tsan", "data race", ("sweep.cu", "{\n    sync_cluster();", "{")),
+    "no barrier in a block": ("tsan", "data race", ("sweep.cu", "sync_team(problem);", "")),
+    "no barrier in a cluster": (
+        "tsan",
+        "data race",
+        ("sweep.cu", "sync_team(problem);", "__syncthreads();"),
+    ),
     "too little shared memory": (
         "asan",
         "heap-buffer-overflow",
@@ -40,7 +44,7 @@ def run_calls(request, sanitizer, edit=None):
 
 @pytest.mark.parametrize("sanitizer", BUILDS)
 def test_the_kernels_are_clean_and_agree_with_the_reference(request, sanitizer):
-    assert run_calls(request, sanitizer).stdout.split()[1::2] == ["agrees"] * 8
+    assert run_calls(request, sanitizer).stdout.split()[1::2] == ["agrees"] * 12
 
 
 @pytest.mark.parametrize("fault", FAULTS)

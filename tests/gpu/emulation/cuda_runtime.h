@@ -94,6 +94,14 @@ UNWATCHED inline double __shfl_xor_sync(unsigned, double value, int distance) {
   return bits.value;
 }
 
+UNWATCHED inline int __all_sync(unsigned, int predicate) {
+  const emulation::Offer* offers = emulation::exchange({{predicate != 0}});
+  for (int lane = 0; lane < 32; ++lane) {
+    if (!offers[lane].words[0]) return 0;
+  }
+  return 1;
+}
+
 inline void sincospif(float x, float* sine, float* cosine) {
   *sine = float(std::sin(M_PI * x)), *cosine = float(std::cos(M_PI * x));
 }
