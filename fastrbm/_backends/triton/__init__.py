@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from fastrbm._backends.dispatch import Variant
-from fastrbm._backends.problem import Problem
+from fastrbm._backends.problem import Exchange
 from fastrbm._backends.triton import tiles
+from fastrbm._backends.verification import Subject
 
 
 @functools.cache
@@ -53,12 +54,12 @@ class Family:
             return f"{device} is older than compute capability 8.0"
         return None
 
-    def variants(self, op: str, problem: Problem, forced: bool) -> Sequence[Variant]:
+    def variants(self, op: str, problem: Subject, forced: bool) -> Sequence[Variant]:
         calls = _load()[0]
-        if calls.INTERPRETED:
+        if calls.INTERPRETED or isinstance(problem, Exchange):
             return [calls.Kernels()]
         worth = tiles.worth_trying(op, problem, _shared_bytes(problem.device))
         return [calls.Kernels(tile) for tile in worth]
 
-    def is_unrivalled(self, op: str, problem: Problem) -> bool:
+    def is_unrivalled(self, op: str, problem: Subject) -> bool:
         return False

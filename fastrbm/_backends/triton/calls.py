@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fastrbm._backends.problem import Problem
+from fastrbm._backends import operands
+from fastrbm._backends.problem import Exchange, Ladder, Problem, Tempered
 from fastrbm._backends.triton import energies, tiles
 from fastrbm._backends.triton.kernels import terms
 from fastrbm._backends.triton.sweeps import Sweeps
+from fastrbm._backends.triton.tempering import Tempering, exchange_replicas
 from fastrbm._backends.triton.workspace import Workspace
 
 INTERPRETED = bool(terms.INTERPRETED)
@@ -25,14 +27,21 @@ class Kernels:
         return Workspace(problem, self.tile or tiles.for_interpreter(problem))
 
     def gibbs(self, problem: Problem, key: Tensor, steps: int) -> list[Tensor]:
-        sweeps = Sweeps(self._space(problem), key, steps, None)
-        sweeps.run()
-        return sweeps.state
+        return Sweeps(self._space(problem), key, steps).run()
+
+    def mean_field(self, problem: Problem, steps: int) -> list[Tensor]:
+        return Sweeps(self._space(problem), None, steps).run()
 
     def anneal(self, problem: Problem, key: Tensor, betas: Tensor) -> tuple[list[Tensor], Tensor]:
-        sweeps = Sweeps(self._space(problem), key, len(betas) - 1, betas)
-        sweeps.run()
-        return sweeps.state, sweeps.sums.sum(0).view(problem.batch)
+        sweeps = Sweeps(self._space(problem), key, len(betas) - 1)
+        sums = sweeps.follow(operands.schedule(betas, problem))
+        return sweeps.run(), sums.sum(0).view(problem.batch)
+
+    def tempered_gibbs(self, problem: Problem, key: Tensor, ladder: Ladder, steps: int) -> Tempered:
+        return Tempering(self._space(problem), key, ladder, steps).result()
+
+    def replica_exchange(self, exchange: Exchange) -> tuple[list[Tensor], Tensor]:
+        return exchange_replicas(exchange)
 
     def energy(self, problem: Problem) -> Tensor:
         return energies.energy(self._space(problem), None)

@@ -47,6 +47,8 @@ LARGE = Tile(128, 128, 64, warps=8, stages=4)
 ANNEALING = SQUARE._replace(strip=8)
 BACKWARD = Tile(64, 64, 64, warps=8, stages=4)
 CUBLAS = SQUARE._replace(cublas=True)
+# Swaps have no product. A program decides this many rows, or copies as many words as its tile has.
+STREAMING = Tile(32, 32, 16, warps=4, stages=1)
 
 # Offsets within a tile of 128 rows are 32-bit.
 _MOST_UNITS = 2**23
@@ -54,6 +56,8 @@ _MOST_UNITS = 2**23
 SHIPPED = {
     "gibbs": (SQUARE, NARROW, LARGE, CUBLAS),
     "anneal": (ANNEALING, NARROW),
+    "tempered_gibbs": (ANNEALING, NARROW),
+    "mean_field": (SQUARE, NARROW),
     "energy": (SQUARE,),
     "free_energy": (SQUARE, LARGE),
     "gradients": (BACKWARD,),

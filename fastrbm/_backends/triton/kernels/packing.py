@@ -5,6 +5,7 @@ import triton.language as tl
 
 from fastrbm._backends.operands import Operand, Parameters
 from fastrbm._backends.triton.kernels import units
+from fastrbm._backends.triton.kernels.annealing import Annealing, beta_at
 from fastrbm._backends.triton.kernels.places import add_row_sums, inside, locate, read, row_sums
 from fastrbm._backends.triton.kernels.terms import Planes, store_terms
 
@@ -42,8 +43,7 @@ def pack_start(
     index: tl.int32,
     state: Operand,
     layer: Parameters,
-    base: Parameters,
-    betas: tl.tensor,
+    annealing: Annealing,
     planes: Planes,
     faults: tl.tensor,
     height: tl.constexpr,
@@ -55,10 +55,9 @@ def pack_start(
     x = units.checked_state(read(state, place, 0.0), gaussian)
     units.report(faults, units.STATE, index, x)
     own = units.read_units(layer, place)
-    if betas is not None:
-        own = units.tempered(
-            own, units.read_units(base, place), units.read_beta(betas), gaussian, False
-        )
+    if annealing.betas is not None:
+        base, beta = units.read_units(annealing.base, place), beta_at(annealing, place, 0, 0)
+        own = units.tempered(own, base, beta, gaussian, False)
     store_terms(planes, place.rows, place.units, tl.where(inside(place), own.scale * x, 0.0), 3)
 
 

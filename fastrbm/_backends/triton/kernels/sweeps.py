@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from fastrbm._backends.operands import Operand, Parameters
 from fastrbm._backends.triton.kernels import units
+from fastrbm._backends.triton.kernels.annealing import Annealing, beta_at, gain, in_slots, tilted
 from fastrbm._backends.triton.kernels.noise import noise
 from fastrbm._backends.triton.kernels.places import (
     Place,
@@ -27,12 +27,6 @@ from fastrbm._backends.triton.kernels.terms import Planes, multiply, store_terms
 class Clamp(NamedTuple):
     held: Operand
     state: Operand
-
-
-class Annealing(NamedTuple):
-    base: Parameters
-    betas: Tensor | None
-    sums: Tensor | None
 
 
 @triton.jit
@@ -55,25 +49,23 @@ def _anneal(
     gaussian: tl.constexpr,
     odd: tl.constexpr,
 ) -> tl.tuple:
-    """Return the draws, their scale in the next half-sweep, and their changes of log-weight."""
+    """Return the draws, their scale in the next half-sweep, and each row's change of log-mass.
+
+    Without ``random`` nothing is drawn. Without sums nothing is weighed, and β stays as it is.
+    """
     base = units.read_units(annealing.base, place)
-    before = units.read_beta(annealing.betas + step)
-    after = units.read_beta(annealing.betas + step + 1)
-    old = units.tempered(own, base, before, gaussian, odd)
-    new = units.tempered(own, base, after, gaussian, odd)
-    old_tilt, new_tilt = before * (old.scale * field), after * (new.scale * field)
-    if odd:
-        x = _held_or(clamp, place, units.draw(old, old_tilt, random, gaussian), gaussian)
-        change = units.potential(old, x, gaussian) - units.potential(new, x, gaussian)
-    else:
-        change = units.log_partition(new, new_tilt, gaussian)
-        change -= units.log_partition(old, old_tilt, gaussian)
-        x = _held_or(clamp, place, units.draw(new, new_tilt, random, gaussian), gaussian)
-        if clamp.held.data is not None:
-            kept = units.potential(old, x, gaussian) - units.potential(new, x, gaussian)
-            kept += (new_tilt - old_tilt) * x
-            change = tl.where(read(clamp.held, place, 0.0) != 0, kept, change)
-    return x, new.scale, change
+    old = tilted(own, base, beta_at(annealing, place, step, 0), field, gaussian, odd)
+    new, x, change = old, 0.0, 0.0
+    if annealing.sums is not None:
+        new = tilted(own, base, beta_at(annealing, place, step, 1), field, gaussian, odd)
+    if random is not None:
+        now = old if odd else new
+        x = units.draw(now.units, now.tilt, random, gaussian)
+    x = _held_or(clamp, place, x, gaussian)
+    if annealing.sums is not None:
+        held = None if clamp.held.data is None else read(clamp.held, place, 0.0) != 0
+        change = row_sums(place, gain(old, new, x, held, gaussian, odd))
+    return x, new.units.scale, change
 
 
 @triton.jit
@@ -124,9 +116,13 @@ def half_sweep(
 ) -> None:
     """Draw layer ``index`` from the sum of ``products``, or from ``fields`` if those are given.
 
-    It stores ``count`` terms of what the layer sends, and at the last step the layer itself.
+    Without a key it takes the means instead. It stores ``count`` terms of what the layer sends, and
+    at the last step the layer itself.
     """
     tile = locate(n_rows, n_units, across, height, width)
+    if key is None and clamp.held.data is not None:
+        # Inference often holds all the visibles, and a tile that is held needs no product.
+        terms = tl.where(tl.min(read(clamp.held, tile, 1.0)) == 0, terms, 0)
     if fields is None:
         sums = multiply(products, across, terms, height, width, depth)
     else:
@@ -134,33 +130,38 @@ def half_sweep(
 
     gaussian: tl.constexpr = layer.variance.data is not None
     group: tl.constexpr = 16 if width == 16 else 64
-    seed, position = tl.load(key), tl.load(key + 1) + step + (index.to(tl.int64) << 48)
+    if key is not None:
+        seed, position = tl.load(key), tl.load(key + 1) + step + (index.to(tl.int64) << 48)
     first_unit = tl.program_id(0) % across * width
     groups = strips(sums, group)
     changes = tl.zeros((height, 1), tl.float64)
     for i in tl.static_range(len(groups)):
-        # These are the rows: the mask is 0, which the compiler cannot know. Seeming to depend on
-        # the sums gives the counters their layout. Otherwise Triton runs Philox in two others.
-        counters = tile.rows + (
-            strips(groups[i], 16)[0].to(tl.int32, bitcast=True) & (n_rows >> 31)
-        )
-        randoms = noise(seed, position, counters, first_unit + i * group, group, gaussian)
+        if key is not None:
+            # This is 0, which the compiler cannot know. Seeming to depend on the sums gives the
+            # counters their layout. Otherwise Triton runs Philox in two others.
+            zero = strips(groups[i], 16)[0].to(tl.int32, bitcast=True) & (n_rows >> 31)
+            counters = in_slots(annealing, tile).rows + zero
+            randoms = noise(seed, position, counters, first_unit + i * group, group, gaussian)
         for start in tl.range(0, group, strip, num_stages=1, disable_licm=True):
             place = strip_at(tile, first_unit + i * group + start, strip)
-            field, random = strip_of(groups[i], start, strip), strip_of(randoms, start, strip)
+            field = strip_of(groups[i], start, strip)
+            if key is not None:
+                random = strip_of(randoms, start, strip)
             if step == last_step:
                 _report_parameters(faults, index, place, layer, clamp, annealing)
             own = units.read_units(layer, place)
             if annealing.betas is None:
                 scale = own.scale
-                x = _held_or(
-                    clamp, place, units.draw(own, scale * field, random, gaussian), gaussian
-                )
+                if key is None:
+                    x = units.expectation(own, scale * field, gaussian)
+                else:
+                    x = units.draw(own, scale * field, random, gaussian)
+                x = _held_or(clamp, place, x, gaussian)
             else:
                 x, scale, change = _anneal(
                     field, random, own, step, place, clamp, annealing, gaussian, odd
                 )
-                changes += row_sums(place, change)
+                changes += change
             if step == last_step:
                 write(out, place, x)
                 units.report(faults, units.RESULT, 0, tl.where(inside(place), x, 0.0))
@@ -168,9 +169,42 @@ def half_sweep(
                 message, place.rows, place.units, tl.where(inside(place), scale * x, 0.0), count
             )
 
-    if annealing.betas is not None:
+    if annealing.slots is not None:
+        if annealing.sums is not None:
+            add_row_sums(annealing.sums, across, in_slots(annealing, tile), changes, None)
+    elif annealing.betas is not None:
         total = add_row_sums(annealing.sums, across, tile, changes, step)
         if step == last_step:
             units.report(faults, units.RESULT, 0, total)
-        both = units.read_beta(annealing.betas + step) + units.read_beta(annealing.betas + step + 1)
+        both = beta_at(annealing, tile, step, 0) + beta_at(annealing, tile, step, 1)
         units.report(faults, units.BETAS, 0, both)
+
+
+@triton.jit(do_not_specialize=["step", "n_rows", "n_units", "across", "terms"])
+def weigh_fields(
+    step: tl.int64,
+    n_rows: tl.int32,
+    n_units: tl.int32,
+    across: tl.int32,
+    terms: tl.int32,
+    products: tl.tuple,
+    fields: tl.tensor,
+    layer: Parameters,
+    clamp: Clamp,
+    annealing: Annealing,
+    height: tl.constexpr,
+    width: tl.constexpr,
+    depth: tl.constexpr,
+    strip: tl.constexpr,
+) -> None:
+    """Store an even layer's fields, and its share of each replica's gain at its partner's β."""
+    tile = locate(n_rows, n_units, across, height, width)
+    sums = multiply(products, across, terms, height, width, depth)
+    gaussian: tl.constexpr = layer.variance.data is not None
+    changes = tl.zeros((height, 1), tl.float64)
+    for start in tl.range(0, width, strip, num_stages=1, disable_licm=True):
+        place = strip_at(tile, tl.program_id(0) % across * width + start, strip)
+        field, own = strip_of(sums, start, strip), units.read_units(layer, place)
+        tl.store(fields + place.rows.to(tl.int64) * across * width + place.units, field)
+        changes += _anneal(field, None, own, step, place, clamp, annealing, gaussian, False)[2]
+    add_row_sums(annealing.sums, across, in_slots(annealing, tile), changes, None)

@@ -49,12 +49,6 @@ def read_units(layer: Parameters, place: Place) -> Units:
 
 
 @triton.jit
-def read_beta(pointer: tl.tensor) -> tl.tensor:
-    beta = tl.load(pointer + tl.zeros((1, 1), tl.int32))
-    return require((beta >= 0) & (beta <= 1), beta)
-
-
-@triton.jit
 def checked_state(x: tl.tensor, gaussian: tl.constexpr) -> tl.tensor:
     return require(tl.abs(x) < INF if gaussian else (x >= 0) & (x <= 1), x)
 

@@ -1,0 +1,92 @@
+"""The host side of parallel tempering, and of swaps alone."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastrbm._backends import faults, operands
+from fastrbm._backends.problem import Exchange, Ladder, Tempered
+from fastrbm._backends.triton.kernels import swaps
+from fastrbm._backends.triton.kernels.sweeps import weigh_fields
+from fastrbm._backends.triton.kernels.terms import INTERPRETED
+from fastrbm._backends.triton.launch import Launch
+from fastrbm._backends.triton.sweeps import Sweeps
+from fastrbm._backends.triton.tiles import STREAMING
+from fastrbm._backends.triton.workspace import Workspace
+
+
+def _over(kernel: Any, count: int, share: int, *arguments: Any) -> Launch:
+    """Give each program ``share`` of ``count`` things, or in the interpreter nearly all."""
+    if INTERPRETED:
+        share = max(share, min(1 << (count - 1).bit_length(), 2**13))
+    return Launch(kernel, -(-count // share), STREAMING, *arguments, share)
+
+
+class Tempering(Sweeps):
+    """A replica stays in its row, and only its slot moves: the row of the rung that it stands on.
+
+    The even layers are weighed for the swaps, and drawn after them from the same fields.
+    """
+
+    def __init__(self, space: Workspace, key: Tensor, ladder: Ladder, steps: int) -> None:
+        super().__init__(space, key, steps)
+        problem, rows = space.problem, space.rows
+        self.ladder = operands.checked_ladder(ladder, problem)
+        self.replicas = swaps.Replicas(
+            problem.empty((rows,), torch.int32),
+            problem.empty((rows, 2)),
+            problem.empty((rows,), torch.int64),
+        )
+        accepted, headings, round_trips = operands.tallies(problem)
+        self.records = swaps.Records(
+            accepted, headings, round_trips, problem.empty((rows,), torch.int32)
+        )
+        self.gains = self.follow(self.replicas.betas, self.replicas.slots)
+        self.extents = rows, rows // len(ladder.betas)
+
+    def result(self) -> Tempered:
+        space, (*tallies, rows) = self.space, self.records
+        arguments = *self.extents, *self.ladder, self.replicas, self.records, space.faults
+        _over(swaps.start_swaps, space.rows, STREAMING.rows, *arguments)()
+        state = [x.view(len(rows), -1).index_select(0, rows).view(x.shape) for x in self.run()]
+        return Tempered(state, *tallies)
+
+    def even_half(self) -> list[Callable[[int], None]]:
+        space, tile, layers = self.space, self.space.tile, len(self.space.sizes)
+        weighings, draws = [], []
+        for index in range(0, layers, 2):
+            fields, annealing = self.fields(index), self.annealing[index]
+            weighings.append(
+                Launch(
+                    weigh_fields,
+                    space.programs(index),
+                    tile,
+                    *(space.rows, space.sizes[index], space.across(index), space.problem.terms),
+                    *(self.products(index), fields, space.layer(index), self.clamp(index)),
+                    *(annealing, *tile.constants),
+                )
+            )
+            draws.append(self.update(index, None, fields, annealing._replace(sums=None)))
+        swap = _over(
+            swaps.swap_slots,
+            space.rows,
+            STREAMING.rows,
+            *(*self.extents, layers, len(self.gains), self.gains, self.key),
+            *(self.ladder.betas, self.ladder.parity, self.replicas, self.records, space.faults),
+        )
+        return [*weighings, swap, *draws]
+
+
+def exchange_replicas(exchange: Exchange) -> tuple[list[Tensor], Tensor]:
+    (state, copies), log_ratio = operands.copies(exchange), exchange.log_ratio
+    swapped = log_ratio.new_empty(log_ratio.shape, dtype=torch.bool)
+    pairs, chains, flags = swapped.numel(), swapped[0].numel(), swapped.view(torch.uint8)
+    given = log_ratio, exchange.parity, exchange.key.contiguous()
+    reports = faults.slots(log_ratio.device)
+    _over(swaps.decide_swaps, pairs, STREAMING.rows, pairs, chains, *given, flags, reports)()
+    share = STREAMING.rows * STREAMING.units
+    for source, target, words in copies:
+        _over(swaps.move_rows, len(source), share, pairs, chains, words, flags, source, target)()
+    return state, swapped
