@@ -16,6 +16,7 @@ from fastrbm._backends import faults, values, verification
 from fastrbm._backends.operands import MOST_ROWS_OR_UNITS, varies_by_row
 from fastrbm._backends.problem import Backend, Exchange, Ladder, Problem, Tempered
 from fastrbm._backends.reference import ReferenceBackend
+from fastrbm._backends.verification import SWEEPS, Subject, device_of
 
 _WARM_UP = "Make the same call once before capturing it"
 
@@ -48,13 +49,13 @@ class Family(Protocol):
 
     def refusal(self, device: torch.device) -> str | None: ...
 
-    def variants(self, op: str, problem: Problem, forced: bool) -> Sequence[Variant]:
+    def variants(self, op: str, problem: Subject, forced: bool) -> Sequence[Variant]:
         """Return the variants that are worth a trial, the likeliest first.
 
         Unless ``forced``, leave out those that another family is sure to beat.
         """
 
-    def is_unrivalled(self, op: str, problem: Problem) -> bool:
+    def is_unrivalled(self, op: str, problem: Subject) -> bool:
         """Whether a trial against the later families would be a waste."""
 
 
@@ -91,30 +92,50 @@ def _summary(error: Exception) -> str:
     return f"{type(error).__name__}: {lines[-1].rstrip('.')}"
 
 
-def _seconds(variant: Variant, op: str, problem: Problem, arguments: tuple[Any, ...]) -> float:
+def _seconds(variant: Variant, op: str, problem: Subject, arguments: tuple[Any, ...]) -> float:
     """Time a shortened call as its caller would see it, launches included."""
-    if op in ("gibbs", "anneal"):
-        key, length = arguments
-        arguments = key, min(length, _TRIAL_STEPS) if op == "gibbs" else length[: _TRIAL_STEPS + 1]
+    if op in SWEEPS:
+        *others, length = arguments
+        length = length[: _TRIAL_STEPS + 1] if op == "anneal" else min(length, _TRIAL_STEPS)
+        arguments = *others, length
+    device = device_of(problem)
     times: list[float] = []
     # The first run may compile.
     while len(times) < 2 or (len(times) <= _TRIALS and sum(times[1:]) < _TRIAL_SECONDS):
-        faults.wait(problem.device)
+        faults.wait(device)
         began = time.perf_counter()
         getattr(variant, op)(problem, *arguments)
-        faults.wait(problem.device)
+        faults.wait(device)
         times.append(time.perf_counter() - began)
     return min(times[1:])
 
 
-def _form(op: str, problem: Problem, arguments: tuple[Any, ...]) -> Hashable:
+def _form(op: str, problem: Subject, arguments: tuple[Any, ...]) -> Hashable:
     detail = arguments[-1] if op in ("free_energy", "gradients") else None
-    return op, problem.device, verification.form(problem), detail
+    return op, device_of(problem), verification.form(problem), detail
 
 
-def passes(variant: Variant, op: str, problem: Problem, arguments: tuple[Any, ...]) -> bool:
+def _extents(problem: Subject) -> list[int]:
+    """Return the number of rows, and then the size of each layer."""
+    if isinstance(problem, Exchange):
+        pairs, *chains = problem.log_ratio.shape
+        return [(pairs + 1) * math.prod(chains)]
+    return [problem.rows, *problem.sizes()]
+
+
+def _size(op: str, problem: Subject, steps: int) -> Hashable:
+    """Return what, beside their form, the calls that share a choice have in common."""
+    rows, *sizes = _extents(problem)
+    lengths = rows.bit_length(), min(steps, _TRIAL_STEPS).bit_length(), rows > MOST_ROWS_OR_UNITS
+    if isinstance(problem, Exchange):
+        return lengths
+    rungs = problem.batch[0] if op == "tempered_gibbs" else None
+    return *sizes, lengths, rungs, varies_by_row(problem), problem.terms
+
+
+def passes(variant: Variant, op: str, problem: Subject, arguments: tuple[Any, ...]) -> bool:
     """Whether a variant has been found right on such a call. Outside a capture, find out."""
-    device, checked = problem.device, (variant, _form(op, problem, arguments))
+    device, checked = device_of(problem), (variant, _form(op, problem, arguments))
     if (variant, op, device) in switched_off:
         return False
     if checked not in _passed and not faults.is_capturing(device):
@@ -158,13 +179,19 @@ class Dispatcher:
         return state, log_weights
 
     def tempered_gibbs(self, problem: Problem, key: Tensor, ladder: Ladder, steps: int) -> Tempered:
-        return ReferenceBackend().tempered_gibbs(problem, key, ladder, steps)
+        result: Tempered = self._run("tempered_gibbs", problem, steps, key, ladder, steps)
+        faults.settle(problem, values.of_tempering(problem, ladder.betas), result.state)
+        return result
 
     def replica_exchange(self, exchange: Exchange) -> tuple[list[Tensor], Tensor]:
-        return ReferenceBackend().replica_exchange(exchange)
+        state, swapped = self._run("replica_exchange", exchange, 1)
+        faults.settle_exchange(exchange)
+        return state, swapped
 
     def mean_field(self, problem: Problem, steps: int) -> list[Tensor]:
-        return ReferenceBackend().mean_field(problem, steps)
+        means: list[Tensor] = self._run("mean_field", problem, steps, steps)
+        faults.settle(problem, values.of_sweep(problem), means)
+        return means
 
     def energy(self, problem: Problem) -> Tensor:
         energy: Tensor = self._run("energy", problem, 1)
@@ -182,16 +209,16 @@ class Dispatcher:
         results: list[Tensor] = self._run("gradients", problem, 1, grad, means, tuple(needed))
         return results
 
-    def _run(self, op: str, problem: Problem, steps: int, *arguments: Any) -> Any:
-        device, rows = problem.device, problem.rows
-        if rows <= 0 or (self.fallback and problem.dtype == torch.float64):
+    def _run(self, op: str, problem: Subject, steps: int, *arguments: Any) -> Any:
+        device, double = device_of(problem), False
+        if isinstance(problem, Problem):
+            double = problem.dtype == torch.float64
+            if (terms := allowed_terms()) != problem.terms:
+                problem = replace(problem, terms=terms)
+        if _extents(problem)[0] <= 0 or (self.fallback and double):
             return getattr(ReferenceBackend(), op)(problem, *arguments)
-        if (terms := allowed_terms()) != problem.terms:
-            problem = replace(problem, terms=terms)
-        lengths = rows, min(steps, _TRIAL_STEPS)
         tuned = not torch.are_deterministic_algorithms_enabled()
-        size = (*problem.sizes(), *(n.bit_length() for n in lengths), rows > MOST_ROWS_OR_UNITS)
-        call = _form(op, problem, arguments), size, varies_by_row(problem), terms, tuned
+        call = _form(op, problem, arguments), _size(op, problem, steps), tuned
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
             while True:
                 variant = self.choices.get(call)
@@ -205,12 +232,12 @@ class Dispatcher:
                     _switch_off(variant, op, device, _summary(error))
 
     def _candidates(
-        self, op: str, problem: Problem, arguments: tuple[Any, ...]
+        self, op: str, problem: Subject, arguments: tuple[Any, ...]
     ) -> Iterator[Variant]:
-        if max(problem.rows, *problem.sizes()) > MOST_ROWS_OR_UNITS:
+        if max(_extents(problem)) > MOST_ROWS_OR_UNITS:
             return
         for family in self.families:
-            if family.refusal(problem.device):
+            if family.refusal(device_of(problem)):
                 continue
             found = False
             for variant in family.variants(op, problem, self.fallback is None):
@@ -221,9 +248,10 @@ class Dispatcher:
                 return
 
     def _choose(
-        self, op: str, problem: Problem, arguments: tuple[Any, ...], tuned: bool
+        self, op: str, problem: Subject, arguments: tuple[Any, ...], tuned: bool
     ) -> Variant:
-        device, capturing = problem.device, faults.is_capturing(problem.device)
+        device = device_of(problem)
+        capturing = faults.is_capturing(device)
         tuned = tuned and not capturing
         rivals = list(islice(self._candidates(op, problem, arguments), None if tuned else 1))
         if not rivals:
@@ -239,7 +267,7 @@ class Dispatcher:
                 )
             return self.fallback
         # Plain torch is never the faster sampler, but its launches can suit a small energy.
-        if tuned and self.fallback and op not in ("gibbs", "anneal"):
+        if tuned and self.fallback and op in ("energy", "free_energy", "gradients"):
             rivals.append(self.fallback)
         if len(rivals) == 1:
             return rivals[0]

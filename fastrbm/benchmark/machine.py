@@ -10,7 +10,7 @@ import torch
 
 import fastrbm
 from fastrbm._backends import choice, cpu, dispatch, gradients
-from fastrbm._backends.problem import Problem
+from fastrbm._backends.problem import Exchange, Problem
 from fastrbm._backends.units import BernoulliUnits, GaussianUnits
 
 
@@ -26,6 +26,9 @@ def _check_each_variant(family: dispatch.Family, device: torch.device) -> None:
     """Check what a small Gaussian, a medium and a large binary RBM would be offered."""
     one = torch.ones((), dtype=torch.float32, device=device)
     bits, reals = BernoulliUnits(one), GaussianUnits(one, one, one)
+    calls: list[tuple[str, Problem | Exchange, tuple[Any, ...]]] = [
+        ("replica_exchange", Exchange([], one, one, one), ())
+    ]
     for rows, sizes, lowest in (
         (16, (70, 37), reals),
         (256, (784, 500), bits),
@@ -35,15 +38,18 @@ def _check_each_variant(family: dispatch.Family, device: torch.device) -> None:
         annealed = replace(problem, base=[replace(lowest, scale=None), bits])
         summed_out = replace(problem, state=[one, None])
         needed = (False, *[True] * (len(gradients.inputs(summed_out)) - 1))
-        for op, given, arguments in (
+        calls += [
             ("gibbs", problem, ()),
             ("anneal", annealed, ()),
+            ("tempered_gibbs", replace(annealed, batch=[16, rows // 16]), ()),
+            ("mean_field", problem, ()),
             ("energy", problem, ()),
             ("free_energy", summed_out, (True,)),
             ("gradients", summed_out, (one, one, needed)),
-        ):
-            for variant in family.variants(op, given, False):
-                dispatch.passes(variant, op, given, arguments)
+        ]
+    for op, given, arguments in calls:
+        for variant in family.variants(op, given, False):
+            dispatch.passes(variant, op, given, arguments)
 
 
 def _describe_family(family: dispatch.Family) -> dict[str, Any]:

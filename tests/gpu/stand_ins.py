@@ -10,7 +10,7 @@ import torch
 from native_tools import unavailable
 from torch.utils._pytree import tree_map_only
 
-from fastrbm._backends import choice, cuda, dispatch, faults
+from fastrbm._backends import choice, cuda, dispatch, faults, verification
 from fastrbm._backends.problem import Problem
 from fastrbm._backends.reference import ReferenceBackend
 
@@ -45,17 +45,14 @@ class Ferry(dispatch.Dispatcher):
         return self.backend.refusal(self.device, dtype)
 
     def _run(self, op, problem, steps, *arguments):
-        def there(tensor):
-            return moved(tensor, self.device)
-
-        arguments = tree_map_only(torch.Tensor, there, arguments)
-        results = getattr(self.backend, op)(problem.map(there), *arguments)
+        call = verification.map_call(lambda x: moved(x, self.device), problem, *arguments)
+        results = getattr(self.backend, op)(*call)
         faults.wait(self.device)
         results = tree_map_only(torch.Tensor, torch.Tensor.cpu, results)
         # The dispatcher's methods then find the report as if the CPU had made it.
         reported = faults.slots(self.device).clone()
         faults.slots(self.device).zero_()
-        faults.slots(problem.device).copy_(reported)
+        faults.slots(verification.device_of(problem)).copy_(reported)
         return results
 
 

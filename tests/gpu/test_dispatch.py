@@ -8,9 +8,10 @@ import op_calls
 import pytest
 import torch
 from op_calls import example
-from oracle import assert_identical
+from oracle import assert_identical, key
 
 import fastrbm
+from fastrbm import ops
 from fastrbm._backends import choice, dispatch, faults
 from fastrbm._backends.reference import ReferenceBackend
 from fastrbm.cli import main
@@ -27,12 +28,16 @@ class Mock:
 
     def __getattr__(self, op):
         def run(problem, *arguments):
-            small = problem.rows == 70
+            swaps = op == "replica_exchange"
+            small = problem.state[0].shape[:2] == (5, 14) if swaps else problem.rows == 70
             CALLS.append((self, "check" if small else op))
             if self.flaw == "crashes" or (self.flaw == "fails at full size" and not small):
                 raise dispatch.KernelError("first line\nno such instruction")
             if self.flaw == "runs out of memory" and not small:
                 raise torch.OutOfMemoryError("full")
+            if swaps:
+                parity = problem.parity + (self.flaw == "tries the other pairs")
+                return ReferenceBackend().replica_exchange(problem._replace(parity=parity))
             weights = {
                 "rounds its weights": [x.bfloat16().float() for x in problem.weights],
                 "gives NaN": [x * math.nan for x in problem.weights],
@@ -77,12 +82,16 @@ def with_gradient(state, model):
     return list(torch.autograd.grad(energy.sum(), weight))
 
 
+def replica_exchange(state, model):
+    return ops.replica_exchange(state, torch.zeros(len(state[0]) - 1), parity=0, key=key())
+
+
 def expected(op, *given):
     with fastrbm.backend("reference"):
         return op(*given)
 
 
-@pytest.mark.parametrize("op", op_calls.ALL)
+@pytest.mark.parametrize("op", [*op_calls.LAYERED, replica_exchange])
 def test_a_good_kernel_is_checked_once_and_then_used(op):
     given = example("GB", 4)
     with automatic(MockFamily(Mock())):
@@ -95,7 +104,7 @@ def test_a_good_kernel_is_checked_once_and_then_used(op):
     "flaw", ["rounds its weights", "gives NaN", "crashes", "fails at full size"]
 )
 @pytest.mark.parametrize("kinds", ["BB", "GB"])
-@pytest.mark.parametrize("op", op_calls.ALL)
+@pytest.mark.parametrize("op", op_calls.LAYERED)
 def test_a_bad_kernel_is_switched_off_with_one_warning(op, kinds, flaw):
     given, family = example(kinds, 4), MockFamily(Mock(flaw=flaw), Mock(flaw=flaw, seconds=2))
     with (
@@ -106,6 +115,49 @@ def test_a_bad_kernel_is_switched_off_with_one_warning(op, kinds, flaw):
             assert_identical(op(*given), expected(op, *given))
         op(*example("BG", 9))
     assert len(warned) == 1
+
+
+@pytest.mark.parametrize("flaw", ["tries the other pairs", "crashes", "fails at full size"])
+def test_a_bad_exchange_kernel_is_switched_off(flaw):
+    given = example("GB", 4)
+    with (
+        automatic(MockFamily(Mock(flaw=flaw))),
+        pytest.warns(RuntimeWarning, match="triton replica_exchange kernel"),
+    ):
+        assert_identical(replica_exchange(*given), expected(replica_exchange, *given))
+
+
+@pytest.mark.parametrize("tally", ["accepted", "headings", "round_trips"])
+def test_a_tempering_kernel_that_only_miscounts_is_switched_off(tally):
+    @dataclass(frozen=True)
+    class Forgetful(Mock):
+        def tempered_gibbs(self, *arguments):
+            result = ReferenceBackend().tempered_gibbs(*arguments)
+            getattr(result, tally).zero_()
+            return result
+
+    with automatic(MockFamily(Forgetful())), pytest.warns(RuntimeWarning, match="chains differ"):
+        op_calls.tempered_gibbs(*example("BB", 4))
+
+
+@pytest.mark.parametrize("op", [op_calls.gibbs, op_calls.tempered_gibbs, op_calls.mean_field])
+def test_a_trial_makes_few_sweeps(monkeypatch, op):
+    lengths = []
+
+    @dataclass(frozen=True)
+    class Counted(Mock):
+        def __getattr__(self, name):
+            def run(problem, *arguments):
+                lengths.append(arguments[-1])
+                return getattr(ReferenceBackend(), name)(problem, *arguments)
+
+            return run
+
+    monkeypatch.setattr(dispatch, "_seconds", TRIAL)
+    monkeypatch.setattr(dispatch, "_TRIALS", 1)
+    with automatic(MockFamily(Counted(), Counted(seconds=2))):
+        op(*example("BB", 4), steps=17)
+    assert lengths == [2, 2, 16, 16, 16, 16, 17]
 
 
 def test_a_bad_backward_kernel_is_switched_off_by_itself():

@@ -10,8 +10,9 @@ from oracle import assert_identical
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastrbm
+from fastrbm import ops
 from fastrbm._backends import choice, faults
-from fastrbm._backends.problem import Problem
+from fastrbm._backends.problem import Exchange, Ladder, Problem
 from fastrbm._backends.reference import ReferenceBackend
 from fastrbm.ops._checks import Arguments
 
@@ -51,11 +52,20 @@ def spoil_betas(state, model):
     return {"betas": [0, 1.5, 1]}, "betas must lie in"
 
 
-CASES = [(op, spoil_variance) for op in op_calls.ALL]
+def spoil_order(state, model):
+    return {"betas": [0.5, 0.25, 1]}, "betas must be sorted"
+
+
+def spoil_top(state, model):
+    return {"betas": [0, 0.25, 0.5]}, "betas must be sorted .* end at 1"
+
+
+CASES = [(op, spoil_variance) for op in op_calls.LAYERED]
 CASES += [
     (op_calls.gibbs, spoil_state),
     (op_calls.gibbs, spoil_weight),
     (op_calls.anneal, spoil_betas),
+    *((op_calls.tempered_gibbs, x) for x in (spoil_betas, spoil_order, spoil_top)),
 ]
 
 
@@ -66,10 +76,20 @@ def test_a_bad_call_gives_nan_and_the_next_call_names_the_cause_once(late, op, s
     options, cause = spoil(*bad)
     with monkeypatch.context() as patch:
         patch.setattr(faults, "_take", lambda device: None)  # The call has not finished.
-        assert op(*bad, **options)[-1].isnan().any()
+        assert [x for x in op(*bad, **options) if x.is_floating_point()][-1].isnan().any()
     with pytest.raises(ValueError, match=f"An earlier fastrbm call.*{cause}"):
         op(*good)
     assert_identical(op(*good), expected)
+
+
+def test_a_swap_with_a_nan_ratio_is_not_made_and_the_next_call_says_so(late, monkeypatch):
+    state, log_ratio = torch.arange(4), torch.tensor([math.nan, 0, math.inf])
+    with monkeypatch.context() as patch:
+        patch.setattr(faults, "_take", lambda device: None)
+        assert ops.replica_exchange(state, log_ratio, parity=0)[0].tolist() == [0, 1, 3, 2]
+    with pytest.raises(ValueError, match=r"An earlier fastrbm call.*log_ratio must not hold NaN"):
+        ops.replica_exchange(state, log_ratio, parity=1)
+    assert ops.replica_exchange(state, log_ratio, parity=1)[0].tolist() == [0, 2, 1, 3]
 
 
 def test_a_call_that_has_finished_names_the_place(late):
@@ -82,6 +102,8 @@ def test_a_call_that_has_finished_names_the_place(late):
 class NoReads(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
         waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+        if function is torch.ops.aten.index.Tensor:  # It is tagged for the sake of masks.
+            waits = waits if any(x.dtype == torch.bool for x in arguments[1]) else set()
         assert not waits & set(function.tags), f"{function} reads back"
         return function(*arguments, **(options or {}))
 
@@ -93,6 +115,7 @@ def test_a_steady_call_reads_nothing_back(late, monkeypatch):
     lower = Problem([4], [state[0], None], model.weights, layers, [None] * 2)
     annealed = Problem([4], state, model.weights, layers, [None] * 2, layers)
     key, betas = torch.tensor([1, 0]), torch.linspace(0, 1, 3)
+    ladder = Ladder(torch.linspace(0, 1, 4), key[0], torch.zeros(4, dtype=torch.int64))
 
     def run():
         energy, means = late.free_energy(lower, True)
@@ -100,6 +123,9 @@ def test_a_steady_call_reads_nothing_back(late, monkeypatch):
         return (
             late.gibbs(both, key, 2),
             late.anneal(annealed, key, betas),
+            late.tempered_gibbs(annealed, key, ladder, 2),
+            late.replica_exchange(Exchange(state, -betas.double(), key[0], key)),
+            late.mean_field(both, 2),
             late.energy(both),
             gradients,
         )

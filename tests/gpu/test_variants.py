@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import fastrbm
 from fastrbm import ops
-from fastrbm._backends import choice, cuda, verification
+from fastrbm._backends import choice, cuda, dispatch, verification
 from fastrbm._backends.reference import ReferenceBackend
 from fastrbm._backends.triton import tiles
 
@@ -34,7 +34,7 @@ def gradients(state, model):
     return torch.autograd.grad(energy, tensors, outer, materialize_grads=True)
 
 
-OPS = {op.__name__: op for op in (*op_calls.ALL, gradients)}
+OPS = {op.__name__: op for op in (*op_calls.LAYERED, gradients)}
 
 
 @pytest.mark.parametrize("kinds", ["BB", "GBG"])
@@ -48,6 +48,7 @@ def test_each_triton_tile(gpu_backend, monkeypatch, op, tile, kinds):
     monkeypatch.setattr(verification, "disagreement", lambda *arguments: None)
     # Two tiles of rows in one form, and of units in the other.
     sizes, rows = ((9, 20), tile.rows + 3) if kinds == "BB" else ((5, tile.padding + 6, 3), 5)
+    rows = -(-rows // 3) if op == "tempered_gibbs" else rows  # It has three rungs.
     model = random_model(kinds, sizes[: len(kinds)], scaled=kinds != "BB")
     if op == "gradients":
         model = oracle.Model(model.weights[:1], model.layers[:2])
@@ -59,15 +60,45 @@ def test_each_triton_tile(gpu_backend, monkeypatch, op, tile, kinds):
     )
 
 
-@pytest.mark.parametrize("shared_bytes", [227 * 1024, 40 * 1024], ids=["on chip", "streamed"])
+@pytest.mark.parametrize("shared_bytes", [227 * 1024, 48 * 1024], ids=["on chip", "streamed"])
 @pytest.mark.parametrize("team", cuda.TEAMS)
 def test_each_cuda_team(gpu_backend, device, monkeypatch, team, shared_bytes):
     if device.type == "cuda" and team > 1 and torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("clusters need compute capability 9.0")
     monkeypatch.setenv("EMULATED_GPU", f"9,132,{shared_bytes}")
     backend, model = gpu_backend("cuda", cuda.Kernels(team)), random_model("GBB", (150, 200, 5))
-    for op in op_calls.ALL:
-        agrees(backend, op, random_state(model, 19, fractional=True), model)
+    for op in op_calls.LAYERED:
+        rows = 6 if op is op_calls.tempered_gibbs else 19
+        agrees(backend, op, random_state(model, rows, fractional=True), model)
+
+
+@pytest.mark.parametrize(
+    ("major", "rungs", "variant"),
+    [(8, 16, (1, 1)), (8, 17, (1, 0)), (9, 17, (2, 2)), (9, 40, (2, 4)), (9, 65, (2, 0))],
+)
+def test_a_cluster_owns_whole_ladders_where_it_can(
+    gpu_backend, device, monkeypatch, major, rungs, variant
+):
+    if device.type == "cuda":
+        pytest.skip("needs the emulation")
+    monkeypatch.setenv("EMULATED_GPU", f"{major},132,{163 * 1024}")
+    monkeypatch.setattr(verification, "disagreement", lambda *arguments: None)
+    monkeypatch.setattr(dispatch, "_passed", set())
+    backend, model = gpu_backend("cuda"), random_model("GB", (70, 5))
+    state = random_state(model, 2)
+    # The choice for a short ladder must not be kept for a longer one with about as many rows.
+    agrees(backend, op_calls.tempered_gibbs, random_state(model, 11), model)
+    agrees(backend, op_calls.tempered_gibbs, state, model, betas=torch.linspace(0, 1, rungs))
+    assert list(backend.choices.values())[1] == cuda.Kernels(*variant)
+
+
+@each_family
+def test_mean_field_skips_only_the_tiles_that_are_wholly_held(gpu_backend, name):
+    model = random_model("GB", (140, 5))
+    held = (torch.arange(140) < 128).repeat(3, 1)
+    held[2, 127] = False
+    state = random_state(model, 3, fractional=True)
+    agrees(gpu_backend(name), op_calls.mean_field, state, model, clamp=[held, None])
 
 
 def test_before_hopper_a_block_works_alone(gpu_backend, device, monkeypatch):
@@ -82,10 +113,10 @@ def test_before_hopper_a_block_works_alone(gpu_backend, device, monkeypatch):
     assert chosen == [cuda.Kernels(1), cuda.Kernels(8)]
 
 
-@pytest.mark.parametrize("op", op_calls.RANDOM)
+@pytest.mark.parametrize("op", op_calls.SWEEPS)
 def test_a_long_cuda_call_is_the_same_in_several_launches(gpu_backend, monkeypatch, op):
     state, model = example("GBB", 5)
-    options = {"steps": 5} if op is op_calls.gibbs else {"betas": torch.linspace(0, 1, 6)}
+    options = {"betas": torch.linspace(0, 1, 6)} if op is op_calls.anneal else {"steps": 5}
     options["clamp"] = [torch.rand(size) < 0.3 for size in model.sizes]
     with choice.force(gpu_backend("cuda")):
         whole = op(state, model, **options)
