@@ -1,33 +1,46 @@
-"""Compile the GPU kernels without a GPU, and report what each takes of one.
+"""Report what each kernel takes of a GPU, without one.
 
-Triton's kernels go through the package's own launches, against a driver that only takes notes.
+Triton's kernels are compiled through the package's own launches, against a driver that only takes
+notes. CUDA's are read from the module that was built.
 """
 
 import argparse
+import importlib.util
 import json
 import re
 import subprocess
-import tempfile
-import tomllib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
 from fastrbm._backends import gradients
-from fastrbm._backends.problem import Problem
+from fastrbm._backends.problem import Exchange, Ladder, Problem
 from fastrbm._backends.triton import tiles
 from fastrbm._backends.units import BernoulliUnits, GaussianUnits
-
-ROOT = Path(__file__).parents[1]
 
 # The shared memory that a block can have on an A100 and on an H100.
 SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}
 
 TILE_NAMES = {
     tile: name.lower() for name, tile in vars(tiles).items() if isinstance(tile, tiles.Tile)
+}
+
+# What Triton compiles, as "op/tile". Each has a "plain" form and a "full" one.
+CONFIGURATIONS = {
+    f"{op}/{TILE_NAMES[tile]}": (op, tile)
+    for op, shipped in (tiles.SHIPPED | {"replica_exchange": (tiles.STREAMING,)}).items()
+    for tile in shipped
+}
+
+CUDA_KERNELS = {
+    "sweepsILNS0_4ModeE0": "sweeps<gibbs>",
+    "sweepsILNS0_4ModeE1": "sweeps<mean_field>",
+    "sweepsILNS0_4ModeE2": "sweeps<anneal>",
+    **{x: x for x in ("tempered_sweeps", "decide_swaps", "move_rows", "energies", "pack_weights")},
 }
 
 
@@ -68,12 +81,14 @@ class NoteTaker:
         return launch
 
 
-def usage(cubin: str | Path, ptx: str) -> Iterator[dict[str, Any]]:
-    """Spills show as local memory."""
+def dump(*arguments: str | Path) -> str:
     import triton
 
-    command = triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin
-    listing = subprocess.check_output(command, text=True)
+    return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, *arguments], text=True)
+
+
+def usage(listing: str, ptx: str) -> Iterator[dict[str, Any]]:
+    """Spills show as local memory."""
     bodies = dict(re.findall(r"\.entry (\w+)(.*?)(?=\.entry |\Z)", ptx, re.DOTALL))
     for name, registers, stack in re.findall(r"Function (\S+):\s+REG:(\d+) STACK:(\d+)", listing):
         yield {
@@ -89,9 +104,9 @@ def usage(cubin: str | Path, ptx: str) -> Iterator[dict[str, Any]]:
 
 def problems(tile: tiles.Tile) -> dict[str, Problem]:
     """Return the commonest form of model, and the one that asks most of this tile's registers."""
-    weight, states = torch.zeros(784, 500), [torch.zeros(256, 784), torch.zeros(256, 500)]
+    weight, states = torch.zeros(784, 500), [torch.zeros(4, 64, 784), torch.zeros(4, 64, 500)]
     binary = [BernoulliUnits(torch.zeros(size)) for size in weight.shape]
-    forms = {"plain": Problem([256], states, [weight], binary, [None] * 2)}
+    forms = {"plain": Problem([4, 64], states, [weight], binary, [None] * 2)}
     for values in (torch.ones(500), torch.ones(4, 1, 500)):
         layers, state = [GaussianUnits(values, values, values)] * 3, [torch.zeros(4, 64, 500)] * 3
         full = Problem([4, 64], state, [weight[:500]] * 2, layers, [values > 0] * 3)
@@ -106,11 +121,20 @@ def call(kernels: Any, op: str, problem: Problem) -> None:
         replace(problem, weights=problem.weights[:1], layers=problem.layers[:2]),
     )
     two = replace(two, state=[problem.state[0], None], clamp=[None] * 2)
+    annealed = replace(problem, base=[replace(layer, scale=None) for layer in problem.layers])
+    betas, parity = torch.linspace(0, 1, 4), torch.tensor(0)
     if op == "gibbs":
         kernels.gibbs(problem, key, 3)
+    elif op == "mean_field":
+        kernels.mean_field(problem, 3)
     elif op == "anneal":
-        base = [replace(layer, scale=None) for layer in problem.layers]
-        kernels.anneal(replace(problem, base=base), key, torch.linspace(0, 1, 4))
+        kernels.anneal(annealed, key, betas)
+    elif op == "tempered_gibbs":
+        ladder = Ladder(betas, parity, torch.zeros(problem.batch, dtype=torch.int64))
+        kernels.tempered_gibbs(annealed, key, ladder, 3)
+    elif op == "replica_exchange":
+        state = [torch.zeros(4, 3), torch.zeros(4, 3, dtype=torch.bool)]
+        kernels.replica_exchange(Exchange(state, betas[1:].double(), parity, key))
     elif op == "energy":
         kernels.energy(problem)
     elif op == "free_energy":
@@ -120,56 +144,64 @@ def call(kernels: Any, op: str, problem: Problem) -> None:
         kernels.gradients(two, torch.ones(two.batch), torch.ones(two.shapes()[1]), needed)
 
 
-def of_triton(capability: int) -> Iterator[dict[str, Any]]:
+def of_triton(capability: int, only: Collection[str] | None) -> Iterator[dict[str, Any]]:
     import triton
 
     from fastrbm._backends.triton.calls import Kernels
 
     triton.runtime.driver.set_active(driver := NoteTaker(capability))
     files: dict[str, dict[str, str]] = {}
+    empty = Problem.empty
 
     def note_files(module: Any, function: Any, name: str, group: dict[str, str], key: str) -> None:
         files[key] = {Path(path).suffix: path for path in group.values()}
 
     triton.knobs.runtime.kernel_load_start_hook.add(note_files)
-    for op, shipped in tiles.SHIPPED.items():
-        for tile in shipped:
-            for form, problem in problems(tile).items():
-                driver.launched.clear()
+    for name, (op, tile) in CONFIGURATIONS.items():
+        for form, problem in problems(tile).items():
+            if only and f"{name}/{form}" not in only:
+                continue
+            driver.launched.clear()
+            # No kernel runs, so torch must find valid indices in what one would have written.
+            with mock.patch.object(Problem, "empty", lambda *given: empty(*given).zero_()):
                 call(Kernels(tile), op, problem)
-                for key, metadata in {x.hash: x for x in driver.launched}.items():
-                    (row,) = usage(files[key][".cubin"], Path(files[key][".ptx"]).read_text())
-                    yield row | {
-                        "op": op,
-                        "tile": TILE_NAMES[tile],
-                        "form": form,
-                        "shared_bytes": metadata.shared,
-                        "compiler": f"Triton {triton.__version__}",
-                    }
+            for key, metadata in {x.hash: x for x in driver.launched}.items():
+                listing = dump("-res-usage", files[key][".cubin"])
+                (row,) = usage(listing, Path(files[key][".ptx"]).read_text())
+                yield row | {
+                    "op": op,
+                    "tile": TILE_NAMES[tile],
+                    "form": form,
+                    "shared_bytes": metadata.shared,
+                    "compiler": f"Triton {triton.__version__}",
+                }
 
 
 def of_cuda(capability: int) -> Iterator[dict[str, Any]]:
-    build = tomllib.loads((ROOT / "csrc/cuda/builds.toml").read_text())
-    flags = *build["flags"], f"-arch=sm_{capability}", "-Xptxas=-warn-spills,-Werror", "--keep"
-    with tempfile.TemporaryDirectory() as folder:
-        sources = [ROOT / "csrc/cuda" / name for name in build["sources"]]
-        subprocess.run(
-            ["nvcc", *flags, f"-I{ROOT / 'csrc'}", "-cubin", *sources], cwd=folder, check=True
-        )
-        for source in sources:
-            made = Path(folder, source.name)
-            for row in usage(made.with_suffix(".cubin"), made.with_suffix(".ptx").read_text()):
-                name = re.findall("pack_weights|energies|sweepsILb.", row["kernel"])[0]
-                name = name.replace("ILb0", "<gibbs>").replace("ILb1", "<anneal>")
-                yield row | {"kernel": name, "compiler": "nvcc"}
+    """The module that was built holds machine code for each architecture, and the PTX of one."""
+    module = importlib.util.find_spec("fastrbm._cuda")
+    if module is None or module.origin is None:
+        raise SystemExit("The CUDA module is not built. Install fastrbm with nvcc on the path.")
+    listing = dump("-res-usage", "-arch", f"sm_{capability}", module.origin)
+    for row in usage(listing, dump("-ptx", module.origin)):
+        (name,) = (name for part, name in CUDA_KERNELS.items() if part in row["kernel"])
+        yield row | {"kernel": name, "compiler": "nvcc"}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("backend", choices=["triton", "cuda"])
     parser.add_argument("capability", type=int, choices=list(SHARED_BYTES))
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        choices=[f"{name}/{form}" for name in CONFIGURATIONS for form in ("plain", "full")],
+        metavar="OP/TILE/FORM",
+        help="the Triton kernels to compile, such as gibbs/square/plain (default: all)",
+    )
     options = parser.parse_args()
-    for row in (of_triton if options.backend == "triton" else of_cuda)(options.capability):
+    capability, triton = options.capability, options.backend == "triton"
+    for row in of_triton(capability, options.only) if triton else of_cuda(capability):
         print(json.dumps(row), flush=True)
 
 

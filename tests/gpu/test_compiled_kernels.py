@@ -6,9 +6,7 @@ from pathlib import Path
 
 import pytest
 from native_tools import ROOT, require, run, unavailable
-from resources import SHARED_BYTES, TILE_NAMES
-
-from fastrbm._backends.triton import tiles
+from resources import CONFIGURATIONS, CUDA_KERNELS, SHARED_BYTES
 
 pytestmark = pytest.mark.slow
 each_gpu = pytest.mark.parametrize("capability", SHARED_BYTES)
@@ -29,41 +27,48 @@ def resources(*arguments, **variables):
     return list(map(json.loads, output.splitlines()))
 
 
+def share_of(oldest, capability):
+    """Return a quarter of the kernels, as compiling all four ways takes minutes.
+
+    A configuration's two forms differ in both the Triton and the GPU that they are compiled for.
+    """
+    way = 2 * oldest + (capability == 90)
+    forms = {way: "full", 3 - way: "plain"}
+    return [(name, forms[i % 4]) for i, name in enumerate(CONFIGURATIONS) if i % 4 in forms]
+
+
 @each_gpu
 def test_every_triton_tile_fits_and_uses_the_tensor_cores(triton_path, capability):
-    rows = resources("triton", capability, PYTHONPATH=triton_path)
+    share = share_of(bool(triton_path), capability)
+    rows = resources("triton", capability, "--only", *map("/".join, share), PYTHONPATH=triton_path)
     assert all(row["compiler"].startswith("Triton 3.6") == bool(triton_path) for row in rows)
-    for op, shipped in tiles.SHIPPED.items():
-        for tile in shipped:
-            own = [row for row in rows if (row["op"], row["tile"]) == (op, TILE_NAMES[tile])]
-            assert {row["form"] for row in own} == {"plain", "full"}
-            for row in own:
-                assert row["local_bytes"] == 0, row
-                assert row["shared_bytes"] <= tile.shared_bytes <= SHARED_BYTES[capability], row
-            meant = (
-                "wgmma.mma_async.sync.aligned.m64"
-                if capability == 90
-                else "mma.sync.aligned.m16n8k16"
-            )
-            products = [row for row in own if row["matrix_instructions"]]
-            assert {row["form"] for row in products} == {"plain", "full"}
-            for row in products:
-                assert row["pipelined"], row
-                assert all(
-                    x.startswith(meant) and ".f32.bf16.bf16" in x
-                    for x in row["matrix_instructions"]
-                ), row
+    meant = "wgmma.mma_async.sync.aligned.m64" if capability == 90 else "mma.sync.aligned.m16n8k16"
+    for name, form in share:
+        op, tile = CONFIGURATIONS[name]
+        own = [row for row in rows if (f"{row['op']}/{row['tile']}", row["form"]) == (name, form)]
+        products = [row for row in own if row["matrix_instructions"]]
+        assert own and bool(products) == (op != "replica_exchange"), name
+        for row in own:
+            assert row["local_bytes"] == 0, row
+            assert row["shared_bytes"] <= tile.shared_bytes <= SHARED_BYTES[capability], row
+        for row in products:
+            assert row["pipelined"], row
+            assert all(
+                x.startswith(meant) and ".f32.bf16.bf16" in x for x in row["matrix_instructions"]
+            ), row
 
 
 @each_gpu
 def test_the_cuda_kernels_spill_nothing_and_use_the_tensor_cores(capability):
     require("nvcc")
     rows = {row["kernel"]: row for row in resources("cuda", capability)}
-    assert [row["local_bytes"] for row in rows.values()] == [0] * 4
-    for kernel in ("sweeps<gibbs>", "sweeps<anneal>", "energies"):
-        assert rows[kernel]["matrix_instructions"] == [
-            "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
-        ]
+    assert rows.keys() == set(CUDA_KERNELS.values())
+    for kernel, row in rows.items():
+        assert row["local_bytes"] == 0, row
+        if "sweeps" in kernel or kernel == "energies":
+            assert row["matrix_instructions"] == [
+                "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
+            ]
 
 
 def test_the_stock_interpreter_takes_cpu_tensors(triton_path):
