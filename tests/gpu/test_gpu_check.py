@@ -92,7 +92,8 @@ def test_a_rehearsal_passes_through_every_stage(tmp_path):
     stages = report_in(tmp_path)["stages"]
     assert [x["status"] for x in stages.values()] == ["passed"] * 4 + ["skipped"] * 2 + ["passed"]
     assert {"check": "graph_replay", "backend": "triton"} in stages["device"]["results"]
-    (row,) = stages["speed"]["results"]
+    row, tempering = stages["speed"]["results"]
+    assert "tempered_gibbs, triton" in {x["name"] for x in tempering["timings"]}
     assert row["device"] == "cpu"
     assert {"plain torch", "torch.compile, graph", "bare matmuls, graph"} < {
         x["name"] for x in row["timings"]

@@ -44,7 +44,16 @@ def plan(rehearsal: bool) -> list[Stage]:
     build = [python, "setup.py", "--quiet", "build_ext", "--help" if rehearsal else "--inplace"]
     sanitizer = find_sanitizer()
     watched = [str(sanitizer), "--error-exitcode=1", "--report-api-errors=no"]
-    for part in ("sweep", "pack_", "layer_", "weight_gradient", "energies"):
+    for part in (
+        "sweep",
+        "pack_",
+        "layer_",
+        "weight_gradient",
+        "energies",
+        "swap",
+        "weigh_",
+        "move_",
+    ):
         watched += ["--kernel-name", f"kns={part}"]
     return [
         Stage("build", build, 0.6, {"FASTRBM_REQUIRE_NATIVE": "1"}),

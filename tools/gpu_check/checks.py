@@ -24,7 +24,7 @@ from fastrbm.benchmark.timing import captured
 
 
 class Job:
-    """A Gaussian RBM that is wide enough for a cluster of blocks, and all four ops on it."""
+    """A Gaussian RBM that is wide enough for a cluster of blocks, and every op on it."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
         torch.manual_seed(0)
@@ -35,10 +35,31 @@ class Job:
         )
         self.variance, self.key = torch.ones_like(self.mean), torch.tensor([1, 2], device=device)
         self.betas = torch.linspace(0, 1, 4, device=device)
+        self.parity = torch.ones((), dtype=torch.int64, device=device)
         self.layers = ops.Gaussian(self.mean, self.variance), ops.Bernoulli(self.bias)
 
     def gibbs(self, key: Tensor | None = None) -> Tensor:
         return ops.gibbs((self.visible, None), [self.weight], self.layers, steps=3, key=key)[0]
+
+    def tempering(self) -> Tensor:
+        """Return a row for each chain: its rungs after tempering and one more swap, and tallies."""
+        start = self.visible.expand(len(self.betas), -1, -1), None
+        result = ops.tempered_gibbs(
+            start,
+            [self.weight],
+            self.layers,
+            base=self.layers,
+            betas=self.betas,
+            steps=3,
+            parity=self.parity,
+            key=self.key,
+        )
+        visible = result.state[0][..., :8]
+        visible, swapped = ops.replica_exchange(
+            visible, visible[1:, :, 0], parity=result.parity, key=self.key
+        )
+        tallies = torch.cat([result.accepted, result.headings, swapped]).T
+        return torch.cat([*visible, tallies], 1)
 
     def all_ops(self) -> Tensor:
         """Return a row of results for each chain."""
@@ -56,7 +77,8 @@ class Job:
         (gradient,) = torch.autograd.grad(free_energy.sum(), weight)
         gradient = gradient.flatten()[:20].expand(len(energy), -1)
         columns = torch.stack([log_weights, energy, free_energy], 1).detach()
-        return torch.cat([self.gibbs(self.key), columns, gradient], 1)
+        means = ops.mean_field((self.visible, None), [weight], self.layers, steps=3)[1]
+        return torch.cat([self.gibbs(self.key), self.tempering(), means, columns, gradient], 1)
 
 
 def agreement(device: torch.device) -> None:
@@ -75,6 +97,8 @@ def graph_replay(device: torch.device) -> None:
     before = everything().clone()
     job.key += 1
     job.weight *= 2
+    job.parity -= 1
+    job.betas.sqrt_()
     assert not torch.equal(everything(), before), "a replay ignored its new inputs"
     assert_close(everything(), job.all_ops())
 

@@ -2,15 +2,17 @@
 
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import asdict, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import fastrbm
+from fastrbm import ops
 from fastrbm._backends import choice, dispatch
 from fastrbm.benchmark.timing import BASELINE, captured, interleave
 from fastrbm.benchmark.workloads import Workload
@@ -27,11 +29,14 @@ SHAPES = {
 }
 REHEARSAL = [(20, 7, 3, 2, torch.float32)]
 
+# visible, hidden, rungs, chains, steps
+LADDERS = {"cuda": (784, 500, 16, 32, 100), "cpu": (20, 7, 3, 2, 2)}
 
-def _forced(name: str, workload: Workload) -> Callable[[], Tensor]:
+
+def _forced(name: str, call: Callable[[], Tensor]) -> Callable[[], Tensor]:
     def run() -> Tensor:
         with fastrbm.backend(name):
-            return workload.run_fastrbm()
+            return call()
 
     return run
 
@@ -60,7 +65,13 @@ def rivals(workload: Workload, errors: dict[str, str]) -> dict[str, Callable[[],
     }
     for name in choice.FAMILIES:
         if workload.weight.numel() < 10**6 and not choice.why_off(name):
-            makers[name] = partial(_forced, name, workload)
+            makers[name] = partial(_forced, name, workload.run_fastrbm)
+    return _working(makers, errors)
+
+
+def _working(
+    makers: Mapping[str, Callable[[], Callable[[], Tensor]]], errors: dict[str, str]
+) -> dict[str, Callable[[], Tensor]]:
     runs = {}
     for name, make in makers.items():
         try:
@@ -73,6 +84,30 @@ def rivals(workload: Workload, errors: dict[str, str]) -> dict[str, Callable[[],
     return runs
 
 
+def tempering_rivals(
+    workload: Workload, rungs: int, errors: dict[str, str]
+) -> dict[str, Callable[[], Tensor]]:
+    """Tempered rounds beside Gibbs sweeps of as many rows, which make no swaps."""
+    capture = captured if workload.weight.is_cuda else lambda run: run
+    layers = ops.Bernoulli(workload.visible_bias), ops.Bernoulli(workload.hidden_bias)
+    model = (workload.start.unflatten(0, (rungs, -1)), None), [workload.weight], layers
+    betas = torch.linspace(0, 1, rungs, device=workload.weight.device)
+
+    def tempered() -> Tensor:
+        return ops.tempered_gibbs(*model, base=layers, betas=betas, steps=workload.steps).state[0]
+
+    makers = {
+        "gibbs": lambda: workload.run_fastrbm,
+        BASELINE: lambda: workload.run_plain_torch,
+        "tempered_gibbs": lambda: tempered,
+        "tempered_gibbs, graph": lambda: capture(tempered),
+    }
+    for name in choice.FAMILIES:
+        if not choice.why_off(name):
+            makers[f"tempered_gibbs, {name}"] = partial(_forced, name, tempered)
+    return _working(makers, errors)
+
+
 def units_that_differ(workload: Workload) -> float:
     """Return the share of one sweep's draws that the reference makes otherwise."""
     draws = []
@@ -83,26 +118,42 @@ def units_that_differ(workload: Workload) -> float:
     return (draws[0] != draws[1]).float().mean().item()
 
 
+def _report(
+    row: dict[str, Any],
+    workload: Workload,
+    runs: dict[str, Callable[[], Tensor]],
+    errors: dict[str, str],
+) -> bool:
+    """Time the runs, print their row, and return whether anything failed."""
+    timings, weight = interleave(runs, rounds=5), workload.weight
+    choices = getattr(choice.choose(weight), "choices", {})
+    row |= {
+        "dtype": str(weight.dtype),
+        "device": torch.cuda.get_device_name() if weight.is_cuda else weight.device.type,
+        "chosen": repr(list(choices.values())[-1]) if choices else None,
+        "switched_off": list(dispatch.switched_off.values()),
+        "errors": errors,
+        "timings": list(map(asdict, timings)),
+    }
+    print(json.dumps(row))
+    return bool(errors or dispatch.switched_off)
+
+
 def main(device: str, group: str) -> int:
     failed = False
     for *sizes, dtype in SHAPES[group] if device == "cuda" else REHEARSAL:
         workload, errors = Workload.random(*sizes, device=device, dtype=dtype), dict[str, str]()
         if (differing := units_that_differ(workload)) > 1e-3:
             errors["agreement"] = "the timed sampler differs from the reference"
-        timings = interleave(rivals(workload, errors), rounds=5)
-        choices = getattr(choice.choose(workload.weight), "choices", {})
-        row = {
-            **dict(zip(("visible", "hidden", "chains", "steps"), sizes, strict=True)),
-            "dtype": str(dtype),
-            "device": torch.cuda.get_device_name() if device == "cuda" else device,
-            "chosen": repr(list(choices.values())[-1]) if choices else None,
-            "switched_off": list(dispatch.switched_off.values()),
-            "units_that_differ": differing,
-            "errors": errors,
-            "timings": list(map(asdict, timings)),
-        }
-        print(json.dumps(row))
-        failed = failed or bool(errors or dispatch.switched_off)
+        row = dict(zip(("visible", "hidden", "chains", "steps"), sizes, strict=True))
+        runs = rivals(workload, errors)
+        failed |= _report({**row, "units_that_differ": differing}, workload, runs, errors)
+    if group == "headline":
+        visible, hidden, rungs, chains, steps = LADDERS[device]
+        workload = Workload.random(visible, hidden, rungs * chains, steps, device=device)
+        names, errors = ("visible", "hidden", "rungs", "chains", "steps"), {}
+        row = dict(zip(names, LADDERS[device], strict=True))
+        failed |= _report(row, workload, tempering_rivals(workload, rungs, errors), errors)
     return int(failed)
 
 
