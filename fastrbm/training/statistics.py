@@ -108,7 +108,7 @@ def initialise(model: LayeredModel, statistics: Statistics) -> None:
         visible_bias, inputs = mean, mean * (-log_variance).exp()
         if weight.requires_grad:
             std = (0.5 * log_variance).exp()
-            unit = std * (std / statistics.spread).clamp(max=1)
+            unit = torch.minimum(std.square() / statistics.spread, statistics.spread)
             size = min(_GAUSSIAN_STD, _GAUSSIAN_NORM / sum(map(math.sqrt, weight.shape)))
             weight.mul_(size / INITIAL_STD * unit[:, None])
             if id(biases[1]) not in untouched:  # Nothing will cancel the data's offset.
