@@ -7,7 +7,7 @@ import emulated_cuda
 import pytest
 import strict_interpreter
 import torch
-from native_tools import unavailable
+from native_tools import locked, unavailable
 from torch.utils._pytree import tree_map_only
 
 from fastrbm._backends import choice, cuda, dispatch, faults, verification
@@ -63,7 +63,8 @@ def device(request):
 
 @pytest.fixture(scope="session")
 def emulation(request):
-    return emulated_cuda.load(emulated_cuda.build(request.config.cache.mkdir("emulation")))
+    with locked(cache := request.config.cache.mkdir("emulation")):
+        return emulated_cuda.load(emulated_cuda.build(cache))
 
 
 @pytest.fixture

@@ -51,9 +51,7 @@ def _key(model):
     return torch.tensor([1, 0], device=model.weights[0].device)
 
 
-RANDOM, ENERGIES = [gibbs, anneal], [energy, free_energy]
-ALL = RANDOM + ENERGIES
-SAMPLERS = [*RANDOM, tempered_gibbs]
+SAMPLERS, ENERGIES = [gibbs, anneal, tempered_gibbs], [energy, free_energy]
 SWEEPS = [*SAMPLERS, mean_field]
 LAYERED = SWEEPS + ENERGIES
 

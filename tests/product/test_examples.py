@@ -47,3 +47,16 @@ def test_the_mnist_example_learns_black_images(folder):
 def test_the_check_against_published_scores_fails_on_other_models(folder):
     output = run("published.py", folder, status=1)
     assert number("exact log Z", output) == pytest.approx(786 * np.log(2), abs=1e-4)
+
+
+def test_the_face_example_completes_and_draws_and_a_fold_never_reads_the_test_faces(tmp_path):
+    random = np.random.default_rng(0)
+    images = 120 + 30 * random.normal(size=(400, 1, 1)) + 10 * random.normal(size=(400, 12, 12))
+    images[350:] = np.nan
+    np.savez(tmp_path / "olivetti.npz", images=images, person=np.arange(400) // 10)
+    options = ["--fold=1", "--hidden=200", "--length=0.03", f"--out={tmp_path}"]
+    output = run("faces.py", tmp_path, *options)
+    assert number("Ridge regression:", output) < 200 and 700 < number("Mean face:", output) < 1500
+    assert number("Jointly trained GDBM:", output) < number("Mean face:", output)
+    for name in ("ladder", "activities", "learning_rate", "completions"):
+        assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")

@@ -1,0 +1,207 @@
+"""Complete the left halves of faces with a Gaussian DBM, after Cho, Raiko and Ilin."""
+
+import argparse
+import copy
+import math
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import face_figures
+import numpy as np
+import torch
+from torch import Tensor
+
+import fastrbm
+
+N_TRAINING, N_FOLDS, N_COMPONENTS = 350, 5, 100
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Rates are the upper bounds of the adaptive rate. Without a variance, it is learned."""
+
+    variance: float | None
+    weight_decay: float
+    first_rate: float
+    upper_rate: float
+    joint_rate: float
+    pretrain_epochs: int
+    joint_epochs: int
+    n_temperatures: int
+    n_chains: int
+    rounds: int
+
+
+SETTINGS = {
+    # Chosen with --fold, which leaves the test faces out.
+    "tuned": Settings(20.0, 0.01, 0.05, 0.02, 0.015, 60, 150, 6, 32, 2),
+    # The paper gives neither the ladder's length nor the epochs of pretraining.
+    "paper": Settings(None, 0.005, 0.001, 0.001, 0.0005, 60, 215, 6, 64, 1),
+}
+
+
+class Faces:
+    """Standardised training and test faces, and the mask of their right halves."""
+
+    def __init__(self, folder: Path, fold: int | None) -> None:
+        file = np.load(folder / "olivetti.npz")
+        images, person = torch.from_numpy(file["images"]).float(), torch.from_numpy(file["person"])
+        train = torch.arange(len(images)) < N_TRAINING
+        test = ~train if fold is None else train & (person % N_FOLDS == fold)
+        rows, side = images.flatten(1), images.shape[2]
+        self.std, self.mean = torch.std_mean(rows[train & ~test], dim=0)
+        self.train, self.test = ((rows[x] - self.mean) / self.std for x in (train & ~test, test))
+        self.observed = torch.arange(rows.shape[1]) % side >= side // 2
+
+    def grey(self, rows: Tensor) -> Tensor:
+        return self.mean + self.std * rows
+
+    def error(self, completed: Tensor) -> float:
+        """Return the mean squared error of the left halves, in grey levels."""
+        return (
+            (self.grey(completed) - self.grey(self.test))[:, ~self.observed].square().mean().item()
+        )
+
+    def by_pca(self) -> Tensor:
+        """Project the faces, with their left halves at the mean, on the first components."""
+        axes = torch.linalg.svd(self.train, full_matrices=False).Vh[:N_COMPONENTS]
+        return self.test.where(self.observed, (self.test * self.observed) @ axes.T @ axes)
+
+    def by_ridge(self, penalty: float = 2000) -> Tensor:
+        known = self.train * self.observed
+        kernel = known @ known.T + penalty * torch.eye(len(known))
+        guess = self.test @ known.T @ torch.linalg.solve(kernel, self.train)
+        return self.test.where(self.observed, guess)
+
+
+class Experiment:
+    def __init__(self, faces: Faces, settings: Settings, n_hidden: int, length: float) -> None:
+        self.faces, self.settings, self.n_hidden, self.length = faces, settings, n_hidden, length
+
+    def fresh(self) -> fastrbm.GaussianDBM:
+        sizes, variance = [len(self.faces.mean), *[self.n_hidden] * 3], self.settings.variance
+        model = fastrbm.GaussianDBM(sizes, learn_variance=variance is None)
+        model.log_variance.detach().fill_(math.log(variance or 1))
+        return model
+
+    def _fit(self, model: Any, rows: Tensor, epochs: float, **options: Any) -> fastrbm.History:
+        return fastrbm.fit(
+            model,
+            rows,
+            epochs=math.ceil(self.length * epochs),
+            batch_size=64,
+            adaptive_rate=True,
+            weight_decay=self.settings.weight_decay,
+            **options,
+        )
+
+    def pretrain(self, model: fastrbm.GaussianDBM, gradient: str) -> Any:
+        """Return the lowest RBM."""
+
+        def train(machine: Any, rows: Tensor) -> None:
+            lowest = isinstance(machine, fastrbm.GaussianRBM)
+            self._fit(
+                machine,
+                rows,
+                self.settings.pretrain_epochs,
+                learning_rate=self.settings.first_rate if lowest else self.settings.upper_rate,
+                sampler=fastrbm.Gibbs(steps=3),
+                persistent=False,
+                gradient=gradient,
+            )
+
+        return fastrbm.pretrain(model, self.faces.train, train)[0]
+
+    def train(
+        self, model: fastrbm.GaussianDBM, gradient: str, rule: Any = "equalise", share: float = 1
+    ) -> fastrbm.History:
+        settings = self.settings
+        return self._fit(
+            model,
+            self.faces.train,
+            share * settings.joint_epochs,
+            learning_rate=settings.joint_rate,
+            sampler=fastrbm.ParallelTempering(
+                settings.n_temperatures, steps=settings.rounds, rule=rule
+            ),
+            n_chains=settings.n_chains,
+            gradient=gradient,
+            pretrain_epochs=0,
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder that holds olivetti.npz")
+    parser.add_argument("--settings", choices=SETTINGS, default="tuned")
+    parser.add_argument(
+        "--fold",
+        type=int,
+        choices=range(N_FOLDS),
+        help="score a fifth of the training people, and leave the test faces out",
+    )
+    parser.add_argument("--hidden", type=int, default=500, help="the units in each hidden layer")
+    parser.add_argument("--length", type=float, default=1.0, help="multiplies all the epochs")
+    parser.add_argument("--no-figures", action="store_true", help="skip the runs for comparison")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--out", type=Path, default=Path("out/faces"), help="the figures' folder")
+    options = parser.parse_args()
+    if not (options.data / "olivetti.npz").is_file():
+        parser.error(f"{options.data} holds no olivetti.npz.")
+    torch.manual_seed(options.seed)
+
+    began, faces = time.perf_counter(), Faces(options.data, options.fold)
+    experiment = Experiment(faces, SETTINGS[options.settings], options.hidden, options.length)
+    model = experiment.fresh()
+    rbm = experiment.pretrain(model, "enhanced")
+    pretrained = copy.deepcopy(model)
+    history = experiment.train(model, "enhanced")
+
+    models = {"Gaussian RBM": rbm, "Pretrained GDBM": pretrained, "Jointly trained GDBM": model}
+    completions = {
+        "Mean face": faces.test * faces.observed,
+        "Ridge regression": faces.by_ridge(),
+        "PCA": faces.by_pca(),
+        **{name: x.impute(faces.test, faces.observed) for name, x in models.items()},
+    }
+    print("Mean squared error of the left halves, in grey levels:")
+    for name, completed in completions.items():
+        print(f"  {name}: {faces.error(completed):.1f}")
+    print(f"The main run took {time.perf_counter() - began:.0f} s", flush=True)
+    if options.no_figures:
+        return
+
+    unpretrained, plain = experiment.fresh(), experiment.fresh()
+    experiment.train(unpretrained, "enhanced")
+    experiment.pretrain(plain, "plain")
+    experiment.train(plain, "plain")
+    fixed = experiment.train(pretrained, "enhanced", rule="fixed", share=0.25)
+    compared = {
+        "No pretraining, enhanced gradient": unpretrained,
+        "Pretraining, plain gradient": plain,
+        "Pretraining, enhanced gradient": model,
+    }
+    with torch.no_grad():
+        activities = {name: x.mean_field(faces.test)[1:] for name, x in compared.items()}
+    print("Error, and each hidden layer's standard deviation over the faces:")
+    for name, x in compared.items():
+        spreads = ", ".join(f"{means.std(0).mean():.3f}" for means in activities[name])
+        print(f"  {name}: {faces.error(x.impute(faces.test, faces.observed)):.1f}; {spreads}")
+
+    options.out.mkdir(parents=True, exist_ok=True)
+    shown = {"Original": faces.test, **completions}
+    figures = {
+        "ladder": face_figures.ladder(history, fixed),
+        "activities": face_figures.activities(activities),
+        "learning_rate": face_figures.learning_rate(history),
+        "completions": face_figures.completions({k: faces.grey(x) for k, x in shown.items()}),
+    }
+    for name, figure in figures.items():
+        figure.savefig(options.out / f"{name}.png", dpi=110)
+    print(f"Figures: {options.out}. In all it took {time.perf_counter() - began:.0f} s")
+
+
+if __name__ == "__main__":
+    main()
