@@ -1,10 +1,13 @@
-"""Complete the left halves of faces with a Gaussian DBM, after Cho, Raiko and Ilin."""
+"""Complete the left halves of faces with a Gaussian DBM, after Cho, Raiko and Ilin.
+
+The faces are the Olivetti set, from AT&T Laboratories Cambridge.
+"""
 
 import argparse
 import copy
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,25 +23,51 @@ N_TRAINING, N_FOLDS, N_COMPONENTS = 350, 5, 100
 
 @dataclass(frozen=True)
 class Settings:
-    """Rates are the upper bounds of the adaptive rate. Without a variance, it is learned."""
+    """The options of `fit` for each stage. Without a variance, it is learned."""
 
     variance: float | None
-    weight_decay: float
-    first_rate: float
-    upper_rate: float
-    joint_rate: float
-    pretrain_epochs: int
-    joint_epochs: int
-    n_temperatures: int
-    n_chains: int
-    rounds: int
+    lowest: dict[str, Any]
+    upper: dict[str, Any]
+    joint: dict[str, Any]
+    impute_steps: int
+    # The epochs of the upper RBMs in the runs whose activities are compared.
+    compared_epochs: int
 
+
+_CD = {"sampler": fastrbm.Gibbs(steps=5), "persistent": False}
+_PAPER = {
+    "adaptive_rate": True,
+    "weight_decay": 0.005,
+    "sampler": fastrbm.ParallelTempering(6, base="cho", rule="cho"),
+}
+_PAPER_RBM = {**_PAPER, "epochs": 100, "learning_rate": 0.001}
 
 SETTINGS = {
-    # Chosen with --fold, which leaves the test faces out.
-    "tuned": Settings(20.0, 0.01, 0.05, 0.02, 0.015, 60, 150, 6, 32, 2),
+    # Chosen on held-out people, as with --fold, and never on the test faces.
+    "tuned": Settings(
+        variance=12.0,
+        lowest={**_CD, "epochs": 100, "learning_rate": 0.01, "weight_decay": 0.05},
+        upper={**_CD, "epochs": 5, "learning_rate": 0.002, "weight_decay": 0.005},
+        joint={
+            "epochs": 60,
+            "adaptive_rate": True,
+            "learning_rate": 0.003,
+            "weight_decay": 0.01,
+            "sampler": fastrbm.ParallelTempering(8, steps=2),
+            "n_chains": 32,
+        },
+        impute_steps=8,
+        compared_epochs=100,
+    ),
     # The paper gives neither the ladder's length nor the epochs of pretraining.
-    "paper": Settings(None, 0.005, 0.001, 0.001, 0.0005, 60, 215, 6, 64, 1),
+    "paper": Settings(
+        variance=None,
+        lowest=_PAPER_RBM,
+        upper=_PAPER_RBM,
+        joint={**_PAPER, "epochs": 215, "learning_rate": 0.0005},
+        impute_steps=100,
+        compared_epochs=100,
+    ),
 }
 
 
@@ -86,50 +115,32 @@ class Experiment:
         model.log_variance.detach().fill_(math.log(variance or 1))
         return model
 
-    def _fit(self, model: Any, rows: Tensor, epochs: float, **options: Any) -> fastrbm.History:
-        return fastrbm.fit(
-            model,
-            rows,
-            epochs=math.ceil(self.length * epochs),
-            batch_size=64,
-            adaptive_rate=True,
-            weight_decay=self.settings.weight_decay,
-            **options,
-        )
+    def _fit(self, model: Any, rows: Tensor, options: dict[str, Any]) -> fastrbm.History:
+        options = {"gradient": "enhanced", "batch_size": 64, **options}
+        epochs = math.ceil(self.length * options.pop("epochs"))
+        return fastrbm.fit(model, rows, epochs=epochs, **options)
 
-    def pretrain(self, model: fastrbm.GaussianDBM, gradient: str) -> Any:
+    def pretrain(
+        self, model: fastrbm.GaussianDBM, *, compared: bool = False, **changes: Any
+    ) -> Any:
         """Return the lowest RBM."""
+        settings = self.settings
+        upper = settings.upper | ({"epochs": settings.compared_epochs} if compared else {})
 
         def train(machine: Any, rows: Tensor) -> None:
             lowest = isinstance(machine, fastrbm.GaussianRBM)
-            self._fit(
-                machine,
-                rows,
-                self.settings.pretrain_epochs,
-                learning_rate=self.settings.first_rate if lowest else self.settings.upper_rate,
-                sampler=fastrbm.Gibbs(steps=3),
-                persistent=False,
-                gradient=gradient,
-            )
+            self._fit(machine, rows, (settings.lowest if lowest else upper) | changes)
 
         return fastrbm.pretrain(model, self.faces.train, train)[0]
 
-    def train(
-        self, model: fastrbm.GaussianDBM, gradient: str, rule: Any = "equalise", share: float = 1
-    ) -> fastrbm.History:
-        settings = self.settings
-        return self._fit(
-            model,
-            self.faces.train,
-            share * settings.joint_epochs,
-            learning_rate=settings.joint_rate,
-            sampler=fastrbm.ParallelTempering(
-                settings.n_temperatures, steps=settings.rounds, rule=rule
-            ),
-            n_chains=settings.n_chains,
-            gradient=gradient,
-            pretrain_epochs=0,
-        )
+    def train(self, model: fastrbm.GaussianDBM, **changes: Any) -> fastrbm.History:
+        options = {**self.settings.joint, "pretrain_epochs": 0, **changes}
+        return self._fit(model, self.faces.train, options)
+
+    def complete(self, model: Any, steps: int | None = None) -> Tensor:
+        steps = steps or self.settings.impute_steps
+        completed: Tensor = model.impute(self.faces.test, self.faces.observed, steps=steps)
+        return completed
 
 
 def main() -> None:
@@ -155,40 +166,41 @@ def main() -> None:
     began, faces = time.perf_counter(), Faces(options.data, options.fold)
     experiment = Experiment(faces, SETTINGS[options.settings], options.hidden, options.length)
     model = experiment.fresh()
-    rbm = experiment.pretrain(model, "enhanced")
+    rbm = experiment.pretrain(model)
     pretrained = copy.deepcopy(model)
-    history = experiment.train(model, "enhanced")
+    history = experiment.train(model)
 
     models = {"Gaussian RBM": rbm, "Pretrained GDBM": pretrained, "Jointly trained GDBM": model}
     completions = {
         "Mean face": faces.test * faces.observed,
         "Ridge regression": faces.by_ridge(),
         "PCA": faces.by_pca(),
-        **{name: x.impute(faces.test, faces.observed) for name, x in models.items()},
+        **{name: experiment.complete(x) for name, x in models.items()},
     }
     print("Mean squared error of the left halves, in grey levels:")
     for name, completed in completions.items():
-        print(f"  {name}: {faces.error(completed):.1f}")
+        settled = faces.error(experiment.complete(models[name], 300)) if name in models else None
+        note = "" if settled is None else f" (after 300 sweeps of mean field, {settled:.1f})"
+        print(f"  {name}: {faces.error(completed):.1f}{note}")
     print(f"The main run took {time.perf_counter() - began:.0f} s", flush=True)
     if options.no_figures:
         return
 
-    unpretrained, plain = experiment.fresh(), experiment.fresh()
-    experiment.train(unpretrained, "enhanced")
-    experiment.pretrain(plain, "plain")
-    experiment.train(plain, "plain")
-    fixed = experiment.train(pretrained, "enhanced", rule="fixed", share=0.25)
-    compared = {
-        "No pretraining, enhanced gradient": unpretrained,
-        "Pretraining, plain gradient": plain,
-        "Pretraining, enhanced gradient": model,
-    }
+    compared = {"No pretraining, enhanced": experiment.fresh()}
+    for gradient in ("plain", "enhanced"):
+        compared[f"Long pretraining, {gradient}"] = other = experiment.fresh()
+        experiment.pretrain(other, compared=True, gradient=gradient)
+    for name, other in compared.items():
+        experiment.train(other, gradient=name.split()[-1])
+    compared["The main model"] = model
+    sampler = replace(experiment.settings.joint["sampler"], rule="fixed")
+    fixed = experiment.train(pretrained, sampler=sampler)
     with torch.no_grad():
         activities = {name: x.mean_field(faces.test)[1:] for name, x in compared.items()}
     print("Error, and each hidden layer's standard deviation over the faces:")
     for name, x in compared.items():
         spreads = ", ".join(f"{means.std(0).mean():.3f}" for means in activities[name])
-        print(f"  {name}: {faces.error(x.impute(faces.test, faces.observed)):.1f}; {spreads}")
+        print(f"  {name}: {faces.error(experiment.complete(x)):.1f}; {spreads}")
 
     options.out.mkdir(parents=True, exist_ok=True)
     shown = {"Original": faces.test, **completions}

@@ -67,11 +67,7 @@ class DeepModel(LayeredModel):
 
     def free_energy(self, visible: Any) -> Tensor:
         """Return the mean-field upper bound on ``-log Σ_h exp(-E(v, h))``, in nats per row."""
-        visible = self._visible(visible)
-        with torch.no_grad():
-            _, *hidden = self.mean_field(visible)
-        # The bound is stationary in the means, so its gradient needs none of theirs.
-        return self._variational((visible, *hidden))
+        return self._variational(self.mean_field(visible))
 
     def elbo(self, visible: Any, *, log_z: float | Tensor, observed: Any = None) -> Tensor:
         """Return the mean-field lower bound on ``log p(v)``, in nats per row.
@@ -116,7 +112,9 @@ class DeepModel(LayeredModel):
 
 
 def _entropy(means: Tensor) -> Tensor:
-    return torch.special.entr(means) + torch.special.entr(1 - means)  # type: ignore[no-any-return]
+    # A mean that has been rounded to 0 or 1 would have an infinite derivative.
+    tiny = torch.finfo(means.dtype).tiny
+    return -sum(x * x.clamp(min=tiny).log() for x in (means, 1 - means))  # type: ignore[return-value]
 
 
 class DBM(DeepModel):

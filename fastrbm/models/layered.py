@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -81,6 +82,8 @@ class LayeredModel(Model):
 
     def _partly_observed(self, visible: Any, observed: Any) -> tuple[Tensor, Tensor]:
         """Return checked rows with zeros in their gaps, and the mask."""
+        if isinstance(visible, np.ma.MaskedArray):
+            visible = np.ma.filled(visible.astype(float), np.nan)
         visible, observed = self._visible(visible), _data.as_real("observed", observed)
         if observed.dtype != torch.bool:
             raise TypeError(

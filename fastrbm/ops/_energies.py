@@ -32,7 +32,7 @@ def energy(state: Sequence[Tensor], weights: Sequence[Tensor], layers: Sequence[
     state = arguments.state(state)
     parameters, codes = flatten(arguments.layers(layers))
     tensors = [*state, *arguments.weights, *parameters]
-    if _is_transformed():
+    if is_transformed():
         return _in_plain_torch(tensors, codes, len(state))
     result: Tensor = _ENERGY(arguments.batch, tensors, codes)
     return result
@@ -51,14 +51,14 @@ def free_energy(visible: Tensor, weight: Tensor, layers: Sequence[Layer]) -> Ten
     visible = arguments.units("visible", visible, 0)
     parameters, codes = flatten(arguments.layers(layers))
     tensors = [visible, *arguments.weights, *parameters]
-    if _is_transformed():
+    if is_transformed():
         return _in_plain_torch(tensors, codes, 1)
     with_means = torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])  # noqa: C419
     result: Tensor = _FREE_ENERGY(arguments.batch, tensors, codes, with_means)[0]
     return result
 
 
-def _is_transformed() -> bool:
+def is_transformed() -> bool:
     # A registered backward raises under torch.func.grad and gives zeros under jvp, so there the
     # reference runs instead, and torch differentiates it.
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
@@ -153,7 +153,7 @@ def _backward(
     if (
         (grad.is_cuda or isinstance(ctx.forced, Dispatcher))
         and not torch.is_grad_enabled()
-        and not _is_transformed()
+        and not is_transformed()
         and not torch._C._functorch.is_legacy_batchedtensor(grad)
     ):
         # Autograd runs this in a thread of its own, or after the caller's block has ended.

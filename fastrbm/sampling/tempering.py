@@ -30,9 +30,9 @@ class TemperingWarning(RuntimeWarning):
 
 
 class TemperingState(TypedDict):
-    """A plain dict, so that ``torch.load`` takes it. R counts the rungs."""
+    """A plain dict, so that ``torch.load`` takes it. Only the first two keys are public."""
 
-    chains: State  # (R, n_chains, units) for each layer, hottest first
+    chains: State  # (R, n_chains, units) for each layer, with R rungs from the hottest
     betas: Tensor  # (R,)
     mean: Tensor  # A running one of each visible unit, over all rungs
     variance: Tensor
@@ -165,6 +165,10 @@ class ParallelTempering:
         """
         if not (isinstance(state, dict) and "chains" in state):
             raise TypeError("state must come from the init or the step of a ParallelTempering.")
+        if len(state["betas"]) != self.n_temperatures:
+            raise ValueError(
+                f"state has {len(state['betas'])} rungs, but the sampler has {self.n_temperatures}."
+            )
         view, repeats = view_of(model), count("repeats", repeats, least=0)
         state, betas = state.copy(), state["betas"]
         round_trips = torch.zeros_like(state["headings"][0])

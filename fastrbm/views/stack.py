@@ -1,5 +1,6 @@
 """A stack of layers with the parts that its view, its paths and its inference share."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from fastrbm import ops
 from fastrbm._backends import formulas
 from fastrbm._backends.units import BernoulliUnits, Units, flatten, scaled, unflatten
 from fastrbm.ops._checks import Arguments
+from fastrbm.ops._energies import is_transformed
 from fastrbm.ops._layers import Layer
 from fastrbm.views.protocol import State
 
@@ -79,10 +81,15 @@ class Stack:
         # The visibles' input is the same in every sweep, so it is the bias of a shorter stack.
         weights, units = self.weights[1:], [BernoulliUnits(bias.to(visible.dtype)), *upper]
         means = _bottom_up(weights, units)
-        if means[-1].requires_grad or torch._C._are_functorch_transforms_active():
+        if means[-1].requires_grad or is_transformed():
             return visible, *formulas.mean_field(means, weights, units, [None] * len(units), steps)
         layers = [ops.Bernoulli(layer.parameters()["bias"]) for layer in units]
-        return visible, *ops.mean_field(means, weights, layers, steps=steps)
+        # The op refuses NaN, which a row of features passes on as an RBM's does.
+        bad = means[0].isnan().any(-1, keepdim=True)
+        layers[0] = ops.Bernoulli(units[0].parameters()["bias"].masked_fill(bad, 0))
+        start = [x.masked_fill(bad, 0) for x in means]
+        result = ops.mean_field(start, weights, layers, steps=steps)
+        return visible, *(x.masked_fill(bad, math.nan) for x in result)
 
     def start(self, visible: Tensor) -> State:
         """Return chains at these visible rows. A sweep reads only their even layers."""

@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import oracle
 import pytest
 import torch
@@ -80,6 +81,21 @@ def test_features_and_the_bound_have_the_gradients_of_their_values(kind):
     rows = torch.rand(3, model.n_visible, dtype=torch.float64, requires_grad=True)
     for method in (model, model.free_energy):
         assert torch.autograd.gradcheck(lambda x, *_, f=method: f(x), [rows, *model.parameters()])
+    model.requires_grad_(False)
+    for method in (model, model.free_energy):
+        assert torch.autograd.gradcheck(method, [rows], check_forward_ad=True)
+        assert torch.autograd.gradgradcheck(method, [rows])
+
+
+@pytest.mark.parametrize("with_grad", [False, True])
+def test_nan_stays_in_its_row_and_certain_units_keep_the_gradient_finite(with_grad):
+    model, rows = tiny("GaussianDBM", spread=1000), torch.randn(3, 2)
+    model.free_energy(rows).sum().backward()
+    assert all(x.grad.isfinite().all() for x in model.parameters())
+    rows[1, 0] = math.nan
+    with torch.set_grad_enabled(with_grad):
+        for result in model(rows)[:, 0], model.free_energy(rows):
+            assert result.isnan().tolist() == [False, True, False]
 
 
 @pytest.mark.parametrize("kind", DEEP_KINDS)
@@ -140,6 +156,7 @@ def test_imputed_means_are_near_the_exact_ones_and_ignore_the_gaps(kind):
     observed = torch.tensor([[1, 0, 1], [0, 1, 1], [1, 1, 0], [1, 1, 1]]).bool()
     filled = model.impute(rows, observed)
     assert_identical(model.impute(rows.where(observed, math.inf).numpy(), observed.numpy()), filled)
+    assert_identical(model.impute(np.ma.array(rows.numpy(), mask=~observed), observed), filled)
     assert_identical(filled[observed], rows[observed])
     for row, mask, result in zip(rows, observed, filled, strict=True):
         _, law = exact_log_mass(model, row, mask)

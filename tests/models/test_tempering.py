@@ -83,8 +83,8 @@ def test_tempering_weighs_the_modes_that_hold_gibbs_chains(kind, origin):
         return samples.mean(1) > middle
 
     assert share(fastrbm.Gibbs()).float().mean() > 0.98
-    # This is why the paper's base is not the default.
-    assert share(ParallelTempering(6, base="cho"), 50).float().mean() > 0.9 or origin
+    if not origin:  # This is why the paper's base is not the default.
+        assert share(ParallelTempering(6, base="cho"), 50).float().mean() > 0.9
     assert oracle.z_score(share(ParallelTempering(6)), 0.2).abs() < oracle.Z_LIMIT
 
 
@@ -157,6 +157,14 @@ def test_a_ladder_without_swaps_warns_once_and_stays_finite(kind, adapt):
 def test_bad_settings_are_named(options, error, message):
     with pytest.raises(error, match=message):
         ParallelTempering(**options)
+
+
+def test_the_state_of_another_sampler_is_refused():
+    model = tiny("RBM")
+    with pytest.raises(ValueError, match="state has 3 rungs, but the sampler has 8"):
+        ParallelTempering(8).step(model, ParallelTempering(3).init(model, 2))
+    with pytest.raises(TypeError, match="state must come from"):
+        ParallelTempering(8).step(model, fastrbm.Gibbs().init(model, 2))
 
 
 def test_no_chains_no_steps_and_many_rungs():
