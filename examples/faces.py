@@ -29,9 +29,8 @@ class Settings:
     lowest: dict[str, Any]
     upper: dict[str, Any]
     joint: dict[str, Any]
+    finish: dict[str, Any] | None  # What differs in a last stretch of joint training.
     impute_steps: int
-    # The epochs of the upper RBMs in the runs whose activities are compared.
-    compared_epochs: int
 
 
 _CD = {"sampler": fastrbm.Gibbs(steps=5), "persistent": False}
@@ -56,8 +55,8 @@ SETTINGS = {
             "sampler": fastrbm.ParallelTempering(8, steps=2),
             "n_chains": 32,
         },
+        finish={"epochs": 15, "learning_rate": 0.001},
         impute_steps=8,
-        compared_epochs=100,
     ),
     # The paper gives neither the ladder's length nor the epochs of pretraining.
     "paper": Settings(
@@ -65,8 +64,8 @@ SETTINGS = {
         lowest=_PAPER_RBM,
         upper=_PAPER_RBM,
         joint={**_PAPER, "epochs": 215, "learning_rate": 0.0005},
+        finish=None,
         impute_steps=100,
-        compared_epochs=100,
     ),
 }
 
@@ -123,9 +122,9 @@ class Experiment:
     def pretrain(
         self, model: fastrbm.GaussianDBM, *, compared: bool = False, **changes: Any
     ) -> Any:
-        """Return the lowest RBM."""
+        """Return the lowest RBM. If ``compared``, the upper ones train as long as it does."""
         settings = self.settings
-        upper = settings.upper | ({"epochs": settings.compared_epochs} if compared else {})
+        upper = settings.upper | ({"epochs": settings.lowest["epochs"]} if compared else {})
 
         def train(machine: Any, rows: Tensor) -> None:
             lowest = isinstance(machine, fastrbm.GaussianRBM)
@@ -134,8 +133,12 @@ class Experiment:
         return fastrbm.pretrain(model, self.faces.train, train)[0]
 
     def train(self, model: fastrbm.GaussianDBM, **changes: Any) -> fastrbm.History:
+        """Train all layers together, and return the history before the finish."""
         options = {**self.settings.joint, "pretrain_epochs": 0, **changes}
-        return self._fit(model, self.faces.train, options)
+        history = self._fit(model, self.faces.train, options)
+        if self.settings.finish:
+            self._fit(model, self.faces.train, options | self.settings.finish)
+        return history
 
     def complete(self, model: Any, steps: int | None = None) -> Tensor:
         steps = steps or self.settings.impute_steps
