@@ -11,7 +11,7 @@ from torch import Tensor
 from fastrbm._arguments import amount
 from fastrbm._backends.choice import without_autocast
 from fastrbm.models.layered import LayeredModel, Tensors
-from fastrbm.training.centring import PlainGradient
+from fastrbm.training.centring import PlainGradient, trained_by
 from fastrbm.training.phases import Phases, check_layered, checked, joined
 from fastrbm.views.stack import Partial
 
@@ -51,6 +51,7 @@ class AdaptiveRate:
                 f"{type(optimiser).__name__}."
             )
         self.model, self.optimiser, self._inner = check_layered(model), optimiser, inner
+        trained_by(inner, model)
         self.upper_bound, self.change = amount("upper_bound", upper_bound), amount("change", change)
         if self.change >= 1:
             raise ValueError(f"change must be below 1, not {change}.")
@@ -86,7 +87,7 @@ class AdaptiveRate:
                 self.optimiser.step(phases)
             else:
                 self.optimiser.step()
-                model.zero_grad()
+                self.optimiser.zero_grad()
             most = min(1 + self.change, self.upper_bound / self.rate)
             # A tie keeps the rate.
             factors = [1.0, 1 - self.change, *([most] if most > 1 else [])]

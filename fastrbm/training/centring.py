@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from fastrbm._arguments import amount, one_of
+from fastrbm._backends.choice import without_autocast
 from fastrbm.models.layered import LayeredModel
 from fastrbm.training.phases import Phases, check_layered, checked, joined
 from fastrbm.training.statistics import Statistics
@@ -37,6 +38,14 @@ def _step_lengths(mean: Tensor) -> Tensor:
     return ((variance / typical).sqrt() / _FULL_STEP_SPREAD).clamp(1e-3, 1)
 
 
+def trained_by(optimiser: torch.optim.Optimizer, model: LayeredModel) -> set[Tensor]:
+    """Return the model's parameters that the optimiser holds, and that are not frozen."""
+    held = {x for group in optimiser.param_groups for x in group["params"]}
+    if held.isdisjoint(model.parameters()):
+        raise ValueError("optimiser holds none of model's parameters. Build it from this model's.")
+    return {x for x in model.parameters() if x in held and x.requires_grad}
+
+
 class PlainGradient:
     """Wraps an elementwise torch optimiser over a model's parameters. Its offsets are zero."""
 
@@ -46,6 +55,7 @@ class PlainGradient:
         if not isinstance(optimiser, torch.optim.Optimizer):
             raise TypeError(f"optimiser must be a torch optimiser, not {type(optimiser).__name__}.")
         self.model, self.optimiser = check_layered(model), optimiser
+        trained_by(optimiser, model)
         self.weight_decay = amount("weight_decay", weight_decay, zero=True)
         self._lengths: list[tuple[Tensor, Tensor]] = []
         self._floor: Tensor | None = None
@@ -67,26 +77,34 @@ class PlainGradient:
         """Return the value that each layer is measured from."""
         return [torch.zeros_like(bias) for bias in self.model.tensors().biases]
 
-    def _offsets(self, means: Sequence[Tensor]) -> list[Tensor]:
+    def _offsets(self, means: Sequence[Tensor], trained: set[Tensor]) -> list[Tensor]:
         _, biases, log_variance = self.model.tensors()
         inputs = [means[0] if log_variance is None else means[0] / log_variance.exp(), *means[1:]]
         # An offset needs its neighbours' biases to be free to take it up.
-        free = [True, *(bias.requires_grad for bias in biases), True]
+        free = [True, *(bias in trained for bias in biases), True]
         return [x if free[i] and free[i + 2] else torch.zeros_like(x) for i, x in enumerate(inputs)]
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear the gradients, as the optimiser does. `step` does so too."""
+        self.optimiser.zero_grad(set_to_none)
 
     @torch.no_grad()
     def step(self, phases: Phases) -> None:
         """Take a step from the gradients that the parameters hold, and clear those."""
+        with without_autocast(self.model.tensors().weights[0].device):
+            self._step(checked(phases, self.model.view()))
+
+    def _step(self, phases: Phases) -> None:
         weights, biases, log_variance = self.model.tensors()
-        means = self._means(checked(phases, self.model.view()))
-        offsets = self._offsets(means)
+        means, trained = self._means(phases), trained_by(self.optimiser, self.model)
+        offsets = self._offsets(means, trained)
 
         # The chain rule, from the model's parameters to the centred ones.
         grads = [torch.zeros_like(bias) if bias.grad is None else bias.grad for bias in biases]
-        if log_variance is not None and log_variance.grad is not None:
+        if log_variance is not None and log_variance in trained and log_variance.grad is not None:
             log_variance.grad += offsets[0] * (weights[0] @ grads[1])
         for i, weight in enumerate(weights):
-            if weight.grad is not None:
+            if weight in trained and weight.grad is not None:
                 columns = torch.stack([offsets[i], grads[i]], dim=1)
                 weight.grad.addmm_(columns, torch.stack([grads[i + 1], offsets[i + 1]]), alpha=-1)
 
@@ -94,15 +112,15 @@ class PlainGradient:
         self._rescale(-1)
         try:
             for weight in weights:
-                if self.weight_decay and weight.grad is not None:
+                if self.weight_decay and weight in trained and weight.grad is not None:
                     weight.grad.add_(weight, alpha=self.weight_decay)
             self.optimiser.step()
-            self.model.zero_grad()
+            self.zero_grad()
         finally:
             self._rescale(1)
             if self._floor is not None and log_variance is not None and log_variance.requires_grad:
                 log_variance.clamp_(min=self._floor)
-            self._shift_biases(self._offsets(means), -1)
+            self._shift_biases(self._offsets(means, trained), -1)
 
     def _shift_biases(self, offsets: Sequence[Tensor], sign: int) -> None:
         weights, biases, _ = self.model.tensors()
@@ -144,7 +162,8 @@ class EnhancedGradient(PlainGradient):
     binary unit is called 1.
 
     Args:
-        optimiser: An elementwise one over the model's parameters, such as SGD or Adam.
+        optimiser: An elementwise one over the model's parameters, such as SGD or Adam. Those that
+            it does not hold count as frozen.
         weight_decay: Adds this times half the sum of the squared weights to the loss. Unlike the
             optimiser's own, it keeps those invariances.
 
