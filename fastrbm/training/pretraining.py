@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -15,6 +16,7 @@ from fastrbm.models.layered import INITIAL_STD
 from fastrbm.models.rbm import RBM, GaussianRBM, RestrictedModel
 
 
+@torch.inference_mode(False)
 def pretrain(
     model: DeepModel,
     data: Any,
@@ -53,27 +55,44 @@ def pretrain(
     copies = min(len(weights), 2)  # A lone RBM is the model, and needs no doubling.
     machines: list[RestrictedModel] = []
     for lower, upper in pairwise(model.sizes):
-        options: dict[str, Any] = {"device": like.device, "dtype": like.dtype}
         machine: RestrictedModel
         if machines:
             with torch.no_grad():
                 features = [machines[-1](x.to(like)).to(x.device) for x in _data.chunks(rows)]
-            machine, rows = RBM(lower, upper, **options), torch.cat(features)
+            machine, rows = _fresh(RBM, lower, upper, like, generator), torch.cat(features)
         elif log_variance is None:
-            machine, rows = RBM(copies * lower, upper, **options), rows.repeat(1, copies)
+            machine = _fresh(RBM, copies * lower, upper, like, generator)
+            rows = rows.repeat(1, copies)
         else:
             learned = log_variance.requires_grad
-            machine = GaussianRBM(lower, upper, learn_variance=learned, **options)
+            machine = _fresh(
+                partial(GaussianRBM, learn_variance=learned), lower, upper, like, generator
+            )
             if not learned or log_variance.any():
-                machine.log_variance.detach().copy_(log_variance.detach() - math.log(copies))
-        if generator is not None:
-            source = generator_device(generator, like.device)
-            noise = torch.randn(machine.weight.shape, generator=generator, device=source)
-            machine.weight.detach().copy_(INITIAL_STD * noise)
+                variance = machine.tensors().log_variance
+                assert variance is not None
+                variance.detach().copy_(log_variance.detach() - math.log(copies))
         train(machine, rows)
         machines.append(machine)
     _combine(model, machines, copies)
     return machines
+
+
+def _fresh(
+    kind: Callable[..., RestrictedModel],
+    n_visible: int,
+    n_hidden: int,
+    like: Tensor,
+    generator: torch.Generator | None,
+) -> RestrictedModel:
+    """Build an RBM. Given a generator, leave the global one as it is."""
+    with torch.random.fork_rng([like.device] if like.is_cuda else [], generator is not None):
+        machine = kind(n_visible, n_hidden, device=like.device, dtype=like.dtype)
+    if generator is not None:
+        source = generator_device(generator, like.device)
+        noise = torch.randn(machine.weight.shape, generator=generator, device=source)
+        machine.weight.detach().copy_(INITIAL_STD * noise)
+    return machine
 
 
 @torch.no_grad()
