@@ -5,15 +5,16 @@ pool of states is drawn from a mixture q of independent units, and each chain pi
 and its own state in proportion to p*(h) / q(h). That is iterated sampling importance resampling,
 which leaves the model's law as it is whatever q may be. The mixture has a component at each row of
 the batch, for the modes of the data, and at each of a few scouts, which climb p*(h) in search of
-the modes that the data lacks. Nothing is enumerated.
+the modes that the data lacks. Nothing is enumerated. In a deep model, h is the odd layers.
 """
 
 import torch
 from torch import Tensor
 
 from fastrbm._arguments import generator_device
-from fastrbm.views.layered import HiddenSide, LayeredView
+from fastrbm.views.layered import LayeredView, OddSide
 from fastrbm.views.protocol import State
+from fastrbm.views.stack import Partial
 
 POOL = 256
 
@@ -21,14 +22,15 @@ POOL = 256
 # fair coins, and with the same chance from a row of the batch.
 _SCOUTS, _FLIPS, _RESTART_RATE = 32, 5, 0.03
 
-# Jumps slow every step, so a binary model with more weights than this takes them only on data whose
-# `separation`, measured on this many rows, is over this limit. MNIST has 0.05.
+# Jumps slow every step, so a deep model with more weights than this takes none, and a binary RBM
+# only on data whose `separation`, measured on this many rows, is over this limit. MNIST has 0.05.
 _SMALL_MODEL, _MEASURED_ROWS, _SEPARATED = 2**18, 512, 0.1
 
 
 def are_worthwhile(view: LayeredView, rows: Tensor) -> bool:
-    small = view.weights[0].numel() <= _SMALL_MODEL
-    return small or not view.binary or separation(rows) > _SEPARATED
+    if sum(weight.numel() for weight in view.weights) <= _SMALL_MODEL:
+        return True
+    return len(view.weights) == 1 and (not view.binary or separation(rows) > _SEPARATED)
 
 
 def separation(rows: Tensor) -> float:
@@ -68,20 +70,23 @@ class _Draws:
 def jump(
     view: LayeredView,
     chains: State,
-    batch: Tensor,
+    data: Partial,
     scouts: Tensor | None,
     generator: torch.Generator | None,
 ) -> tuple[State, Tensor]:
-    """Return the chains after a chance to jump, and the scouts to pass in next time."""
-    side, draws = view.hidden_side(), _Draws(generator, batch.device)
-    features = side.posterior(batch)
+    """Return the chains after a chance to jump, and the scouts to pass in next time.
+
+    ``data`` is the batch, with a deep model's mean field over it.
+    """
+    side, draws = view.odd_side(), _Draws(generator, chains[0].device)
+    features = side.posterior(data)
     scouts = _climb(side, scouts, features, draws)
-    centres = torch.cat([features, side.posterior(side.visible_mean(scouts))])
-    hidden = _resample(side, draws.bits(side.posterior(chains[0])), centres, draws)
-    return view.start_from_hidden(hidden, generator), scouts
+    centres = torch.cat([features, side.settled(scouts)])
+    hidden = _resample(side, draws.bits(side.posterior(chains)), centres, draws)
+    return view.start_from_odd(hidden, generator), scouts
 
 
-def _climb(side: HiddenSide, scouts: Tensor | None, features: Tensor, draws: _Draws) -> Tensor:
+def _climb(side: OddSide, scouts: Tensor | None, features: Tensor, draws: _Draws) -> Tensor:
     """Move each scout to the most probable of a few states near it."""
     size = features.shape[1]
     coins = draws.bits(features.new_full((_SCOUTS, size), 0.5))
@@ -92,7 +97,7 @@ def _climb(side: HiddenSide, scouts: Tensor | None, features: Tensor, draws: _Dr
     scouts = torch.where(chance > 1 - _RESTART_RATE, row, scouts)
 
     flips = draws.indices(size, _FLIPS, _SCOUTS, 1) == torch.arange(size, device=scouts.device)
-    settled = side.posterior(side.visible_mean(scouts)).round()
+    settled = side.settled(scouts).round()
     # A false mode is often one cluster's code plus the difference between two others'.
     shifted = (scouts + first - second).clamp(0, 1)
     options = torch.cat([torch.stack([scouts, settled, shifted]), scouts.where(~flips, 1 - scouts)])
@@ -100,7 +105,7 @@ def _climb(side: HiddenSide, scouts: Tensor | None, features: Tensor, draws: _Dr
     return options[best, torch.arange(_SCOUTS, device=best.device)]
 
 
-def _resample(side: HiddenSide, hidden: Tensor, centres: Tensor, draws: _Draws) -> Tensor:
+def _resample(side: OddSide, hidden: Tensor, centres: Tensor, draws: _Draws) -> Tensor:
     """Let each row of ``hidden`` pick among itself and a pool drawn around ``centres``."""
     n, size = hidden.shape
     # About one unit of a draw is flipped, which reaches the neighbours that huge weights wall off.

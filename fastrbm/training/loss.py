@@ -8,8 +8,8 @@ from torch.utils._pytree import tree_map_only
 
 from fastrbm._arguments import count
 from fastrbm.models.dbm import DeepModel
+from fastrbm.models.layered import LayeredModel
 from fastrbm.models.model import Model
-from fastrbm.models.rbm import RestrictedModel
 from fastrbm.sampling.gibbs import Gibbs
 from fastrbm.sampling.sampler import Sampler, check_sampler
 from fastrbm.training import jumps, population
@@ -32,8 +32,8 @@ class ContrastiveLoss(nn.Module):
         n_chains: The number of chains; by default the rows of the batch that starts them.
         reweight: Weigh and resample persistent Gibbs chains as the parameters change. Plain PCD
             can fail badly on clustered data without it.
-        jump: Let an RBM's persistent Gibbs chains jump between modes, both those of the batch and
-            those far from any data. Without it, well-separated clusters can defeat reweighting.
+        jump: Let persistent Gibbs chains jump between modes, both those of the batch and those
+            far from any data. Without it, well-separated clusters can defeat reweighting.
 
     Persistent chains are saved in the ``state_dict``, and stand still in evaluation mode. After a
     call, ``phases`` holds its rows, for `EnhancedGradient` and `AdaptiveRate`, and ``info`` is what
@@ -69,9 +69,9 @@ class ContrastiveLoss(nn.Module):
         if reweight and not is_persistent_gibbs(sampler, persistent):
             raise ValueError("reweight needs persistent chains and the Gibbs sampler.")
         if jump and not (
-            is_persistent_gibbs(sampler, persistent) and isinstance(model, RestrictedModel)
+            is_persistent_gibbs(sampler, persistent) and isinstance(model, LayeredModel)
         ):
-            raise ValueError("jump needs an RBM, persistent chains and the Gibbs sampler.")
+            raise ValueError("jump needs an RBM or a DBM, persistent chains and the Gibbs sampler.")
         self.reweight, self.jump = reweight, jump
         # Not buffers: DistributedDataParallel would overwrite every rank's chains with rank 0's.
         self.chains: Any = None
@@ -105,13 +105,12 @@ class ContrastiveLoss(nn.Module):
             state, log_weights = population.follow(
                 state, log_weights, before - now, lambda: fresh(n_chains), self.generator
             )
-        scouts = None
+        data, scouts = model.data_state(batch), None
         if self.jump:
-            assert isinstance(model, RestrictedModel)
-            state, scouts = jumps.jump(model.view(), state, batch, self._scouts, self.generator)
+            assert isinstance(model, LayeredModel)
+            state, scouts = jumps.jump(model.view(), state, data, self._scouts, self.generator)
         state, self.info = sampler.step(model, state, generator=self.generator)
 
-        data = model.data_state(batch)
         samples = sampler.joint(state) if len(data) > 1 else (sampler.visible(state),)  # type: ignore[attr-defined]
         self.phases = Phases((batch.detach(), *data[1:]), samples, log_weights)
         # One call for both phases packs the weights once, and its backward is a single product.

@@ -1,5 +1,6 @@
 """The view of any stack of layers: Bernoulli or Gaussian visibles under Bernoulli hiddens."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -8,10 +9,11 @@ import torch
 from torch import Tensor
 
 from fastrbm import _data, ops
+from fastrbm._backends import formulas
 from fastrbm._backends.units import scaled
 from fastrbm.views.paths import LayeredLadder, LayeredPath
 from fastrbm.views.protocol import State
-from fastrbm.views.stack import Stack
+from fastrbm.views.stack import Partial, Stack
 
 
 class LayeredView(Stack):
@@ -37,10 +39,11 @@ class LayeredView(Stack):
         coins = ops.gibbs(blank, uncoupled, [ops.Bernoulli(0.0)] * len(blank), generator=generator)
         return self._draw_even(coins, generator)
 
-    def start_from_hidden(self, hidden: Tensor, generator: torch.Generator | None) -> State:
-        """Return a two-layer model's chains at these hidden rows, with visibles drawn from them."""
-        hidden = hidden.to(self.weights[0])
-        return self._draw_even((hidden.new_zeros(len(hidden), self.sizes[0]), hidden), generator)
+    def start_from_odd(self, odd: Tensor, generator: torch.Generator | None) -> State:
+        """Return chains at these rows of `OddSide`, with the even layers drawn from them."""
+        layers = zip(_apart(odd, self.sizes), self._blank(len(odd)), strict=True)
+        state = tuple(blank if x is None else x.to(blank).contiguous() for x, blank in layers)
+        return self._draw_even(state, generator)
 
     def _draw_even(self, state: State, generator: torch.Generator | None) -> State:
         held = state[0].new_ones((), dtype=torch.bool)
@@ -50,8 +53,8 @@ class LayeredView(Stack):
     def sweep(self, state: State, steps: int, generator: torch.Generator | None) -> State:
         return ops.gibbs(state, self.weights, self.layers, steps=steps, generator=generator)
 
-    def hidden_side(self) -> "HiddenSide":
-        return HiddenSide(self)
+    def odd_side(self) -> "OddSide":
+        return OddSide(self)
 
     def path(self, visible: Tensor) -> LayeredPath:
         return LayeredPath(self, visible)
@@ -78,23 +81,45 @@ class LayeredView(Stack):
         return self.log_mass(side.start, state, torch.float64)
 
 
-class HiddenSide:
-    """A two-layer model as a law of its hidden units alone, in float64."""
+class OddSide:
+    """A model as a law of its odd layers alone, which lie side by side in one float64 row."""
 
     def __init__(self, view: LayeredView) -> None:
-        (self.weight,) = (weight.detach().double() for weight in view.weights)
+        self.weights, self.sizes = [weight.detach().double() for weight in view.weights], view.sizes
         with torch.no_grad():
-            self.visible, self.hidden = view.units(torch.float64)
+            self.units = view.units(torch.float64)
 
-    def log_marginal(self, hidden: Tensor) -> Tensor:
-        """Return ``log Σ_v exp(-E(v, h))``: ``(..., n_hidden) -> (...)``."""
-        tilt = scaled(self.visible, hidden @ self.weight.T)
-        return self.visible.log_partition(tilt).sum(-1) - self.hidden.potential(hidden).sum(-1)
+    def _tilts(self, parity: int, state: Partial) -> dict[int, Tensor]:
+        given: Sequence[Tensor] = state  # type: ignore[assignment]
+        return {
+            i: scaled(self.units[i], formulas.field(i, given, self.weights, self.units))
+            for i in range(parity, len(self.units), 2)
+        }
 
-    def posterior(self, visible: Tensor) -> Tensor:
-        """Return ``P(h = 1 | v)``: ``(rows, n_visible) -> (rows, n_hidden)``."""
-        return self.hidden.expectation(scaled(self.visible, visible.double()) @ self.weight)
+    def log_marginal(self, odd: Tensor) -> Tensor:
+        """Return ``log Σ exp(-E)`` over the even layers: ``(..., odd units) -> (...)``."""
+        state = _apart(odd, self.sizes)
+        tilts = self._tilts(0, state)
+        terms = [
+            (layer.log_partition(tilts[i]) if x is None else -layer.potential(x)).sum(-1)
+            for i, (layer, x) in enumerate(zip(self.units, state, strict=True))
+        ]
+        return sum(terms[1:], terms[0])
 
-    def visible_mean(self, hidden: Tensor) -> Tensor:
-        """Return ``E[v | h]``: ``(rows, n_hidden) -> (rows, n_visible)``."""
-        return self.visible.expectation(scaled(self.visible, hidden @ self.weight.T))
+    def posterior(self, state: Partial) -> Tensor:
+        """Return the odd units' means, given the even layers of ``state``."""
+        even = [None if i % 2 or x is None else x.double() for i, x in enumerate(state)]
+        tilts = self._tilts(1, even)
+        return torch.cat([self.units[i].expectation(x) for i, x in tilts.items()], dim=-1)
+
+    def settled(self, odd: Tensor) -> Tensor:
+        """Return the odd units' means, with the even layers at their means given ``odd``."""
+        tilts = self._tilts(0, _apart(odd, self.sizes))
+        means = {i: self.units[i].expectation(x) for i, x in tilts.items()}
+        return self.posterior([means.get(i) for i in range(len(self.units))])
+
+
+def _apart(odd: Tensor, sizes: list[int]) -> Partial:
+    """Return the state whose odd layers lie side by side in ``odd``."""
+    parts = odd.split(sizes[1::2], dim=-1)
+    return [parts[i // 2] if i % 2 else None for i in range(len(sizes))]

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 from oracle import FALSE_ALARM, assert_identical
-from rbms import KINDS, exact, likelihood, tiny
+from rbms import ALL_KINDS, KINDS, exact, likelihood, tiny
 
 import fastrbm
 from fastrbm import ContrastiveLoss, Gibbs
@@ -38,15 +38,18 @@ def test_fit_comes_near_binary_prototypes(seed):
     assert source - end < 0.1 * (source - start)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("pool", "n_calls", "n_chains"), [(1, 500, 1), (200_000, 1, 10_000)])
+@pytest.mark.parametrize(
+    ("kind", "pool", "n_calls", "n_chains"),
+    [*((x, 1, 500, 1) for x in KINDS), *((x, 200_000, 1, 10_000) for x in ALL_KINDS)],
+)
 def test_jumps_keep_the_models_law_whatever_the_batch(kind, pool, n_calls, n_chains, monkeypatch):
     # The chains of a call share their pool, so they are independent only if it dwarfs them.
     monkeypatch.setattr(jumps, "POOL", pool)
     model = tiny(kind, 2, 2 if pool == 1 else 3).double()
     law, view, batch = exact(model), model.view(), torch.ones(20, 2, dtype=torch.float64)
+    data = model.data_state(batch)
     starts = zip(*(x.split(n_chains) for x in law.sample(n_calls * n_chains)), strict=True)
-    moved = [jumps.jump(view, chains, batch, None, None)[0] for chains in starts]
+    moved = [jumps.jump(view, chains, data, None, None)[0] for chains in starts]
     assert law.p_value([torch.cat(layer) for layer in zip(*moved, strict=True)]) > FALSE_ALARM
 
 
@@ -60,6 +63,32 @@ def test_chains_find_a_wide_models_mode_far_from_the_batch(jump):
     for _ in range(5):
         loss(torch.zeros(20, 40))
     assert loss.chains[0].mean().item() == jump
+
+
+@pytest.mark.parametrize("jump", [False, True])
+def test_chains_find_a_deep_models_mode_far_from_the_batch(jump):
+    # Two modes, all off and all on. The second has 20 nats more, all from the top layer.
+    model = fastrbm.DBM([40, 60, 40, 40])
+    for weight in model.weights:
+        weight.data.fill_(1)
+    for bias, value in zip(model.biases, (-30, -40, -50, -19.5), strict=True):
+        bias.data.fill_(value)
+    loss = ContrastiveLoss(model, Gibbs(), jump=jump)
+    for _ in range(5):
+        loss(torch.zeros(20, 40))
+    assert [x.mean().item() for x in loss.chains] == [jump] * 4
+
+
+@pytest.mark.parametrize(("width", "jump"), [(8, True), (400, False)])
+def test_a_deep_model_jumps_only_if_it_is_small(width, jump):
+    def weight(**options):
+        torch.manual_seed(0)
+        model, rows = fastrbm.GaussianDBM([width] * 3), torch.randn(16, width)
+        fastrbm.fit(model, rows, epochs=1, pretrain_epochs=0, progress=False, **options)
+        return model.weights[0]
+
+    assert_identical(default := weight(), weight(jump=jump))
+    assert not torch.equal(default, weight(jump=not jump))
 
 
 def test_a_restored_jumping_loss_goes_on_identically():
