@@ -2,6 +2,7 @@
 
 import sys
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -16,7 +17,7 @@ from fastrbm.models.layered import LayeredModel
 from fastrbm.models.rbm import RestrictedModel
 from fastrbm.sampling.gibbs import Gibbs
 from fastrbm.sampling.sampler import Sampler
-from fastrbm.training import centring, jumps, rates
+from fastrbm.training import centring, jumps, rates, trust
 from fastrbm.training.adaptive import AdaptiveRate
 from fastrbm.training.batches import Batches
 from fastrbm.training.guard import Guard
@@ -33,8 +34,8 @@ class History:
     Attributes:
         loss: The mean contrastive loss in nats per row. It is no likelihood: it hovers near zero
             while the chains keep up with the model.
-        learning_rate: The rate of the epoch's last step.
-        seconds: The time since training began.
+        learning_rate: The rate of the epoch's last step, before any shortening.
+        seconds: The time since training began, pretraining included.
         betas: With parallel tempering, the ladder of the epoch's last step.
         swap_rates: With parallel tempering, the epoch's mean swap rate for each pair of rungs.
         pretraining: Not by epoch, but the history of each RBM that a deep model started from.
@@ -73,7 +74,8 @@ def fit(
 
     A fresh model first takes from the data any biases and variances that are still zero; a trained
     one goes on from where it is. If training diverges or is interrupted, the model keeps its last
-    good parameters.
+    good parameters. With a deep model, the enhanced gradient or the adaptive rate, a step that
+    would change the model faster than the chains can follow is shortened.
 
     Args:
         data: A tensor, array or sparse matrix of ``(rows, n_visible)``. For Bernoulli visibles, a
@@ -87,8 +89,9 @@ def fit(
         n_chains: By default the batch's rows for CD. PCD takes at least 128, and in a small model
             up to 256, or 1,024 without ``jump``.
         reweight: As for `ContrastiveLoss`. By default it is on wherever it applies.
-        jump: As for `ContrastiveLoss`. By default it is on wherever it applies, except in a binary
-            model of more than 2¹⁸ weights whose data shows no well-separated clusters.
+        jump: As for `ContrastiveLoss`. By default it is on wherever it applies, except in a model
+            of more than 2¹⁸ weights that is deep, or binary with no well-separated clusters in its
+            data.
         gradient: Whether the units are measured from running means of the data, as for
             `EnhancedGradient`, or from zero.
         adaptive_rate: Use SGD under an `AdaptiveRate` in place of Adam and its schedule. Then
@@ -113,11 +116,13 @@ def fit(
         raise ValueError("pretrain_epochs applies only to a DBM or a GaussianDBM.")
     batches = Batches(model.view(), data, batch_size, generator)
     loss = _loss(model, batches, sampler, persistent, n_chains, reweight, jump)
-    total = epochs * len(batches)
-    if learning_rate is None:
-        peak = rates.default_bound(model) if adaptive_rate else rates.default_peak(model, total)
-    else:
+    total, enhanced = epochs * len(batches), gradient == "enhanced"
+    if learning_rate is not None:
         peak = amount("learning_rate", learning_rate)
+    elif adaptive_rate:
+        peak = rates.default_bound(model)
+    else:
+        peak = rates.default_peak(model, total, enhanced=enhanced)
     inner = (torch.optim.SGD if adaptive_rate else torch.optim.Adam)(learned, peak, fused=True)
     statistics = Statistics.of(batches.rows, weights[0])
     if log_variance is not None:
@@ -126,6 +131,8 @@ def fit(
         gradient, model, inner, statistics, weight_decay=weight_decay, min_std=min_std
     )
     adaptive = AdaptiveRate(model, optimiser, upper_bound=peak) if adaptive_rate else None
+    limited = len(weights) > 1 or enhanced or adaptive_rate
+    limit = trust.default_limit(model) if limited else None
     history, began, step = History(), time.perf_counter(), 0
 
     def train_layer(machine: RestrictedModel, rows: Tensor) -> None:
@@ -158,11 +165,12 @@ def fit(
                     guard.approve(step, value.item())
                     value.backward()
                     assert loss.phases is not None
-                    if adaptive:
-                        rate = adaptive.step(loss.phases, batches.another())
-                    else:
-                        inner.param_groups[0]["lr"] = rate = peak * rates.fraction(step, total)
-                        optimiser.step(loss.phases)
+                    with trust.region(model, loss.phases, limit) if limit else nullcontext():
+                        if adaptive:
+                            rate = adaptive.step(loss.phases, batches.another())
+                        else:
+                            inner.param_groups[0]["lr"] = rate = peak * rates.fraction(step, total)
+                            optimiser.step(loss.phases)
                     step, summed = step + 1, summed + value.item()
                     infos.append(loss.info)
                     bar.update()
@@ -198,8 +206,7 @@ def _loss(
     sampler = Gibbs(steps=10) if sampler is None else sampler
     applies, view = is_persistent_gibbs(sampler, persistent), model.view()
     if jump is None:
-        restricted = isinstance(model, RestrictedModel)
-        jump = applies and restricted and jumps.are_worthwhile(view, batches.rows)
+        jump = applies and jumps.are_worthwhile(view, batches.rows)
     if n_chains is None and applies:
         # More chains weigh the modes better, and in a small model they cost next to nothing.
         # Chains that jump share a pool of proposals, so they gain little by outnumbering it.

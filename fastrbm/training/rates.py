@@ -15,14 +15,17 @@ def fraction(step: int, n_steps: int) -> float:
     return min(((step + 1) / rise) ** 2, (n_steps - step) / (n_steps - rise), 1.0)
 
 
-def default_peak(model: LayeredModel, n_steps: int) -> float:
+def default_peak(model: LayeredModel, n_steps: int, *, enhanced: bool) -> float:
     """Return a rate that suits the model and the length of the run.
 
     Adam moves every weight by about the rate, so a wider model needs a smaller one; a long run
     can afford one. The constants were chosen on validation splits (see docs/training.md).
     """
     factor, ceiling = (6.0, 0.15) if model.view().binary else (1.2, 0.08)
-    by_width = factor / _width(model)
+    if enhanced and not model.view().binary:
+        # Its offsets follow the chains, so a step is far off whenever they crowd into one mode.
+        ceiling = 0.03
+    by_width = factor / width(model)
     return min(ceiling, by_width, 1.5 / math.sqrt(max(n_steps, 1)))
 
 
@@ -33,8 +36,9 @@ def default_bound(model: LayeredModel) -> float:
     for a deep model.
     """
     factor = 15.0 if model.view().binary else 1.43
-    return min(0.1, factor / _width(model)) / min(len(model.tensors().weights), 2)
+    return min(0.1, factor / width(model)) / min(len(model.tensors().weights), 2)
 
 
-def _width(model: LayeredModel) -> float:
+def width(model: LayeredModel) -> float:
+    """Return the side of a square as large as the largest weight matrix."""
     return math.sqrt(max(weight.numel() for weight in model.tensors().weights))

@@ -135,3 +135,58 @@ def test_constant_columns_stay_finite_and_divergence_keeps_the_last_good_model(k
     with pytest.raises(RuntimeError, match=r"diverged at step \d"):
         fit(model, data, epochs=5, learning_rate=1e6)
     assert all(x.isfinite().all() for x in model.parameters())
+
+
+def clusters(seed, n_columns, spread):
+    """Return training rows, test rows, and the latter's score under independent units."""
+    torch.manual_seed(seed)
+    centres = spread * torch.randn(3, n_columns)
+    rows = centres[torch.randint(3, (700,))] + torch.randn(700, n_columns)
+    train, test = rows[:512], rows[512:]
+    units = torch.distributions.Normal(train.mean(0), train.std(0))
+    return train, test, units.log_prob(test).sum(1).mean().item()
+
+
+def test_joint_training_improves_on_pretraining_with_well_separated_clusters():
+    train, test, _ = clusters(2, 30, 10)
+    model = fastrbm.GaussianDBM([30, 8, 4])
+    fit(model, train, epochs=0, pretrain_epochs=10)
+    pretrained = likelihood(model, test)
+    fit(model, train, epochs=10)
+    assert likelihood(model, test) > pretrained + 5
+
+
+def test_the_enhanced_gradient_comes_near_gaussian_clusters():
+    train, test, independent = clusters(1, 10, 3)
+    model = fastrbm.GaussianRBM(10, 8)
+    fit(model, train, epochs=10, gradient="enhanced")
+    source = -math.log(3) - 5 * math.log(2 * math.pi * math.e)
+    assert source - likelihood(model, test) < 0.25 * (source - independent)
+
+
+@pytest.mark.parametrize("deep", [False, True])
+def test_the_papers_recipe_beats_independent_units_on_well_separated_clusters(deep):
+    train, test, independent = clusters(0, 30, 10)
+    model = fastrbm.GaussianDBM([30, 8, 4]) if deep else fastrbm.GaussianRBM(30, 8)
+    sampler = fastrbm.ParallelTempering(8)
+    fit(model, train, epochs=5, sampler=sampler, gradient="enhanced", adaptive_rate=True)
+    assert likelihood(model, test) > independent + 10
+
+
+def test_pretraining_works_in_inference_mode():
+    data, results = two_clusters(32), []
+    for inference in (False, True):
+        torch.manual_seed(0)
+        model = fastrbm.DBM([12, 4, 3])
+        with torch.inference_mode(inference):
+            fastrbm.pretrain(model, data.clone(), lambda rbm, rows: fit(rbm, rows, epochs=1))
+        results.append(model.state_dict())
+    assert_identical(*results)
+
+
+@pytest.mark.parametrize("kind", DEEP_KINDS)
+def test_fit_with_a_generator_leaves_the_global_one_alone(kind):
+    data, model = two_clusters(32), getattr(fastrbm, kind)([12, 4, 3])
+    before = torch.get_rng_state()
+    fit(model, data, epochs=1, generator=torch.Generator().manual_seed(1))
+    assert torch.equal(torch.get_rng_state(), before)

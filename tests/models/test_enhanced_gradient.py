@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 import fastrbm
 from fastrbm import AdaptiveRate, EnhancedGradient, Gibbs, Phases
+from fastrbm.training import trust
 
 
 class Given:
@@ -124,6 +125,66 @@ def test_weighted_chains_count_as_repeated_ones_and_frozen_parameters_stay():
     assert_close(*results)
 
 
+@pytest.mark.parametrize("kind", ALL_KINDS)
+def test_parameters_outside_the_optimiser_count_as_frozen(kind):
+    model, batch, samples = setting(kind)
+    for name, start in model.named_parameters():
+        frozen, moved = copy.deepcopy(model), copy.deepcopy(model)
+        frozen.get_parameter(name).requires_grad_(False)
+        loss, outside = fastrbm.ContrastiveLoss(moved, Given(samples)), moved.get_parameter(name)
+        loss(batch).backward()
+        gradient = outside.grad.clone()
+        sgd = torch.optim.SGD([x for x in moved.parameters() if x is not outside], 0.3)
+        EnhancedGradient(moved, sgd, weight_decay=0.1).step(loss.phases)
+        assert torch.equal(outside, start) and torch.equal(outside.grad, gradient)
+        assert_close(moved.state_dict(), stepped(frozen, batch, samples).state_dict())
+
+
+@pytest.mark.parametrize("kind", ALL_KINDS)
+def test_autocast_does_not_change_the_step(kind):
+    start, results = tiny(kind), []
+    for enabled in (False, True):
+        torch.manual_seed(0)
+        model = copy.deepcopy(start)
+        loss = fastrbm.ContrastiveLoss(model, Gibbs())
+        loss(torch.rand(8, model.n_visible).round()).backward()
+        with torch.autocast("cpu", enabled=enabled):
+            EnhancedGradient(model, torch.optim.SGD(model.parameters(), 0.3)).step(loss.phases)
+        results.append(model.state_dict())
+    oracle.assert_identical(*results)
+
+
+def test_zero_grad_clears_the_gradients():
+    model = tiny("DBM")
+    enhanced = EnhancedGradient(model, torch.optim.SGD(model.parameters(), 0.3))
+    fastrbm.ContrastiveLoss(model, Gibbs())(torch.ones(3, 4)).backward()
+    enhanced.zero_grad(set_to_none=False)
+    assert not any(x.grad.any() for x in model.parameters())
+    enhanced.zero_grad()
+    assert all(x.grad is None for x in model.parameters())
+
+
+@pytest.mark.parametrize("kind", ALL_KINDS)
+def test_the_trust_region_shortens_only_a_step_that_passes_its_limit(kind):
+    model, batch, samples = setting(kind)
+    phases = Phases(model.data_state(batch), samples)
+    direction = [1e-4 * torch.randn_like(x) for x in model.parameters()]
+
+    def spread_within(limit):
+        moved = copy.deepcopy(model)
+        with trust.region(moved, phases, limit):
+            for x, step in zip(moved.parameters(), direction, strict=True):
+                x.detach().add_(step)
+        states = phases.data, phases.model
+        return (
+            torch.cat([moved.state_energy(x) - model.state_energy(x) for x in states]).std().item()
+        )
+
+    full = spread_within(1e9)
+    assert spread_within(1.01 * full) == full
+    assert spread_within(0.1 * full) == pytest.approx(0.1 * full, rel=0.01)
+
+
 def adaptive_step(model, batch, sampler, n_chains, rate, *, enhanced, **options):
     model = copy.deepcopy(model)
     loss = fastrbm.ContrastiveLoss(model, sampler, n_chains=n_chains)
@@ -183,6 +244,10 @@ def test_bad_arguments_are_named_before_anything_moves():
         AdaptiveRate(model, sgd, upper_bound=1).step(loss.phases, torch.ones(3, 5))
     with pytest.raises(TypeError, match="must be a torch optimiser"):
         EnhancedGradient(model, torch.optim.SGD)
+    with pytest.raises(ValueError, match="holds none of model's parameters"):
+        EnhancedGradient(tiny("DBM"), sgd)
+    with pytest.raises(ValueError, match="holds none of model's parameters"):
+        AdaptiveRate(tiny("DBM"), sgd, upper_bound=1)
     with pytest.raises(ValueError, match="upper_bound must be finite and positive"):
         AdaptiveRate(model, sgd, upper_bound=0)
     oracle.assert_identical(model.state_dict(), before)

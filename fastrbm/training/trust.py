@@ -1,0 +1,45 @@
+"""Shortening the steps that would change the model faster than its chains can follow.
+
+A gradient from chains is right only while they have the model's law. One step that moves a mode by
+many nats leaves them in the wrong modes, and the steps after it overshoot further each time.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from fastrbm.models.layered import LayeredModel
+from fastrbm.training import rates
+from fastrbm.training.phases import Phases, checked, joined
+
+# The limit is this many nats up to this width, and beyond it grows in proportion. A wide model
+# changes each row by many small terms, which the chains follow unit by unit.
+_NATS, _NARROW = 0.5, 50
+
+# A step that is further out than this comes from an absurd rate, which should fail and say so.
+_SHORTEST = 1e-3
+
+
+def default_limit(model: LayeredModel) -> float:
+    return _NATS * max(1, rates.width(model) / _NARROW)
+
+
+@contextmanager
+def region(model: LayeredModel, phases: Phases, limit: float) -> Iterator[None]:
+    """Shorten the step that the ``with`` block takes, to about ``limit`` nats at most.
+
+    A step is measured by the standard deviation of the change in log-mass, over the batch and the
+    chains together. That ignores what all rows gain alike, which only changes Z.
+    """
+    with torch.no_grad():
+        phases = checked(phases, model.view())
+        rows = joined(phases.data, phases.model)
+        learned = [x for x in model.parameters() if x.requires_grad]
+        before, mass = [x.clone() for x in learned], model.view().log_mass(0, rows)
+    yield
+    with torch.no_grad():
+        spread = (model.view().log_mass(0, rows) - mass).std().item()
+        if spread > limit:
+            for new, old in zip(learned, before, strict=True):
+                new.lerp_(old, 1 - max(limit / spread, _SHORTEST))
