@@ -22,15 +22,18 @@ POOL = 256
 # fair coins, and with the same chance from a row of the batch.
 _SCOUTS, _FLIPS, _RESTART_RATE = 32, 5, 0.03
 
-# Jumps slow every step, so a deep model with more weights than this takes none, and a binary RBM
-# only on data whose `separation`, measured on this many rows, is over this limit. MNIST has 0.05.
+# Jumps slow every step, so a model with more weights than this takes none if it is deep or
+# tempered. If it is binary, it takes them only on data whose `separation`, measured on this many
+# rows, is over this limit. MNIST has 0.05.
 _SMALL_MODEL, _MEASURED_ROWS, _SEPARATED = 2**18, 512, 0.1
 
 
-def are_worthwhile(view: LayeredView, rows: Tensor) -> bool:
+def are_worthwhile(view: LayeredView, rows: Tensor, *, tempered: bool) -> bool:
     if sum(weight.numel() for weight in view.weights) <= _SMALL_MODEL:
         return True
-    return len(view.weights) == 1 and (not view.binary or separation(rows) > _SEPARATED)
+    if tempered or len(view.weights) > 1:
+        return False
+    return not view.binary or separation(rows) > _SEPARATED
 
 
 def separation(rows: Tensor) -> float:

@@ -21,7 +21,7 @@ from fastrbm.training import centring, jumps, rates, trust
 from fastrbm.training.adaptive import AdaptiveRate
 from fastrbm.training.batches import Batches
 from fastrbm.training.guard import Guard
-from fastrbm.training.loss import ContrastiveLoss, is_persistent_gibbs
+from fastrbm.training.loss import ContrastiveLoss, can_jump, is_persistent_gibbs
 from fastrbm.training.phases import check_layered
 from fastrbm.training.pretraining import pretrain
 from fastrbm.training.statistics import Statistics, check_precision, initialise, is_fresh
@@ -90,8 +90,8 @@ def fit(
             up to 256, or 1,024 without ``jump``.
         reweight: As for `ContrastiveLoss`. By default it is on wherever it applies.
         jump: As for `ContrastiveLoss`. By default it is on wherever it applies, except in a model
-            of more than 2¹⁸ weights that is deep, or binary with no well-separated clusters in its
-            data.
+            of more than 2¹⁸ weights that is deep, tempered, or binary with no well-separated
+            clusters in its data.
         gradient: Whether the units are measured from running means of the data, as for
             `EnhancedGradient`, or from zero.
         adaptive_rate: Use SGD under an `AdaptiveRate` in place of Adam and its schedule. Then
@@ -206,7 +206,9 @@ def _loss(
     sampler = Gibbs(steps=10) if sampler is None else sampler
     applies, view = is_persistent_gibbs(sampler, persistent), model.view()
     if jump is None:
-        jump = applies and jumps.are_worthwhile(view, batches.rows)
+        jump = can_jump(sampler, persistent) and jumps.are_worthwhile(
+            view, batches.rows, tempered=not applies
+        )
     if n_chains is None and applies:
         # More chains weigh the modes better, and in a small model they cost next to nothing.
         # Chains that jump share a pool of proposals, so they gain little by outnumbering it.

@@ -12,12 +12,18 @@ from fastrbm.models.layered import LayeredModel
 from fastrbm.models.model import Model
 from fastrbm.sampling.gibbs import Gibbs
 from fastrbm.sampling.sampler import Sampler, check_sampler
+from fastrbm.sampling.tempering import ParallelTempering
 from fastrbm.training import jumps, population
 from fastrbm.training.phases import Phases, joined
+from fastrbm.views.stack import Partial
 
 
 def is_persistent_gibbs(sampler: Sampler, persistent: bool) -> bool:
     return persistent and isinstance(sampler, Gibbs)
+
+
+def can_jump(sampler: Sampler, persistent: bool) -> bool:
+    return persistent and isinstance(sampler, Gibbs | ParallelTempering)
 
 
 class ContrastiveLoss(nn.Module):
@@ -32,8 +38,8 @@ class ContrastiveLoss(nn.Module):
         n_chains: The number of chains; by default the rows of the batch that starts them.
         reweight: Weigh and resample persistent Gibbs chains as the parameters change. Plain PCD
             can fail badly on clustered data without it.
-        jump: Let persistent Gibbs chains jump between modes, both those of the batch and those
-            far from any data. Without it, well-separated clusters can defeat reweighting.
+        jump: Let persistent chains jump between modes, both those of the batch and those far from
+            any data. Without it, well-separated clusters can defeat reweighting and tempering.
 
     Persistent chains are saved in the ``state_dict``, and stand still in evaluation mode. After a
     call, ``phases`` holds its rows, for `EnhancedGradient` and `AdaptiveRate`, and ``info`` is what
@@ -68,10 +74,10 @@ class ContrastiveLoss(nn.Module):
         self.n_chains = None if n_chains is None else count("n_chains", n_chains)
         if reweight and not is_persistent_gibbs(sampler, persistent):
             raise ValueError("reweight needs persistent chains and the Gibbs sampler.")
-        if jump and not (
-            is_persistent_gibbs(sampler, persistent) and isinstance(model, LayeredModel)
-        ):
-            raise ValueError("jump needs an RBM or a DBM, persistent chains and the Gibbs sampler.")
+        if jump and not (can_jump(sampler, persistent) and isinstance(model, LayeredModel)):
+            raise ValueError(
+                "jump needs an RBM or a DBM, and persistent chains of Gibbs or ParallelTempering."
+            )
         self.reweight, self.jump = reweight, jump
         # Not buffers: DistributedDataParallel would overwrite every rank's chains with rank 0's.
         self.chains: Any = None
@@ -107,8 +113,7 @@ class ContrastiveLoss(nn.Module):
             )
         data, scouts = model.data_state(batch), None
         if self.jump:
-            assert isinstance(model, LayeredModel)
-            state, scouts = jumps.jump(model.view(), state, data, self._scouts, self.generator)
+            state, scouts = self._jump(state, data)
         state, self.info = sampler.step(model, state, generator=self.generator)
 
         samples = sampler.joint(state) if len(data) > 1 else (sampler.visible(state),)  # type: ignore[attr-defined]
@@ -122,6 +127,18 @@ class ContrastiveLoss(nn.Module):
             self.chains, self._scouts = state, scouts
             self._weighing = (log_weights, of_samples.detach()) if self.reweight else None
         return of_data.mean() - (log_weights.softmax(0) * of_samples).sum()
+
+    def _jump(self, state: Any, data: Partial) -> tuple[Any, Tensor]:
+        assert isinstance(self.model, LayeredModel)
+        view = self.model.view()
+        if not isinstance(self.sampler, ParallelTempering):
+            return jumps.jump(view, state, data, self._scouts, self.generator)
+        # Only the coldest rung has the model's law.
+        cold, scouts = jumps.jump(
+            view, self.sampler.joint(state), data, self._scouts, self.generator
+        )
+        rungs = zip(state["chains"], cold, strict=True)
+        return {**state, "chains": tuple(torch.cat([x[:-1], y[None]]) for x, y in rungs)}, scouts
 
     def get_extra_state(self) -> dict[str, Any]:
         return {"chains": self.chains, "weighing": self._weighing, "scouts": self._scouts}

@@ -79,16 +79,32 @@ def test_chains_find_a_deep_models_mode_far_from_the_batch(jump):
     assert [x.mean().item() for x in loss.chains] == [jump] * 4
 
 
-@pytest.mark.parametrize(("width", "jump"), [(8, True), (400, False)])
-def test_a_deep_model_jumps_only_if_it_is_small(width, jump):
+@pytest.mark.parametrize(("width", "jump"), [(8, True), (520, False)])
+@pytest.mark.parametrize(("depth", "sampler"), [(3, None), (2, fastrbm.ParallelTempering(2))])
+def test_a_deep_or_tempered_model_jumps_only_if_it_is_small(depth, sampler, width, jump):
     def weight(**options):
         torch.manual_seed(0)
-        model, rows = fastrbm.GaussianDBM([width] * 3), torch.randn(16, width)
-        fastrbm.fit(model, rows, epochs=1, pretrain_epochs=0, progress=False, **options)
+        model, rows = fastrbm.GaussianDBM([width] * depth), torch.randn(16, width)
+        fastrbm.fit(
+            model, rows, epochs=1, pretrain_epochs=0, sampler=sampler, progress=False, **options
+        )
         return model.weights[0]
 
     assert_identical(default := weight(), weight(jump=jump))
     assert not torch.equal(default, weight(jump=not jump))
+
+
+@pytest.mark.parametrize("jump", [False, True])
+def test_tempered_chains_jump_on_the_coldest_rung_alone(jump):
+    # The rungs are so cold that only a jump leads from all off to all on.
+    model = fastrbm.RBM(40, 100)
+    model.weight.data.fill_(1), model.visible_bias.data.fill_(-50)
+    model.hidden_bias.data.fill_(-19.8)
+    loss = ContrastiveLoss(model, fastrbm.ParallelTempering(betas=[0.8, 0.9, 1]), jump=jump)
+    loss(torch.zeros(20, 40))
+    hottest, *colder = loss.chains["chains"][0]
+    assert not hottest.any()
+    assert sum(colder).mean().item() == jump
 
 
 def test_a_restored_jumping_loss_goes_on_identically():
