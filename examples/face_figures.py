@@ -1,6 +1,7 @@
 """The figures of the face experiment."""
 
 import math
+import textwrap
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -60,5 +61,5 @@ def completions(methods: Mapping[str, Tensor]) -> Figure:
         some = rows[:: max(1, len(rows) // _SHOWN_FACES)][:_SHOWN_FACES].view(-1, side, side)
         axes.imshow(torch.cat(list(some), dim=1), cmap="gray", vmin=0, vmax=255)
         axes.set(xticks=[], yticks=[])
-        axes.set_ylabel(name, rotation=0, ha="right", va="center")
+        axes.set_ylabel(textwrap.fill(name, 11), rotation=0, ha="right", va="center")
     return figure
