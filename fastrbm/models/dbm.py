@@ -78,7 +78,7 @@ class DeepModel(LayeredModel):
         if observed is None:
             return -self.free_energy(self._valid(self._visible(visible))) - log_z
         visible, observed = self._partly_observed(visible, observed)
-        means, *hidden = self.mean_field(visible, observed=observed)
+        means, *hidden = self.view().completion(visible, observed, self.mean_field_steps)
         log_variance = self.tensors().log_variance
         if log_variance is None:
             freedom = _entropy(means)

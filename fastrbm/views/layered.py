@@ -9,8 +9,6 @@ import torch
 from torch import Tensor
 
 from fastrbm import _data, ops
-from fastrbm._backends import formulas
-from fastrbm._backends.units import scaled
 from fastrbm.views.paths import LayeredLadder, LayeredPath
 from fastrbm.views.protocol import State
 from fastrbm.views.stack import Partial, Stack
@@ -78,45 +76,29 @@ class LayeredView(Stack):
         bits = bits.to(self.weights[0].device, torch.float64)
         parts = dict(zip(side, bits.split([self.sizes[i] for i in side], dim=1), strict=True))
         state = [parts.get(i) for i in range(len(self.layers))]
-        return self.log_mass(side.start, state, torch.float64)
+        return self.sides(torch.float64).log_mass(side.start, state)
 
 
 class OddSide:
     """A model as a law of its odd layers alone, which lie side by side in one float64 row."""
 
     def __init__(self, view: LayeredView) -> None:
-        self.weights, self.sizes = [weight.detach().double() for weight in view.weights], view.sizes
         with torch.no_grad():
-            self.units = view.units(torch.float64)
-
-    def _tilts(self, parity: int, state: Partial) -> dict[int, Tensor]:
-        given: Sequence[Tensor] = state  # type: ignore[assignment]
-        return {
-            i: scaled(self.units[i], formulas.field(i, given, self.weights, self.units))
-            for i in range(parity, len(self.units), 2)
-        }
+            self.sides, self.sizes = view.sides(torch.float64), view.sizes
 
     def log_marginal(self, odd: Tensor) -> Tensor:
         """Return ``log Σ exp(-E)`` over the even layers: ``(..., odd units) -> (...)``."""
-        state = _apart(odd, self.sizes)
-        tilts = self._tilts(0, state)
-        terms = [
-            (layer.log_partition(tilts[i]) if x is None else -layer.potential(x)).sum(-1)
-            for i, (layer, x) in enumerate(zip(self.units, state, strict=True))
-        ]
-        return sum(terms[1:], terms[0])
+        return self.sides.log_mass(1, _apart(odd, self.sizes))
 
     def posterior(self, state: Partial) -> Tensor:
         """Return the odd units' means, given the even layers of ``state``."""
-        even = [None if i % 2 or x is None else x.double() for i, x in enumerate(state)]
-        tilts = self._tilts(1, even)
-        return torch.cat([self.units[i].expectation(x) for i, x in tilts.items()], dim=-1)
+        given: Sequence[Tensor] = state  # type: ignore[assignment]
+        even = [None if i % 2 else given[i].double() for i in range(len(self.sizes))]
+        return torch.cat(self.sides.means(1, even)[1::2], dim=-1)
 
     def settled(self, odd: Tensor) -> Tensor:
         """Return the odd units' means, with the even layers at their means given ``odd``."""
-        tilts = self._tilts(0, _apart(odd, self.sizes))
-        means = {i: self.units[i].expectation(x) for i, x in tilts.items()}
-        return self.posterior([means.get(i) for i in range(len(self.units))])
+        return self.posterior(self.sides.means(0, _apart(odd, self.sizes)))
 
 
 def _apart(odd: Tensor, sizes: list[int]) -> Partial:

@@ -22,6 +22,39 @@ MEAN_FIELD_STEPS = 25
 
 
 @dataclass(frozen=True)
+class Sides:
+    """The odd layers and the even ones, each of which are independent given the others."""
+
+    weights: Sequence[Tensor]
+    units: Sequence[Units]
+
+    def _tilts(self, parity: int, state: Partial) -> dict[int, Tensor]:
+        """Return the input of each odd or each even layer, from the others."""
+        given: Sequence[Tensor] = state  # type: ignore[assignment]
+        return {
+            i: scaled(self.units[i], formulas.field(i, given, self.weights, self.units))
+            for i in range(parity, len(self.units), 2)
+        }
+
+    def log_mass(self, parity: int, state: Partial) -> Tensor:
+        """Return ``log Σ exp(-E)`` over the layers of the other parity, in float64.
+
+        Only the layers of this parity are read. They must have the weights' dtype.
+        """
+        tilts = self._tilts(1 - parity, state)
+        terms = [
+            layer.log_partition(tilts[i]) if i in tilts else -layer.potential(x)  # type: ignore[arg-type]
+            for i, (layer, x) in enumerate(zip(self.units, state, strict=True))
+        ]
+        return torch.stack([term.sum(-1, dtype=torch.float64) for term in terms]).sum(0)
+
+    def means(self, parity: int, state: Partial) -> State:
+        """Return the state with the layers of this parity at their means, given the others."""
+        means = {i: self.units[i].expectation(x) for i, x in self._tilts(parity, state).items()}
+        return tuple(means.get(i, x) for i, x in enumerate(state))  # type: ignore[misc]
+
+
+@dataclass(frozen=True)
 class Stack:
     """Bernoulli or Gaussian visibles under any number of Bernoulli layers without scales."""
 
@@ -41,33 +74,16 @@ class Stack:
         parameters, codes = flatten(Arguments(self.weights).layers(self.layers))
         return unflatten([x.to(dtype or self.weights[0].dtype) for x in parameters], codes)
 
-    def _tilts(self, parity: int, state: Partial, units: Sequence[Units]) -> dict[int, Tensor]:
-        """Return the input of each odd or each even layer, from the others."""
-        given: Sequence[Tensor] = state  # type: ignore[assignment]
-        weights = [weight.to(units[-1].parameters()["bias"].dtype) for weight in self.weights]
-        return {
-            i: scaled(units[i], formulas.field(i, given, weights, units))
-            for i in range(parity, len(units), 2)
-        }
+    def sides(self, dtype: torch.dtype | None = None) -> Sides:
+        """Return the odd and the even layers, to compute in ``dtype`` or else the weights'."""
+        dtype = dtype or self.weights[0].dtype
+        return Sides([weight.to(dtype) for weight in self.weights], self.units(dtype))
 
-    def log_mass(self, parity: int, state: Partial, dtype: torch.dtype | None = None) -> Tensor:
-        """Return ``log Σ exp(-E)`` over the layers of the other parity, in float64.
-
-        Only the layers of this parity are read. They must have ``dtype``, which the products use.
-        """
-        units = self.units(dtype)
-        tilts = self._tilts(1 - parity, state, units)
-        terms = [
-            layer.log_partition(tilts[i]) if i in tilts else -layer.potential(x)  # type: ignore[arg-type]
-            for i, (layer, x) in enumerate(zip(units, state, strict=True))
-        ]
-        return torch.stack([term.sum(-1, dtype=torch.float64) for term in terms]).sum(0)
+    def log_mass(self, parity: int, state: Partial) -> Tensor:
+        return self.sides().log_mass(parity, state)
 
     def means(self, parity: int, state: Partial) -> State:
-        """Return the state with the layers of this parity at their means, given the others."""
-        units = self.units()
-        means = {i: units[i].expectation(x) for i, x in self._tilts(parity, state, units).items()}
-        return tuple(means.get(i, x) for i, x in enumerate(state))  # type: ignore[misc]
+        return self.sides().means(parity, state)
 
     def posterior(self, visible: Tensor, steps: int = MEAN_FIELD_STEPS) -> State:
         """Return the visibles and the mean field over them, which is exact for one hidden layer.
