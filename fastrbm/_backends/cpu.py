@@ -14,9 +14,11 @@ import torch
 from torch import Tensor
 
 from fastrbm._backends import values
+from fastrbm._backends.flows import Autoregression, Gated, Masked
 from fastrbm._backends.held_first import held_first, restored
 from fastrbm._backends.problem import Exchange, Ladder, Problem, Tempered
 from fastrbm._backends.reference import ReferenceBackend
+from fastrbm._backends.slabs import Slabs
 from fastrbm._backends.units import GaussianUnits, Units
 
 
@@ -159,6 +161,31 @@ class CpuBackend:
         self, problem: Problem, grad: Tensor, means: Tensor | None, needed: Sequence[bool]
     ) -> list[Tensor]:
         return ReferenceBackend().gradients(problem, grad, means, needed)
+
+    def spike_slab_gibbs(self, model: Slabs, key: Tensor, steps: int) -> list[Tensor]:
+        return ReferenceBackend().spike_slab_gibbs(model, key, steps)
+
+    def spike_slab_anneal(self, model: Slabs, key: Tensor, betas: Tensor) -> list[Tensor]:
+        return ReferenceBackend().spike_slab_anneal(model, key, betas)
+
+    def masked_linear(self, layer: Masked) -> Tensor:
+        return ReferenceBackend().masked_linear(layer)
+
+    def masked_linear_gradients(
+        self, layer: Masked, output: Tensor, grad: Tensor, needed: Sequence[bool]
+    ) -> list[Tensor]:
+        return ReferenceBackend().masked_linear_gradients(layer, output, grad, needed)
+
+    def gated_affine(self, step: Gated) -> tuple[Tensor, Tensor]:
+        return ReferenceBackend().gated_affine(step)
+
+    def gated_affine_gradients(
+        self, step: Gated, grad_y: Tensor, grad_log_det: Tensor
+    ) -> list[Tensor]:
+        return ReferenceBackend().gated_affine_gradients(step, grad_y, grad_log_det)
+
+    def made_inverse(self, network: Autoregression) -> Tensor:
+        return ReferenceBackend().made_inverse(network)
 
     def _runtime(self) -> tuple[str, int, int, int, int]:
         return (

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from fastrbm._backends import values
+from fastrbm._backends import slabs, values
 from fastrbm._backends.problem import Exchange, Problem
 from fastrbm._backends.values import Condition, Fault
 
@@ -21,6 +21,10 @@ _RULES = {
     Fault.BETAS: "must lie in [0, 1]",
     Fault.LADDER: "must be sorted in ascending order, and end at 1",
     Fault.LOG_RATIO: "must not hold NaN",
+    Fault.BETA: "must lie in [0, 1]",
+    Fault.PRECISION: "must be positive and finite",
+    Fault.MODULATION: "must be finite and not negative",
+    Fault.VISIBLE: "must be finite",
     Fault.VARIANCE: "must be positive and finite",
     Fault.BASE_VARIANCE: "must be positive and finite",
     Fault.STATE: "must be finite, and lie in [0, 1] if its layer is Bernoulli",
@@ -128,6 +132,15 @@ def settle(problem: Problem, conditions: Iterable[Condition], drawn: Sequence[Te
         if not all(x.isfinite().all() for x in drawn):
             values.explain_failed_draw(problem)
         raise _earlier(problem.device, cause)
+
+
+def settle_slabs(model: slabs.Slabs, betas: Tensor | None, drawn: Sequence[Tensor]) -> None:
+    """As `settle`, for a spike-and-slab model."""
+    if cause := _take(model.weight.device):
+        values.check(slabs.conditions(model, betas))
+        if not all(x.isfinite().all() for x in drawn):
+            slabs.explain_failed_draw(model)
+        raise _earlier(model.weight.device, cause)
 
 
 def settle_exchange(exchange: Exchange) -> None:

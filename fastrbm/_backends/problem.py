@@ -3,12 +3,16 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from fastrbm._backends.flows import Autoregression, Gated, Masked
 from fastrbm._backends.units import Units, flatten, unflatten
+
+if TYPE_CHECKING:
+    from fastrbm._backends.slabs import Slabs
 
 HALVES = (torch.bfloat16, torch.float16)
 
@@ -138,3 +142,23 @@ class Backend(Protocol):
         self, problem: Problem, grad: Tensor, means: Tensor | None, needed: Sequence[bool]
     ) -> list[Tensor]:
         """Return the needed first derivatives of an energy, as `gradients.of_energy` does."""
+
+    # The functions of the same names in `slabs` and `flows` specify these.
+
+    def spike_slab_gibbs(self, model: "Slabs", key: Tensor, steps: int) -> list[Tensor]: ...
+
+    def spike_slab_anneal(self, model: "Slabs", key: Tensor, betas: Tensor) -> list[Tensor]: ...
+
+    def masked_linear(self, layer: Masked) -> Tensor: ...
+
+    def masked_linear_gradients(
+        self, layer: Masked, output: Tensor, grad: Tensor, needed: Sequence[bool]
+    ) -> list[Tensor]: ...
+
+    def gated_affine(self, step: Gated) -> tuple[Tensor, Tensor]: ...
+
+    def gated_affine_gradients(
+        self, step: Gated, grad_y: Tensor, grad_log_det: Tensor
+    ) -> list[Tensor]: ...
+
+    def made_inverse(self, network: Autoregression) -> Tensor: ...

@@ -1,13 +1,15 @@
 """Every op in plain torch, for any device and for float64: the specification of the kernels."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from fastrbm._backends import faults, formulas, gradients, philox, swaps, values
+from fastrbm._backends import faults, flows, formulas, gradients, philox, slabs, swaps, values
+from fastrbm._backends.flows import Autoregression, Gated, Masked
 from fastrbm._backends.formulas import field, unless_held
 from fastrbm._backends.problem import Exchange, Ladder, Problem, Tempered
+from fastrbm._backends.slabs import Slabs
 from fastrbm._backends.units import Units, scaled
 from fastrbm._backends.values import Condition, Fault
 
@@ -29,6 +31,22 @@ def _finish(problem: Problem, conditions: list[Condition], drawn: Sequence[Tenso
         faults.settle(problem, conditions, drawn)
     elif not all(condition.good.all() for condition in finite):
         values.explain_failed_draw(problem)
+    return [x.contiguous() for x in drawn]
+
+
+def _checked_slabs(
+    model: Slabs, betas: Tensor | None, draw: Callable[[], list[Tensor]]
+) -> list[Tensor]:
+    device, conditions = model.weight.device, list(slabs.conditions(model, betas))
+    if not faults.is_asynchronous(device):
+        values.check(conditions)
+    drawn = draw()
+    finite = [Condition(Fault.RESULT, 0, x.isfinite(), x, "be finite") for x in drawn]
+    if faults.is_asynchronous(device):
+        drawn = faults.screen(device, [*conditions, *finite], drawn)
+        faults.settle_slabs(model, betas, drawn)
+    elif not all(condition.good.all() for condition in finite):
+        slabs.explain_failed_draw(model)
     return [x.contiguous() for x in drawn]
 
 
@@ -156,3 +174,29 @@ class ReferenceBackend:
         self, problem: Problem, grad: Tensor, means: Tensor | None, needed: Sequence[bool]
     ) -> list[Tensor]:
         return [x.contiguous() for x in gradients.of_energy(problem, grad, means, needed)]
+
+    def spike_slab_gibbs(self, model: Slabs, key: Tensor, steps: int) -> list[Tensor]:
+        return _checked_slabs(model, None, lambda: slabs.gibbs(model, key, steps))
+
+    def spike_slab_anneal(self, model: Slabs, key: Tensor, betas: Tensor) -> list[Tensor]:
+        return _checked_slabs(model, betas, lambda: slabs.anneal(model, key, betas))
+
+    def masked_linear(self, layer: Masked) -> Tensor:
+        return flows.masked_linear(layer).contiguous()
+
+    def masked_linear_gradients(
+        self, layer: Masked, output: Tensor, grad: Tensor, needed: Sequence[bool]
+    ) -> list[Tensor]:
+        return [x.contiguous() for x in flows.masked_linear_gradients(layer, output, grad, needed)]
+
+    def gated_affine(self, step: Gated) -> tuple[Tensor, Tensor]:
+        y, log_det = flows.gated_affine(step)
+        return y.contiguous(), log_det
+
+    def gated_affine_gradients(
+        self, step: Gated, grad_y: Tensor, grad_log_det: Tensor
+    ) -> list[Tensor]:
+        return [x.contiguous() for x in flows.gated_affine_gradients(step, grad_y, grad_log_det)]
+
+    def made_inverse(self, network: Autoregression) -> Tensor:
+        return flows.made_inverse(network)

@@ -26,6 +26,10 @@ class Fault(IntEnum):
     RESULT = 4
     LADDER = 5
     LOG_RATIO = 6
+    BETA = 7
+    PRECISION = 8
+    MODULATION = 9
+    VISIBLE = 10
 
 
 class Condition(NamedTuple):
@@ -45,6 +49,10 @@ ARGUMENTS = {
     Fault.STATE: "state[{}]",
     Fault.LADDER: "betas",
     Fault.LOG_RATIO: "log_ratio",
+    Fault.BETA: "beta",
+    Fault.PRECISION: "units.precision",
+    Fault.MODULATION: "units.modulation",
+    Fault.VISIBLE: "visible",
 }
 
 

@@ -1,25 +1,36 @@
-"""Sampling and energies for any stack of Bernoulli and Gaussian layers, as torch ops.
+"""Samplers, energies and the steps of autoregressive flows, as torch ops.
 
-A state is a tuple of tensors ``x_0 … x_L``, visible first, each ``(..., n_l)``. ``weights[l]`` is
-``(n_l, n_{l+1})``. With ``U`` and ``s`` the potential and the scale of a layer,
+In a stack of Bernoulli and Gaussian layers, a state is a tuple of tensors ``x_0 … x_L``, visible
+first, each ``(..., n_l)``. ``weights[l]`` is ``(n_l, n_{l+1})``. With ``U`` and ``s`` the potential
+and the scale of a layer,
 
     E = Σ_l U_l(x_l) - Σ_l ((s_l * x_l) @ weights[l]) · (s_{l+1} * x_{l+1})
 """
 
 from fastrbm.ops._energies import energy, free_energy
-from fastrbm.ops._layers import Bernoulli, Gaussian
+from fastrbm.ops._gated import gated_affine, made_inverse
+from fastrbm.ops._layers import Bernoulli, Gaussian, SpikeSlab
+from fastrbm.ops._masked import masked_linear
+from fastrbm.ops._spike_slab import spike_slab_anneal, spike_slab_free_energy, spike_slab_gibbs
 from fastrbm.ops._sweeps import anneal, gibbs, mean_field
 from fastrbm.ops._tempering import TemperedResult, replica_exchange, tempered_gibbs
 
 __all__ = [
     "Bernoulli",
     "Gaussian",
+    "SpikeSlab",
     "TemperedResult",
     "anneal",
     "energy",
     "free_energy",
+    "gated_affine",
     "gibbs",
+    "made_inverse",
+    "masked_linear",
     "mean_field",
     "replica_exchange",
+    "spike_slab_anneal",
+    "spike_slab_free_energy",
+    "spike_slab_gibbs",
     "tempered_gibbs",
 ]

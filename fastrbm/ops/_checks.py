@@ -21,7 +21,7 @@ def require_tensor(name: str, value: Any) -> None:
         raise TypeError(f"{name} must be a dense tensor. Call .to_dense() on a sparse one.")
 
 
-def _require_sequence(name: str, value: Any, length: int | None = None) -> None:
+def require_sequence(name: str, value: Any, length: int | None = None) -> None:
     if not isinstance(value, Sequence | torch.nn.ParameterList) or isinstance(value, str):
         raise TypeError(f"{name} must be a tuple or a list, not {type(value).__name__}.")
     if length is not None and len(value) != length:
@@ -57,7 +57,7 @@ class Arguments(Placement):
     """
 
     def __init__(self, weights: Sequence[Tensor], *, lone_name: str | None = None) -> None:
-        _require_sequence("weights", weights)
+        require_sequence("weights", weights)
         if len(weights) == 0:
             raise ValueError("weights must hold at least one matrix.")
         super().__init__(lone_name or "weights[0]", weights[0])
@@ -75,7 +75,7 @@ class Arguments(Placement):
     def _weight(self, name: str, weight: Tensor) -> Tensor:
         # Weights of half precision stay so, as the tensor cores take them as they are.
         if self.placed(name, weight).dtype != self.dtype:
-            weight = self._floats(name, weight)
+            weight = self.floats(name, weight)
         if weight.ndim != 2 or weight.numel() == 0:
             raise ValueError(
                 f"{name} must be a matrix of (lower units, upper units), with at least one of "
@@ -91,7 +91,7 @@ class Arguments(Placement):
         self.sizes.append(weight.shape[1])
         return weight
 
-    def _floats(self, name: str, tensor: Tensor) -> Tensor:
+    def floats(self, name: str, tensor: Tensor) -> Tensor:
         dtype = self.placed(name, tensor).dtype
         if dtype == self.compute_dtype:
             return tensor
@@ -132,10 +132,10 @@ class Arguments(Placement):
         """Check one layer's state."""
         if isinstance(x, Tensor) and x.dtype == torch.bool:
             x = x.to(self.compute_dtype)
-        return self._fit(name, self._floats(name, x), layer, exactly=True)
+        return self._fit(name, self.floats(name, x), layer, exactly=True)
 
     def state(self, state: Sequence[Tensor]) -> list[Tensor]:
-        _require_sequence("state", state, len(self.sizes))
+        require_sequence("state", state, len(self.sizes))
         return [self.units(f"state[{index}]", x, index) for index, x in enumerate(state)]
 
     def copy(self, state: Sequence[Any]) -> list[Tensor]:
@@ -146,9 +146,9 @@ class Arguments(Placement):
         self, state: Sequence[Tensor | None], clamp: Sequence[Tensor | None] | None
     ) -> tuple[list[Tensor | None], list[Tensor | None]]:
         """Check the state that a sweep starts from, and its clamp."""
-        _require_sequence("state", state, len(self.sizes))
+        require_sequence("state", state, len(self.sizes))
         clamp = [None] * len(self.sizes) if clamp is None else clamp
-        _require_sequence("clamp", clamp, len(self.sizes))
+        require_sequence("clamp", clamp, len(self.sizes))
         for index, x in enumerate(state):
             if x is None and (index % 2 == 0 or clamp[index] is not None):
                 raise ValueError(f"state[{index}] is None; only an unclamped odd layer may be.")
@@ -156,7 +156,7 @@ class Arguments(Placement):
             None if x is None else self.units(f"state[{index}]", x, index)
             for index, x in enumerate(state)
         ], [
-            None if held is None else self._mask(f"clamp[{index}]", held, index)
+            None if held is None else self.mask(f"clamp[{index}]", held, index)
             for index, held in enumerate(clamp)
         ]
 
@@ -174,31 +174,27 @@ class Arguments(Placement):
             )
         return betas.to(self.compute_dtype)
 
-    def _mask(self, name: str, mask: Tensor, layer: int) -> Tensor:
+    def mask(self, name: str, mask: Tensor, layer: int) -> Tensor:
         return self._fit(name, self.placed(name, mask, torch.bool), layer)
 
-    def _parameter(self, name: str, value: Any, layer: int) -> Tensor:
+    def parameter(self, name: str, value: Any, layer: int) -> Tensor:
         if isinstance(value, Real):
             return torch.full((), float(value), dtype=self.compute_dtype, device=self.device)
-        return self._fit(name, self._floats(name, value), layer)
+        return self._fit(name, self.floats(name, value), layer)
 
     def _layer(self, name: str, layer: Layer, index: int) -> Units:
         if not isinstance(layer, Bernoulli | Gaussian):
             raise TypeError(
                 f"{name} must be an ops.Bernoulli or an ops.Gaussian, not {type(layer).__name__}."
             )
-        scale = (
-            None if layer.scale is None else self._parameter(f"{name}.scale", layer.scale, index)
-        )
+        scale = None if layer.scale is None else self.parameter(f"{name}.scale", layer.scale, index)
         if isinstance(layer, Bernoulli):
-            return BernoulliUnits(self._parameter(f"{name}.bias", layer.bias, index), scale)
-        mean = self._parameter(f"{name}.mean", layer.mean, index)
-        return GaussianUnits(
-            mean, self._parameter(f"{name}.variance", layer.variance, index), scale
-        )
+            return BernoulliUnits(self.parameter(f"{name}.bias", layer.bias, index), scale)
+        mean = self.parameter(f"{name}.mean", layer.mean, index)
+        return GaussianUnits(mean, self.parameter(f"{name}.variance", layer.variance, index), scale)
 
     def layers(self, layers: Sequence[Layer], name: str = "layers") -> list[Units]:
-        _require_sequence(name, layers, len(self.sizes))
+        require_sequence(name, layers, len(self.sizes))
         return [self._layer(f"{name}[{i}]", layer, i) for i, layer in enumerate(layers)]
 
     def path(self, layers: Sequence[Layer], base: Sequence[Layer]) -> list[Units]:

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from fastrbm._backends import choice, formulas, gradients, reference
 from fastrbm._backends.choice import autocasting, choose, without_autocast
@@ -15,7 +14,7 @@ from fastrbm._backends.problem import Problem
 from fastrbm._backends.units import flatten, unflatten
 from fastrbm.ops._checks import Arguments
 from fastrbm.ops._layers import Layer
-from fastrbm.ops._library import LIBRARY, define
+from fastrbm.ops._library import LIBRARY, define, is_transformed, wants_plain_gradients
 
 
 def energy(state: Sequence[Tensor], weights: Sequence[Tensor], layers: Sequence[Layer]) -> Tensor:
@@ -56,12 +55,6 @@ def free_energy(visible: Tensor, weight: Tensor, layers: Sequence[Layer]) -> Ten
     with_means = torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])  # noqa: C419
     result: Tensor = _FREE_ENERGY(arguments.batch, tensors, codes, with_means)[0]
     return result
-
-
-def is_transformed() -> bool:
-    # A registered backward raises under torch.func.grad and gives zeros under jvp, so there the
-    # reference runs instead, and torch differentiates it.
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def _in_plain_torch(tensors: Sequence[Tensor], codes: Sequence[int], n_given: int) -> Tensor:
@@ -149,13 +142,8 @@ def _backward(
     ctx: Any, grad: Tensor, tensors: Sequence[Tensor], means: Tensor | None
 ) -> list[Tensor | None]:
     needed = list(ctx.needs_input_grad[1])
-    # The kernels give first derivatives of one plain tensor. On the CPU, torch does as well.
-    if (
-        (grad.is_cuda or isinstance(ctx.forced, Dispatcher))
-        and not torch.is_grad_enabled()
-        and not is_transformed()
-        and not torch._C._functorch.is_legacy_batchedtensor(grad)
-    ):
+    # On the CPU, torch does as well as a kernel would.
+    if (grad.is_cuda or isinstance(ctx.forced, Dispatcher)) and not wants_plain_gradients(grad):
         # Autograd runs this in a thread of its own, or after the caller's block has ended.
         with choice.force(ctx.forced):
             results = iter(_GRADIENTS(grad, means, list(tensors), ctx.codes, needed))

@@ -11,8 +11,8 @@ from fastrbm import ops
 from fastrbm._backends import formulas
 from fastrbm._backends.units import BernoulliUnits, Units, flatten, scaled, unflatten
 from fastrbm.ops._checks import Arguments
-from fastrbm.ops._energies import is_transformed
 from fastrbm.ops._layers import Layer
+from fastrbm.ops._library import is_transformed
 from fastrbm.views.protocol import State
 
 # A state whose odd layers may be absent.
