@@ -2,10 +2,15 @@
 
 from fastrbm import ops
 from fastrbm._backends.choice import backend
+from fastrbm.flows.made import MADE
 from fastrbm.models.dbm import DBM, GaussianDBM
+from fastrbm.models.piaf import PIAF
 from fastrbm.models.rbm import RBM, GaussianRBM
+from fastrbm.models.recurrent import Recurrent
+from fastrbm.models.spike_slab import SpikeSlabRBM
 from fastrbm.partition.annealing import AISResult, AISWarning, ais
 from fastrbm.partition.enumeration import exact_log_z
+from fastrbm.partition.frames import FrameAISResult
 from fastrbm.sampling.gibbs import Gibbs
 from fastrbm.sampling.mixing import autocorrelation_time, effective_sample_size
 from fastrbm.sampling.tempering import ParallelTempering, TemperingWarning
@@ -20,18 +25,23 @@ __version__ = "0.1.0"
 
 __all__ = [
     "DBM",
+    "MADE",
+    "PIAF",
     "RBM",
     "AISResult",
     "AISWarning",
     "AdaptiveRate",
     "ContrastiveLoss",
     "EnhancedGradient",
+    "FrameAISResult",
     "GaussianDBM",
     "GaussianRBM",
     "Gibbs",
     "History",
     "ParallelTempering",
     "Phases",
+    "Recurrent",
+    "SpikeSlabRBM",
     "TemperingWarning",
     "ais",
     "autocorrelation_time",

@@ -54,13 +54,27 @@ def as_rows(name: str, data: Any, n_columns: int) -> Tensor:
     return rows
 
 
+def checked_rows(
+    name: str, data: Any, n_columns: int, dtype: torch.dtype, *, binary: bool
+) -> Tensor:
+    """As `as_rows`, with `check_values`."""
+    rows = as_rows(name, data, n_columns)
+    check_values(name, rows, dtype, binary=binary)
+    return rows
+
+
 def chunks(rows: Tensor) -> tuple[Tensor, ...]:
     """Split a matrix so that converting a piece takes little memory."""
     return torch.split(rows, max(1, 2**22 // rows.shape[1]))
 
 
-def check_values(name: str, rows: Tensor, dtype: torch.dtype, *, binary: bool) -> None:
-    """Raise unless every value is finite as ``dtype`` and, if ``binary``, lies in [0, 1]."""
+def check_values(
+    name: str, rows: Tensor, dtype: torch.dtype, *, binary: bool, period: int | None = None
+) -> None:
+    """Raise unless every value is finite as ``dtype`` and, if ``binary``, lies in [0, 1].
+
+    With ``period``, the rows are the frames of sequences of that length.
+    """
     if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
         return  # A traced function cannot branch on values.
     first = 0
@@ -68,9 +82,13 @@ def check_values(name: str, rows: Tensor, dtype: torch.dtype, *, binary: bool) -
         low, high = torch.stack(chunk.to(dtype).aminmax()).tolist()
         if not (np.isfinite(low) and np.isfinite(high)):
             row, column = (~chunk.to(dtype).isfinite()).nonzero()[0].tolist()
+            place, whole = f"row {first + row}", "row"
+            if period:
+                sequence, frame = divmod(first + row, period)
+                place, whole = f"sequence {sequence}, frame {frame}", "sequence"
             raise ValueError(
-                f"{name} must be finite as {dtype}, but row {first + row}, column {column} is "
-                f"{chunk[row, column].item()}. Drop that row, or fill in the value."
+                f"{name} must be finite as {dtype}, but {place}, column {column} is "
+                f"{chunk[row, column].item()}. Drop that {whole}, or fill in the value."
             )
         if binary and (low < 0 or high > 1):
             _refuse_range(name, rows.detach())

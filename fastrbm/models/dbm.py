@@ -53,7 +53,7 @@ class DeepModel(LayeredModel):
         steps = self.mean_field_steps if steps is None else count("steps", steps)
         if observed is None:
             return self.view().posterior(self._visible(visible), steps)
-        return self.view().completion(*self._partly_observed(visible, observed), steps)
+        return self.view().completion(*self.partly_observed(visible, observed), steps)
 
     def forward(self, visible: Any, *, layer: int = -1) -> Tensor:
         """Return a hidden layer's means: ``(..., n_visible) -> (..., sizes[layer])``."""
@@ -77,7 +77,7 @@ class DeepModel(LayeredModel):
         log_z = checked_log_z(log_z)
         if observed is None:
             return -self.free_energy(self._valid(self._visible(visible))) - log_z
-        visible, observed = self._partly_observed(visible, observed)
+        visible, observed = self.partly_observed(visible, observed)
         means, *hidden = self.view().completion(visible, observed, self.mean_field_steps)
         log_variance = self.tensors().log_variance
         if log_variance is None:

@@ -3,11 +3,10 @@
 from abc import abstractmethod
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastrbm import _data, ops
+from fastrbm import ops
 from fastrbm._arguments import count
 from fastrbm.models.model import Model
 from fastrbm.ops._layers import Layer
@@ -38,6 +37,10 @@ class LayeredModel(Model):
 
     def view(self) -> LayeredView:
         return self.tensors().view()
+
+    @property
+    def binary(self) -> bool:
+        return not hasattr(self, "log_variance")
 
     def layers(self) -> tuple[Layer, ...]:
         """Return the layers, visible first, as the ops take them."""
@@ -70,7 +73,7 @@ class LayeredModel(Model):
             sample: Draw the missing units, instead of giving their mean-field means.
             steps: The mean-field sweeps, and then as many Gibbs sweeps for a sample.
         """
-        visible, observed = self._partly_observed(visible, observed)
+        visible, observed = self.partly_observed(visible, observed)
         view, steps = self.view(), count("steps", steps)
         state = view.completion(visible, observed, steps)
         if sample:
@@ -79,29 +82,6 @@ class LayeredModel(Model):
                 state, view.weights, view.layers, steps=steps, clamp=clamp, generator=generator
             )
         return state[0]
-
-    def _partly_observed(self, visible: Any, observed: Any) -> tuple[Tensor, Tensor]:
-        """Return checked rows with zeros in their gaps, and the mask."""
-        if isinstance(visible, np.ma.MaskedArray):
-            visible = np.ma.filled(visible.astype(float), np.nan)
-        visible, observed = self._visible(visible), _data.as_real("observed", observed)
-        if observed.dtype != torch.bool:
-            raise TypeError(
-                f"observed must be a boolean mask that is true where a value is known, not of "
-                f"dtype {observed.dtype}."
-            )
-        try:
-            torch.broadcast_shapes(observed.shape, visible.shape)
-            fits = observed.shape[-1:] in ((), (1,), (self.n_visible,))
-        except RuntimeError:
-            fits = False
-        if not fits:
-            raise ValueError(
-                f"observed has shape {tuple(observed.shape)}, which does not broadcast with the "
-                f"{tuple(visible.shape)} of visible."
-            )
-        observed = observed.to(visible.device)
-        return self._valid(torch.where(observed, visible, 0)), observed
 
     def _add_log_variance(self, learned: bool) -> None:
         zeros = next(self.parameters()).new_zeros(self.n_visible)

@@ -1,8 +1,10 @@
 """What every model offers, given its view and its free energy."""
 
+import copy
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, NamedTuple, Self, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -18,6 +20,25 @@ def checked_log_z(log_z: float | Tensor) -> float | Tensor:
     if hasattr(log_z, "log_z") or log_z is None:
         raise TypeError("log_z must be a number: exact_log_z(model), or ais(model).log_z.")
     return log_z
+
+
+_Module = TypeVar("_Module", bound=nn.Module)
+
+
+def rebound(module: _Module, **attributes: Any) -> _Module:
+    """Return a shallow copy in which these stand for the parameters or modules of their names."""
+    other = copy.copy(module)
+    vars(other).update(attributes)
+    return other
+
+
+class Reduced(NamedTuple):
+    """A batch as a loss sees it: the rows of a machine with no wrappers, and what those add."""
+
+    machine: "Model"
+    rows: Tensor
+    log_det: Tensor | float = 0.0  # The mean over the rows, as is the auxiliary loss
+    auxiliary: Tensor | None = None
 
 
 class Model(nn.Module, ABC):
@@ -38,12 +59,47 @@ class Model(nn.Module, ABC):
         log_z = checked_log_z(log_z)
         return -self.free_energy(self._valid(self._visible(visible))) - log_z
 
+    # From here to `sample`, nothing is public API.
+
+    @property
+    def binary(self) -> bool:
+        return False
+
+    @property
+    def machine(self) -> "Model":
+        """The model beneath any wrappers."""
+        return self
+
+    @property
+    def shift_sizes(self) -> tuple[int, ...]:
+        """The widths of the arguments of `shifted`."""
+        raise NotImplementedError
+
+    def shifted(self, *shifts: Tensor) -> Self:
+        """Return the model with its hidden biases, and any visible ones, shifted for each row."""
+        raise NotImplementedError
+
+    def snapshot(self) -> Self:
+        """Return the model with what it derives from its parameters computed once."""
+        return self
+
+    def checked_rows(self, name: str, data: Any) -> Tensor:
+        dtype = next(self.parameters()).dtype
+        return _data.checked_rows(name, data, self.n_visible, dtype, binary=self.binary)
+
+    def encoded_rows(self, name: str, data: Any) -> Tensor:
+        """Return checked rows as `machine` sees them, without gradient."""
+        return self.checked_rows(name, data).detach()
+
+    def reduce(self, rows: Tensor) -> Reduced:
+        return Reduced(self.snapshot(), rows)
+
     def data_state(self, visible: Tensor) -> Partial:
-        """Return the state that stands for these rows in a loss. This is no public API."""
+        """Return the state that stands for these rows in a loss."""
         return (visible,)
 
     def state_energy(self, state: Partial) -> Tensor:
-        """Return the free energy of a chain's state, or of `data_state`. This is no public API."""
+        """Return the free energy of a chain's state, or of `data_state`."""
         return self.free_energy(state[0])
 
     def sample(
@@ -65,9 +121,32 @@ class Model(nn.Module, ABC):
         state, _ = sampler.step(self, state, repeats=steps, generator=generator)
         return sampler.visible(state)
 
+    def partly_observed(self, visible: Any, observed: Any) -> tuple[Tensor, Tensor]:
+        """Return checked rows with zeros in their gaps, and the mask. This is no public API."""
+        if isinstance(visible, np.ma.MaskedArray):
+            visible = np.ma.filled(visible.astype(float), np.nan)
+        visible, observed = self._visible(visible), _data.as_real("observed", observed)
+        if observed.dtype != torch.bool:
+            raise TypeError(
+                f"observed must be a boolean mask that is true where a value is known, not of "
+                f"dtype {observed.dtype}."
+            )
+        try:
+            torch.broadcast_shapes(observed.shape, visible.shape)
+            fits = observed.shape[-1:] in ((), (1,), (self.n_visible,))
+        except RuntimeError:
+            fits = False
+        if not fits:
+            raise ValueError(
+                f"observed has shape {tuple(observed.shape)}, which does not broadcast with the "
+                f"{tuple(visible.shape)} of visible."
+            )
+        observed = observed.to(visible.device)
+        return self._valid(torch.where(observed, visible, 0)), observed
+
     def _valid(self, visible: Tensor) -> Tensor:
         if visible.numel():
-            self.view().rows("visible", visible)
+            self.checked_rows("visible", visible)
         return visible
 
     def _visible(self, visible: Any) -> Tensor:

@@ -1,13 +1,15 @@
 """Restricted Boltzmann machines with binary hidden units."""
 
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from fastrbm import ops
 from fastrbm._arguments import count
+from fastrbm._backends.choice import without_autocast
 from fastrbm.models.layered import INITIAL_STD, LayeredModel, Tensors
+from fastrbm.models.model import rebound
 
 
 class RestrictedModel(LayeredModel):
@@ -31,6 +33,19 @@ class RestrictedModel(LayeredModel):
     def tensors(self) -> Tensors:
         biases: list[Tensor] = [self.visible_bias, self.hidden_bias]
         return Tensors([self.weight], biases, getattr(self, "log_variance", None))
+
+    @property
+    def shift_sizes(self) -> tuple[int, ...]:
+        return self.n_hidden, self.n_visible
+
+    def shifted(self, *shifts: Tensor) -> Self:
+        hidden, visible = shifts
+        if (scale := self.layers()[0].scale) is not None:
+            # With this, a shift of real visibles moves the density and leaves its shape.
+            with without_autocast(visible.device):
+                hidden = hidden - (visible * scale) @ self.weight
+        biases = self.hidden_bias + hidden, self.visible_bias + visible
+        return rebound(self, hidden_bias=biases[0], visible_bias=biases[1])
 
     def free_energy(self, visible: Any) -> Tensor:
         """Return ``-log Σ_h exp(-E(v, h))`` in nats: ``(..., n_visible) -> (...)``."""

@@ -88,14 +88,15 @@ def ais(
     else:
         rows = view.rows("data", data)
     path, betas = view.path(rows), schedule(n_steps)
+    base_log_z = path.base_log_z.item()
     device = generator_device(generator, rows.device)
     picks = torch.randint(len(rows), (n_chains,), generator=generator, device=device)
     start = path.start(rows[picks.to(rows.device)])
 
     # The first sweep, at β = 0, forgets the start.
     _, log_weights = path.anneal(start, betas, generator)
-    log_ratio, stderr, ess = _summarise(log_weights)
-    log_z, doubts = path.base_log_z + log_ratio, []
+    log_ratio, stderr, ess = summarise(log_weights).tolist()
+    log_z, doubts = base_log_z + log_ratio, []
     more_would_help = n_chains <= _LEAST_ESS or ess < max(_LEAST_ESS, n_chains / 10)
     if n_chains <= _LEAST_ESS:
         doubts.append(f"{n_chains} chains are too few to judge the error")
@@ -104,14 +105,12 @@ def ais(
 
     reverse_log_z = reverse_stderr = None
     if reverse:
-        # Rows of data are not samples of the model, so they first settle at β = 1.
-        backwards = torch.cat([betas.new_ones(max(100, n_steps // 10)), betas.flip(0)])
         starts = view.random_start, view.scattered_start
         scouts = path.start(torch.cat([draw(_SCOUTS // 2, generator)[0] for draw in starts]))
         together = tuple(torch.cat(pair) for pair in zip(start, scouts, strict=True))
-        _, reverse_weights = path.anneal(together, backwards, generator)
-        log_ratio, reverse_stderr, _ = _summarise(reverse_weights[:n_chains])
-        reverse_log_z = path.base_log_z - log_ratio
+        _, reverse_weights = path.anneal(together, reversed_schedule(betas), generator)
+        log_ratio, reverse_stderr, _ = summarise(reverse_weights[:n_chains]).tolist()
+        reverse_log_z = base_log_z - log_ratio
         gap = abs(reverse_log_z - log_z)
         noise = 3 * math.hypot(stderr, reverse_stderr)
         if log_z - reverse_log_z > _ATYPICAL_NATS + noise:
@@ -140,7 +139,7 @@ def ais(
         message = f"Do not trust log Z = {log_z:.2f}: {', and '.join(doubts)}. {advice}"
         warnings.warn(message, AISWarning, stacklevel=2)
     return AISResult(
-        log_z, stderr, ess, reverse_log_z, reverse_stderr, (*doubts,), path.base_log_z, log_weights
+        log_z, stderr, ess, reverse_log_z, reverse_stderr, (*doubts,), base_log_z, log_weights
     )
 
 
@@ -152,13 +151,14 @@ def schedule(n_steps: int) -> Tensor:
     return 1 - torch.linspace(1, 0, n_steps + 1, dtype=torch.float64).square()
 
 
-def _summarise(log_weights: Tensor) -> tuple[float, float, float]:
-    """Return the log of the mean weight, its standard error, and the effective sample size."""
+def reversed_schedule(betas: Tensor) -> Tensor:
+    """Rows of data are not samples of the model, so they first settle at β = 1."""
+    return torch.cat([betas.new_ones(max(100, (len(betas) - 1) // 10)), betas.flip(0)])
+
+
+def summarise(log_weights: Tensor) -> Tensor:
+    """Stack the log of the chains' mean weight, its standard error, and their effective number."""
     n = len(log_weights)
     log_mean = log_weights.logsumexp(0) - math.log(n)
     relative = (log_weights - log_mean).exp()
-    return (
-        log_mean.item(),
-        relative.std().item() / math.sqrt(n),
-        n / relative.square().mean().item(),
-    )
+    return torch.stack([log_mean, relative.std(0) / math.sqrt(n), n / relative.square().mean(0)])

@@ -1,11 +1,13 @@
 """The exact partition function of a small model."""
 
 import math
+from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from fastrbm._arguments import count
-from fastrbm.views.protocol import Viewable, view_of
+from fastrbm.views.protocol import View, Viewable, view_of
 
 _CHUNK = 2**12
 
@@ -22,7 +24,12 @@ def exact_log_z(model: Viewable, *, max_units: int = 25) -> float:
         5.0
     """
     view = view_of(model)
-    units = view.n_enumerated
+    return summed(view, view.log_marginal, max_units, _CHUNK).item()
+
+
+def summed(view: View, terms: Callable[[Tensor], Tensor], max_units: int, chunk: int) -> Tensor:
+    """Return the log of the sum of ``exp(terms(bits))`` over the states of ``view``."""
+    units, chunk = view.n_enumerated, max(chunk, 1)
     if units > min(count("max_units", max_units), 62):
         raise ValueError(
             f"exact_log_z would sum over the 2^{units} states of {units} units, and max_units is "
@@ -30,10 +37,11 @@ def exact_log_z(model: Viewable, *, max_units: int = 25) -> float:
         )
     positions = torch.arange(units)
     total = torch.tensor(-math.inf, dtype=torch.float64)
-    for first in range(0, 2**units, _CHUNK):
-        states = torch.arange(first, min(first + _CHUNK, 2**units))
-        terms = view.log_marginal(states[:, None] >> positions & 1)
-        total = total.logaddexp(terms.logsumexp(0).cpu())
-    if not total.isfinite():
-        raise ValueError(f"log Z is {total.item()}: the model's parameters are not all finite.")
-    return total.item()
+    for first in range(0, 2**units, chunk):
+        states = torch.arange(first, min(first + chunk, 2**units))
+        part = terms(states[:, None] >> positions & 1).logsumexp(0)
+        total = part.logaddexp(total.to(part))
+    if not (finite := total.isfinite()).all():
+        bad = total[~finite][0].item()
+        raise ValueError(f"log Z is {bad}: the model's parameters are not all finite.")
+    return total

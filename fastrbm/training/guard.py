@@ -1,13 +1,13 @@
 """Noticing that training has diverged, and going back to before it did."""
 
 import math
+from collections.abc import Callable
 from types import TracebackType
 
 import torch
-from torch import Tensor
+from torch import nn
 
 from fastrbm._backends import faults
-from fastrbm.models.layered import LayeredModel
 
 # Adam's steps are bounded, so a wild rate gives absurd weights long before infinite ones. A weight
 # this large, in nats or in spreads of its column, is certain hundreds of times over.
@@ -17,17 +17,11 @@ _ABSURD_WEIGHT = 1000.0
 class Guard:
     """If its ``with`` block fails or is interrupted, restores the last approved parameters."""
 
-    def __init__(self, model: LayeredModel, spread: Tensor | None) -> None:
-        self.model, self.spread, self.step = model, spread, 0
-        self.good = [parameter.detach().clone() for parameter in model.parameters()]
-        self.limit = _ABSURD_WEIGHT + 2 * self._largest_weight()
-
-    def _largest_weight(self) -> float:
-        first, *upper = (weight.detach() for weight in self.model.tensors().weights)
-        if self.spread is not None:
-            first = torch.stack([first.amin(1), first.amax(1)]) / self.spread
-        bounds = [bound.abs() for weight in (first, *upper) for bound in weight.aminmax()]
-        return torch.stack(bounds).max().item()
+    def __init__(self, model: nn.Module, largest_weight: Callable[[], float]) -> None:
+        self.model, self._largest_weight, self.step = model, largest_weight, 0
+        self.parameters = [parameter.detach() for parameter in model.parameters()]
+        self.good, self.spare = ([x.clone() for x in self.parameters] for _ in range(2))
+        self.limit = _ABSURD_WEIGHT + 2 * largest_weight()
 
     def approve(self, step: int, loss: float) -> None:
         """Keep the parameters that gave this loss after ``step`` steps, unless they are bad."""
@@ -37,7 +31,9 @@ class Guard:
         if not (largest := self._largest_weight()) < self.limit:
             raise ValueError(f"A weight has reached {largest:.3g}.")
         self.step = step + 1
-        self.good = [parameter.detach().clone() for parameter in self.model.parameters()]
+        # An interrupt during the copy must find a whole set.
+        torch._foreach_copy_(self.spare, self.parameters)
+        self.good, self.spare = self.spare, self.good
 
     def __enter__(self) -> "Guard":
         return self

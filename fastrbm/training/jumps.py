@@ -5,7 +5,8 @@ pool of states is drawn from a mixture q of independent units, and each chain pi
 and its own state in proportion to p*(h) / q(h). That is iterated sampling importance resampling,
 which leaves the model's law as it is whatever q may be. The mixture has a component at each row of
 the batch, for the modes of the data, and at each of a few scouts, which climb p*(h) in search of
-the modes that the data lacks. Nothing is enumerated. In a deep model, h is the odd layers.
+the modes that the data lacks. Nothing is enumerated. In a deep model, h is the odd layers;
+in a spike-and-slab RBM, it is the spikes.
 """
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from fastrbm._arguments import generator_device
 from fastrbm.views.layered import LayeredView, OddSide
 from fastrbm.views.protocol import State
+from fastrbm.views.spike_slab import SpikeSide, SpikeSlabView
 from fastrbm.views.stack import Partial
 
 POOL = 256
@@ -27,9 +29,17 @@ _SCOUTS, _FLIPS, _RESTART_RATE = 32, 5, 0.03
 # rows, is over this limit. MNIST has 0.05.
 _SMALL_MODEL, _MEASURED_ROWS, _SEPARATED = 2**18, 512, 0.1
 
+# A spike-and-slab RBM factorises a matrix for each state, at a cost of about N² (D + N).
+_SMALL_FACTORISATION = 2**16
 
-def are_worthwhile(view: LayeredView, rows: Tensor, *, tempered: bool) -> bool:
-    if sum(weight.numel() for weight in view.weights) <= _SMALL_MODEL:
+Jumpable = LayeredView | SpikeSlabView
+Side = OddSide | SpikeSide
+
+
+def are_worthwhile(view: Jumpable, rows: Tensor, *, tempered: bool) -> bool:
+    if isinstance(view, SpikeSlabView):
+        return view.weight.shape[1] ** 2 * sum(view.weight.shape) <= _SMALL_FACTORISATION
+    if view.n_weights <= _SMALL_MODEL:
         return True
     if tempered or len(view.weights) > 1:
         return False
@@ -71,7 +81,7 @@ class _Draws:
 
 @torch.no_grad()
 def jump(
-    view: LayeredView,
+    view: Jumpable,
     chains: State,
     data: Partial,
     scouts: Tensor | None,
@@ -89,7 +99,7 @@ def jump(
     return view.start_from_odd(hidden, generator), scouts
 
 
-def _climb(side: OddSide, scouts: Tensor | None, features: Tensor, draws: _Draws) -> Tensor:
+def _climb(side: Side, scouts: Tensor | None, features: Tensor, draws: _Draws) -> Tensor:
     """Move each scout to the most probable of a few states near it."""
     size = features.shape[1]
     coins = draws.bits(features.new_full((_SCOUTS, size), 0.5))
@@ -108,7 +118,7 @@ def _climb(side: OddSide, scouts: Tensor | None, features: Tensor, draws: _Draws
     return options[best, torch.arange(_SCOUTS, device=best.device)]
 
 
-def _resample(side: OddSide, hidden: Tensor, centres: Tensor, draws: _Draws) -> Tensor:
+def _resample(side: Side, hidden: Tensor, centres: Tensor, draws: _Draws) -> Tensor:
     """Let each row of ``hidden`` pick among itself and a pool drawn around ``centres``."""
     n, size = hidden.shape
     # About one unit of a draw is flipped, which reaches the neighbours that huge weights wall off.

@@ -2,29 +2,28 @@
 
 import sys
 import time
-from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from fastrbm._arguments import amount, count
+from fastrbm._arguments import count
 from fastrbm._backends.choice import without_autocast
 from fastrbm.models.dbm import DeepModel
-from fastrbm.models.layered import LayeredModel
+from fastrbm.models.model import Model
 from fastrbm.models.rbm import RestrictedModel
+from fastrbm.models.recurrent import Recurrent
 from fastrbm.sampling.gibbs import Gibbs
 from fastrbm.sampling.sampler import Sampler
-from fastrbm.training import centring, jumps, rates, trust
-from fastrbm.training.adaptive import AdaptiveRate
+from fastrbm.training import jumps
 from fastrbm.training.batches import Batches
 from fastrbm.training.guard import Guard
-from fastrbm.training.loss import ContrastiveLoss, can_jump, is_persistent_gibbs
-from fastrbm.training.phases import check_layered
+from fastrbm.training.loss import ContrastiveLoss, can_jump, is_persistent_gibbs, resolve_persistent
 from fastrbm.training.pretraining import pretrain
-from fastrbm.training.statistics import Statistics, check_precision, initialise, is_fresh
+from fastrbm.training.statistics import is_fresh
+from fastrbm.training.steps import Options, Steps
 
 
 @dataclass
@@ -33,11 +32,12 @@ class History:
 
     Attributes:
         loss: The mean contrastive loss in nats per row. It is no likelihood: it hovers near zero
-            while the chains keep up with the model.
+            while the chains keep up with the model, unless a flow adds its own terms.
         learning_rate: The rate of the epoch's last step, before any shortening.
         seconds: The time since training began, pretraining included.
         betas: With parallel tempering, the ladder of the epoch's last step.
         swap_rates: With parallel tempering, the epoch's mean swap rate for each pair of rungs.
+        auxiliary_loss: With a flow, the part of ``loss`` that trains its decoders.
         pretraining: Not by epoch, but the history of each RBM that a deep model started from.
     """
 
@@ -46,19 +46,22 @@ class History:
     seconds: list[float] = field(default_factory=list)
     betas: list[list[float]] = field(default_factory=list)
     swap_rates: list[list[float]] = field(default_factory=list)
+    auxiliary_loss: list[float] = field(default_factory=list)
     pretraining: list["History"] = field(default_factory=list)
 
 
 @torch.inference_mode(False)
 def fit(
-    model: LayeredModel,
+    model: Model | Recurrent,
     data: Any,
     *,
     epochs: int,
+    lengths: Any = None,
     batch_size: int | None = None,
     learning_rate: float | None = None,
+    network_rate: float | None = None,
     sampler: Sampler | None = None,
-    persistent: bool = True,
+    persistent: bool | None = None,
     n_chains: int | None = None,
     reweight: bool | None = None,
     jump: bool | None = None,
@@ -79,19 +82,23 @@ def fit(
 
     Args:
         data: A tensor, array or sparse matrix of ``(rows, n_visible)``. For Bernoulli visibles, a
-            value between 0 and 1 is a probability, and is drawn afresh in each epoch.
-        batch_size: The most rows in a batch. Each epoch is shuffled and divided evenly. By default
-            a 32nd of the rows, but from 16 to 128.
+            value between 0 and 1 is a probability, and is drawn afresh in each epoch. A `Recurrent`
+            model takes sequences, as its methods do.
+        lengths: Those of padded sequences.
+        batch_size: The most rows or sequences in a batch. Each epoch is shuffled and divided
+            evenly. By default a 32nd of the rows, but from 16 to 128, or to 1,024 frames.
         learning_rate: The peak rate, reached a fifth of the way through; it then falls linearly
             towards zero. By default it is set from the model's size and the length of the run.
+        network_rate: The peak rate of a flow's networks and of a GRU. By default it is
+            ``learning_rate`` if that is given, and else set from each network's width.
         sampler: ``Gibbs(steps=10)`` by default.
-        persistent: PCD if true, CD if false.
+        persistent: PCD if true, CD if false. By default PCD, except in a `Recurrent` model.
         n_chains: By default the batch's rows for CD. PCD takes at least 128, and in a small model
             up to 256, or 1,024 without ``jump``.
         reweight: As for `ContrastiveLoss`. By default it is on wherever it applies.
         jump: As for `ContrastiveLoss`. By default it is on wherever it applies, except in a model
             of more than 2¹⁸ weights that is deep, tempered, or binary with no well-separated
-            clusters in its data.
+            clusters in its data, and in a spike-and-slab RBM of more than about 30 hidden units.
         gradient: Whether the units are measured from running means of the data, as for
             `EnhancedGradient`, or from zero.
         adaptive_rate: Use SGD under an `AdaptiveRate` in place of Adam and its schedule. Then
@@ -99,7 +106,8 @@ def fit(
         pretrain_epochs: For a deep model, the epochs of each RBM that `pretrain` starts it from.
             By default ``epochs`` for a fresh model, and otherwise none.
         weight_decay: Adds this times half the sum of the squared weights to the loss.
-        min_std: The floor of a learned standard deviation, as a fraction of its column's.
+        min_std: The floor of a learned standard deviation, as a fraction of its column's. A flow
+            is trained on its data plus noise of that size.
         progress: Whether to show a progress bar on standard error.
 
     Example:
@@ -107,33 +115,18 @@ def fit(
         >>> len(fit(model, data, epochs=3, progress=False).loss)
         3
     """
-    learned = _learned(model)
-    weights, _, log_variance = model.tensors()
+    _check_trainable(model)
+    options = Options(learning_rate, network_rate, gradient, adaptive_rate, weight_decay, min_std)
+    options.check(model)
     epochs = count("epochs", epochs, least=0)
     if pretrain_epochs is None:
-        pretrain_epochs = epochs if len(weights) > 1 and is_fresh(model) else 0
+        fresh = isinstance(model, DeepModel) and len(model.weights) > 1 and is_fresh(model)
+        pretrain_epochs = epochs if fresh else 0
     if count("pretrain_epochs", pretrain_epochs, least=0) and not isinstance(model, DeepModel):
         raise ValueError("pretrain_epochs applies only to a DBM or a GaussianDBM.")
-    batches = Batches(model.view(), data, batch_size, generator)
+    batches = Batches(model, data, lengths, batch_size, generator)
     loss = _loss(model, batches, sampler, persistent, n_chains, reweight, jump)
-    total, enhanced = epochs * len(batches), gradient == "enhanced"
-    if learning_rate is not None:
-        peak = amount("learning_rate", learning_rate)
-    elif adaptive_rate:
-        peak = rates.default_bound(model)
-    else:
-        peak = rates.default_peak(model, total, enhanced=enhanced)
-    inner = (torch.optim.SGD if adaptive_rate else torch.optim.Adam)(learned, peak, fused=True)
-    statistics = Statistics.of(batches.rows, weights[0])
-    if log_variance is not None:
-        check_precision(log_variance, statistics)
-    optimiser = centring.for_data(
-        gradient, model, inner, statistics, weight_decay=weight_decay, min_std=min_std
-    )
-    adaptive = AdaptiveRate(model, optimiser, upper_bound=peak) if adaptive_rate else None
-    limited = len(weights) > 1 or enhanced or adaptive_rate
-    limit = trust.default_limit(model) if limited else None
-    history, began, step = History(), time.perf_counter(), 0
+    history, began, step, total = History(), time.perf_counter(), 0, epochs * len(batches)
 
     def train_layer(machine: RestrictedModel, rows: Tensor) -> None:
         layer_history = fit(
@@ -150,61 +143,55 @@ def fit(
         )
         history.pretraining.append(layer_history)
 
-    with torch.enable_grad(), without_autocast(weights[0].device):
-        if pretrain_epochs and isinstance(model, DeepModel):
-            pretrain(model, batches.rows, train_layer, generator=generator)
-        else:
-            initialise(model, statistics)
+    def train_layers() -> None:
+        pretrain(cast(DeepModel, model), batches.rows, train_layer, generator=generator)
+
+    with torch.enable_grad(), without_autocast(batches.like.device):
+        steps = Steps(model, batches, total, options, train_layers if pretrain_epochs else None)
         model.zero_grad()
-        guard = Guard(model, None if log_variance is None else statistics.spread)
-        with guard, _progress_bar(total, progress) as bar:
+        with Guard(model, steps.largest_weight) as guard, _progress_bar(total, progress) as bar:
             for epoch in range(epochs):
-                summed, infos = 0.0, []
+                reports = []
                 for batch in batches:
-                    value = loss(batch)
+                    value = loss(*batch)
                     guard.approve(step, value.item())
                     value.backward()
                     assert loss.phases is not None
-                    with trust.region(model, loss.phases, limit) if limit else nullcontext():
-                        if adaptive:
-                            rate = adaptive.step(loss.phases, batches.another())
-                        else:
-                            inner.param_groups[0]["lr"] = rate = peak * rates.fraction(step, total)
-                            optimiser.step(loss.phases)
-                    step, summed = step + 1, summed + value.item()
-                    infos.append(loss.info)
+                    rate, step = steps.take(step, loss.phases), step + 1
+                    reports.append((value.item(), loss.auxiliary, loss.info))
                     bar.update()
-                _record(history, summed / len(batches), rate, time.perf_counter() - began, infos)
+                _record(history, rate, time.perf_counter() - began, reports)
                 bar.set_postfix(epoch=epoch + 1, loss=f"{history.loss[-1]:.3f}", refresh=False)
             if total:
-                guard.approve(step, loss(batch).item())
+                guard.approve(step, loss(*batch).item())
     return history
 
 
-def _learned(model: LayeredModel) -> list[torch.nn.Parameter]:
-    dtype = check_layered(model).tensors().weights[0].dtype
+def _check_trainable(model: Model | Recurrent) -> None:
+    if not isinstance(model, Model | Recurrent):
+        raise TypeError(f"model must be a fastrbm model, not {type(model).__name__}.")
+    dtype = next(model.parameters()).dtype
     if dtype not in (torch.float32, torch.float64):
         raise TypeError(f"fit needs a float32 or float64 model, not {dtype}.")
-    learned = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    if not learned:
+    if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ValueError("Every parameter of model is frozen. Call model.requires_grad_() first.")
     if any(parameter.is_inference() for parameter in model.parameters()):
         raise ValueError("model was built under torch.inference_mode. Build it outside to fit it.")
-    return learned
 
 
 def _loss(
-    model: LayeredModel,
+    model: Model | Recurrent,
     batches: Batches,
     sampler: Sampler | None,
-    persistent: bool,
+    persistent: bool | None,
     n_chains: int | None,
     reweight: bool | None,
     jump: bool | None,
 ) -> ContrastiveLoss:
     """Return the loss, with a default for each option that is None."""
     sampler = Gibbs(steps=10) if sampler is None else sampler
-    applies, view = is_persistent_gibbs(sampler, persistent), model.view()
+    persistent, machine = resolve_persistent(model, persistent), model.machine
+    applies, view = is_persistent_gibbs(sampler, persistent), cast(jumps.Jumpable, machine.view())
     if jump is None:
         jump = can_jump(sampler, persistent) and jumps.are_worthwhile(
             view, batches.rows, tempered=not applies
@@ -212,7 +199,7 @@ def _loss(
     if n_chains is None and applies:
         # More chains weigh the modes better, and in a small model they cost next to nothing.
         # Chains that jump share a pool of proposals, so they gain little by outnumbering it.
-        most, n_weights = jumps.POOL if jump else 1024, sum(x.numel() for x in view.weights)
+        most, n_weights = jumps.POOL if jump else 1024, view.n_weights
         n_chains = max(batches.size, 128, min(most, 2**22 // n_weights))
     return ContrastiveLoss(
         model,
@@ -225,8 +212,11 @@ def _loss(
     )
 
 
-def _record(history: History, loss: float, rate: float, seconds: float, infos: list[Any]) -> None:
-    history.loss.append(loss)
+def _record(history: History, rate: float, seconds: float, reports: list[Any]) -> None:
+    losses, auxiliaries, infos = zip(*reports, strict=True)
+    history.loss.append(sum(losses) / len(losses))
+    if auxiliaries[-1] is not None:
+        history.auxiliary_loss.append(torch.stack(auxiliaries).mean().item())
     history.learning_rate.append(rate)
     history.seconds.append(seconds)
     if hasattr(infos[-1], "swap_rates"):

@@ -1,6 +1,6 @@
 """Contrastive divergence, plain and persistent."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -8,8 +8,8 @@ from torch.utils._pytree import tree_map_only
 
 from fastrbm._arguments import count
 from fastrbm.models.dbm import DeepModel
-from fastrbm.models.layered import LayeredModel
 from fastrbm.models.model import Model
+from fastrbm.models.recurrent import Recurrent
 from fastrbm.sampling.gibbs import Gibbs
 from fastrbm.sampling.sampler import Sampler, check_sampler
 from fastrbm.sampling.tempering import ParallelTempering
@@ -22,6 +22,15 @@ def is_persistent_gibbs(sampler: Sampler, persistent: bool) -> bool:
     return persistent and isinstance(sampler, Gibbs)
 
 
+def resolve_persistent(model: Model | Recurrent, persistent: bool | None) -> bool:
+    if persistent and isinstance(model, Recurrent):
+        raise ValueError(
+            "A Recurrent model cannot keep persistent chains, as every frame has a distribution of "
+            "its own. Leave persistent out, or pass False."
+        )
+    return not isinstance(model, Recurrent) if persistent is None else bool(persistent)
+
+
 def can_jump(sampler: Sampler, persistent: bool) -> bool:
     return persistent and isinstance(sampler, Gibbs | ParallelTempering)
 
@@ -30,11 +39,13 @@ class ContrastiveLoss(nn.Module):
     """The mean free energy of a batch, less that of the model's samples.
 
     Its gradient estimates that of the negative log-likelihood per row. Its value is no likelihood.
-    A deep model's hidden layers are inferred by mean field for the batch.
+    A deep model's hidden layers are inferred by mean field for the batch. A `PIAF` adds its
+    auxiliary loss, which trains its decoders alone, and a `Recurrent` model's rows are the frames.
 
     Args:
         sampler: Takes one step for each call, so ``Gibbs(steps=k)`` gives CD-k or PCD-k.
         persistent: Continue the chains from call to call (PCD), or start them at each batch (CD).
+            By default they continue, except in a `Recurrent` model, which has one for each frame.
         n_chains: The number of chains; by default the rows of the batch that starts them.
         reweight: Weigh and resample persistent Gibbs chains as the parameters change. Plain PCD
             can fail badly on clustered data without it.
@@ -42,8 +53,8 @@ class ContrastiveLoss(nn.Module):
             any data. Without it, well-separated clusters can defeat reweighting and tempering.
 
     Persistent chains are saved in the ``state_dict``, and stand still in evaluation mode. After a
-    call, ``phases`` holds its rows, for `EnhancedGradient` and `AdaptiveRate`, and ``info`` is what
-    the sampler reported.
+    call, ``phases`` holds its rows, for `EnhancedGradient` and `AdaptiveRate`, ``info`` is what the
+    sampler reported, and ``auxiliary`` is a flow's auxiliary loss.
 
     Example:
         >>> model = fastrbm.RBM(6, 4)
@@ -55,9 +66,9 @@ class ContrastiveLoss(nn.Module):
 
     def __init__(
         self,
-        model: Model,
+        model: Model | Recurrent,
         sampler: Sampler,
-        persistent: bool = True,
+        persistent: bool | None = None,
         *,
         n_chains: int | None = None,
         reweight: bool = False,
@@ -65,19 +76,20 @@ class ContrastiveLoss(nn.Module):
         generator: torch.Generator | None = None,
     ) -> None:
         super().__init__()
-        if not isinstance(model, Model):
+        if not isinstance(model, Model | Recurrent):
             raise TypeError(f"model must be a fastrbm model, not {type(model).__name__}.")
         self.model, self.sampler = model, check_sampler(sampler)
         if isinstance(model, DeepModel) and not hasattr(sampler, "joint"):
             raise TypeError("The sampler of a deep model needs a method joint(state).")
+        persistent = resolve_persistent(model, persistent)
+        if n_chains is not None and isinstance(model, Recurrent):
+            raise ValueError("A Recurrent model takes no n_chains: it has one for each frame.")
         self.persistent, self.generator = persistent, generator
         self.n_chains = None if n_chains is None else count("n_chains", n_chains)
         if reweight and not is_persistent_gibbs(sampler, persistent):
             raise ValueError("reweight needs persistent chains and the Gibbs sampler.")
-        if jump and not (can_jump(sampler, persistent) and isinstance(model, LayeredModel)):
-            raise ValueError(
-                "jump needs an RBM or a DBM, and persistent chains of Gibbs or ParallelTempering."
-            )
+        if jump and not can_jump(sampler, persistent):
+            raise ValueError("jump needs persistent chains of Gibbs or ParallelTempering.")
         self.reweight, self.jump = reweight, jump
         # Not buffers: DistributedDataParallel would overwrite every rank's chains with rank 0's.
         self.chains: Any = None
@@ -85,11 +97,25 @@ class ContrastiveLoss(nn.Module):
         self._scouts: Tensor | None = None
         self.phases: Phases | None = None
         self.info: Any = None
+        self.auxiliary: Tensor | None = None
 
-    def forward(self, batch: Any) -> Tensor:
-        """Return the loss in nats per row, for a ``(..., n_visible)`` batch."""
-        model, sampler, like = self.model, self.sampler, next(self.model.parameters())
-        batch = model.view().rows("batch", batch).to(like)
+    def forward(self, batch: Any, lengths: Any = None) -> Tensor:
+        """Return the loss in nats per row, for ``(..., n_visible)`` rows or for sequences."""
+        if isinstance(self.model, Recurrent):
+            reduced = self.model.reduce(batch, lengths)
+        elif lengths is not None:
+            raise ValueError("lengths applies only to a Recurrent model.")
+        else:
+            like = next(self.model.parameters())
+            reduced = self.model.reduce(self.model.checked_rows("batch", batch).to(like))
+        loss = self._contrast(reduced.machine, reduced.rows)
+        if reduced.auxiliary is None:
+            return loss
+        self.auxiliary = reduced.auxiliary.detach()
+        return loss - reduced.log_det + reduced.auxiliary
+
+    def _contrast(self, model: Model, batch: Tensor) -> Tensor:
+        sampler, like = self.sampler, next(model.parameters())
 
         def fresh(n_chains: int) -> Any:
             return sampler.init(model, n_chains, data=batch, generator=self.generator)
@@ -113,14 +139,19 @@ class ContrastiveLoss(nn.Module):
             )
         data, scouts = model.data_state(batch), None
         if self.jump:
-            state, scouts = self._jump(state, data)
+            state, scouts = self._jump(model, state, data)
         state, self.info = sampler.step(model, state, generator=self.generator)
 
         samples = sampler.joint(state) if len(data) > 1 else (sampler.visible(state),)  # type: ignore[attr-defined]
         self.phases = Phases((batch.detach(), *data[1:]), samples, log_weights)
         # One call for both phases packs the weights once, and its backward is a single product.
-        energies = model.state_energy(joined(data, samples))
-        of_data, of_samples = torch.split(energies, [len(batch), n_chains])
+        both = joined(data, samples)
+        if isinstance(self.model, Recurrent):
+            # Each frame and its chain share a row of the biases.
+            both = [torch.stack([batch, samples[0]])]
+        of_data, of_samples = torch.split(
+            model.state_energy(both).flatten(), [len(batch), n_chains]
+        )
         if log_weights is None:
             log_weights = torch.zeros_like(of_samples)
         if self.persistent and self.training:
@@ -128,9 +159,8 @@ class ContrastiveLoss(nn.Module):
             self._weighing = (log_weights, of_samples.detach()) if self.reweight else None
         return of_data.mean() - (log_weights.softmax(0) * of_samples).sum()
 
-    def _jump(self, state: Any, data: Partial) -> tuple[Any, Tensor]:
-        assert isinstance(self.model, LayeredModel)
-        view = self.model.view()
+    def _jump(self, model: Model, state: Any, data: Partial) -> tuple[Any, Tensor]:
+        view = cast(jumps.Jumpable, model.view())
         if not isinstance(self.sampler, ParallelTempering):
             return jumps.jump(view, state, data, self._scouts, self.generator)
         # Only the coldest rung has the model's law.

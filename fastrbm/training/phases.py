@@ -64,5 +64,8 @@ def _padded(name: str, state: Partial, stack: Stack) -> Partial:
 
 def check_layered(model: LayeredModel) -> LayeredModel:
     if not isinstance(model, LayeredModel):
-        raise TypeError(f"model must be a fastrbm model, not {type(model).__name__}.")
+        raise TypeError(
+            f"model must be a fastrbm model of plain layers, such as an RBM or a DBM, not "
+            f"{type(model).__name__}."
+        )
     return model

@@ -3,6 +3,7 @@
 import math
 
 from fastrbm.models.layered import LayeredModel
+from fastrbm.models.model import Model
 
 # Early on, Adam moves all the weights in concert. At the full rate that splits the model into
 # modes within a few steps, before the chains can follow.
@@ -21,12 +22,18 @@ def default_peak(model: LayeredModel, n_steps: int, *, enhanced: bool) -> float:
     Adam moves every weight by about the rate, so a wider model needs a smaller one; a long run
     can afford one. The constants were chosen on validation splits (see docs/training.md).
     """
-    factor, ceiling = (6.0, 0.15) if model.view().binary else (1.2, 0.08)
-    if enhanced and not model.view().binary:
+    factor, ceiling = (6.0, 0.15) if model.binary else (1.2, 0.08)
+    if enhanced and not model.binary:
         # Its offsets follow the chains, so a step is far off whenever they crowd into one mode.
         ceiling = 0.03
     by_width = factor / width(model)
     return min(ceiling, by_width, 1.5 / math.sqrt(max(n_steps, 1)))
+
+
+def default_slab_peak(model: Model, n_steps: int) -> float:
+    """Return the same for a spike-and-slab RBM, whose free weights have further to go."""
+    n_weights = model.n_visible * model.shift_sizes[0]
+    return min(0.05, 3.0 / math.sqrt(n_weights), 1.5 / math.sqrt(max(n_steps, 1)))
 
 
 def default_bound(model: LayeredModel) -> float:
@@ -35,7 +42,7 @@ def default_bound(model: LayeredModel) -> float:
     For Gaussian visibles at 4096 x 500 it is that of Cho, Raiko and Ilin: 0.001, and half as much
     for a deep model.
     """
-    factor = 15.0 if model.view().binary else 1.43
+    factor = 15.0 if model.binary else 1.43
     return min(0.1, factor / width(model)) / min(len(model.tensors().weights), 2)
 
 

@@ -9,6 +9,9 @@ from torch import Tensor
 
 from fastrbm import _data
 from fastrbm.models.layered import INITIAL_STD, LayeredModel
+from fastrbm.models.model import Model
+from fastrbm.models.recurrent import Recurrent
+from fastrbm.models.spike_slab import SpikeSlabRBM
 
 # Gaussian weights start with this standard deviation, in spreads of their column, and at most this
 # spectral norm. From smaller ones every hidden unit learns the same split, and clusters merge.
@@ -42,8 +45,14 @@ class Statistics:
         return cls(len(rows), *(x.to(like.device) for x in (mean, spread, offset)))
 
 
-def check_precision(log_variance: Tensor, statistics: Statistics) -> None:
+def check_precision(model: Model | Recurrent, statistics: Statistics) -> None:
     """Raise or warn if the model's dtype is too narrow for the data."""
+    machine = model.machine
+    if machine.binary:
+        return
+    log_variance = getattr(
+        machine, "log_variance" if hasattr(machine, "log_variance") else "log_precision"
+    )
     dtype, limits = log_variance.dtype, torch.finfo(log_variance.dtype)
     wider = ", or use a float64 model" if dtype == torch.float32 else ""
     # The variance's gradient passes through σ⁻⁴, and σ may yet fall a hundredfold.
@@ -61,7 +70,7 @@ def check_precision(log_variance: Tensor, statistics: Statistics) -> None:
             f"Column {int(furthest)} of data lies {offset:.2g} standard deviations from zero, "
             f"which is too far to train well in {dtype}. Subtract the data's mean{wider}.",
             RuntimeWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
 
 
@@ -77,11 +86,22 @@ def is_fresh(model: LayeredModel) -> bool:
 
 
 @torch.no_grad()
-def initialise(model: LayeredModel, statistics: Statistics) -> None:
+def initialise(model: Model, statistics: Statistics) -> None:
     """Make a fresh model nearly the best one with independent visibles.
 
-    Parameters that are frozen, or no longer zero, stay. So does all of a model with large weights.
+    Parameters that are frozen, or no longer zero, stay.
     """
+    if isinstance(model, LayeredModel):
+        return _initialise_layers(model, statistics)
+    assert isinstance(model, SpikeSlabRBM)
+    starts = statistics.mean, -2 * statistics.spread.log()
+    for parameter, start in zip((model.visible_bias, model.log_precision), starts, strict=True):
+        if parameter.requires_grad and not parameter.any():
+            parameter.copy_(start)
+
+
+def _initialise_layers(model: LayeredModel, statistics: Statistics) -> None:
+    """A model with large weights stays as it is."""
     (weights, biases, log_variance), mean = model.tensors(), statistics.mean
     untouched = {
         id(parameter): name
@@ -97,7 +117,7 @@ def initialise(model: LayeredModel, statistics: Statistics) -> None:
                 f"{' and '.join(untouched.values())} at zero instead of starting from the data. "
                 "That suits only standardised data.",
                 RuntimeWarning,
-                stacklevel=5,
+                stacklevel=7,
             )
         return
 

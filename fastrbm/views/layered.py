@@ -9,16 +9,15 @@ import torch
 from torch import Tensor
 
 from fastrbm import _data, ops
-from fastrbm.views.paths import LayeredLadder, LayeredPath
+from fastrbm.views.paths import LayeredLadder, LayeredPath, centred_path, fitted_path
 from fastrbm.views.protocol import State
 from fastrbm.views.stack import Partial, Stack
 
 
 class LayeredView(Stack):
     def rows(self, name: str, data: Any) -> Tensor:
-        rows = _data.as_rows(name, data, self.sizes[0])
-        _data.check_values(name, rows, self.weights[0].dtype, binary=self.binary)
-        return rows
+        dtype = self.weights[0].dtype
+        return _data.checked_rows(name, data, self.sizes[0], dtype, binary=self.binary)
 
     def _blank(self, n_chains: int) -> State:
         return tuple(self.weights[0].new_zeros(n_chains, size) for size in self.sizes)
@@ -55,7 +54,10 @@ class LayeredView(Stack):
         return OddSide(self)
 
     def path(self, visible: Tensor) -> LayeredPath:
-        return LayeredPath(self, visible)
+        return fitted_path(self, visible)
+
+    def row_path(self) -> LayeredPath:
+        return centred_path(self)
 
     def ladder(self, mean: Tensor | None, variance: Tensor) -> LayeredLadder:
         return LayeredLadder(self, mean, variance)
@@ -74,7 +76,7 @@ class LayeredView(Stack):
     def log_marginal(self, bits: Tensor) -> Tensor:
         side = self._enumerated
         bits = bits.to(self.weights[0].device, torch.float64)
-        parts = dict(zip(side, bits.split([self.sizes[i] for i in side], dim=1), strict=True))
+        parts = dict(zip(side, bits.split([self.sizes[i] for i in side], dim=-1), strict=True))
         state = [parts.get(i) for i in range(len(self.layers))]
         return self.sides(torch.float64).log_mass(side.start, state)
 

@@ -1,7 +1,8 @@
 """Tempered families of a stack of layers: for annealing, and for parallel tempering."""
 
 import math
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -48,36 +49,59 @@ def _visible_base(stack: Stack, logit: Tensor, mean: Tensor, variance: Tensor) -
     return ops.Gaussian(mean.to(dtype), variance.to(dtype).clamp(min=lowest.variance))
 
 
-class LayeredPath:
-    """From independent units, whose means match some rows and their features, to the model.
+@torch.no_grad()
+def fitted_path(stack: Stack, visible: Tensor) -> "LayeredPath":
+    """Return a path from independent units whose means match some rows and their features.
 
     Gaussian visibles are measured from the rows' mean. That leaves Z as it is, and keeps the path
     from depending on where the data's origin lies.
     """
+    mean, variance = (x.to(stack.weights[0].device) for x in _data.moments(visible))
+    path = LayeredPath(*_measured_from(stack, mean), ())
+    logit = _data.smoothed_logit(mean, len(visible))
+    some = path.shifted(visible[:: math.ceil(len(visible) / _FEATURE_ROWS)])
+    features = [x.to(some).mean(0) for x in path.stack.posterior(some)[1:]]
+    hidden = [ops.Bernoulli(x.logit(eps=0.01)) for x in features]
+    lowest = _visible_base(path.stack, logit, mean - path.origin, variance)
+    return replace(path, base=[lowest, *hidden])
 
-    @torch.no_grad()
-    def __init__(self, stack: Stack, visible: Tensor) -> None:
-        mean, variance = (x.to(stack.weights[0].device) for x in _data.moments(visible))
-        self.stack, self.origin = _measured_from(stack, mean)
-        logit = _data.smoothed_logit(mean, len(visible))
-        some = self._shifted(visible[:: math.ceil(len(visible) / _FEATURE_ROWS)])
-        features = [x.to(some).mean(0) for x in self.stack.posterior(some)[1:]]
-        hidden = [ops.Bernoulli(x.logit(eps=0.01)) for x in features]
-        self.base = [_visible_base(self.stack, logit, mean - self.origin, variance), *hidden]
 
-    def _shifted(self, visible: Tensor) -> Tensor:
+@torch.no_grad()
+def centred_path(stack: Stack) -> "LayeredPath":
+    """Return a path from fair coins, under which the visibles have their input from those.
+
+    It needs no data, so the biases may differ by row.
+    """
+    location, *_ = stack.units(torch.float64)[0].parameters().values()
+    location = location + 0.5 * stack.weights[0].sum(1, dtype=torch.float64)
+    measured, origin = _measured_from(stack, location)
+    zeros = torch.zeros_like(location)
+    lowest = _visible_base(measured, location, zeros, zeros)
+    return LayeredPath(measured, origin, [lowest, *(ops.Bernoulli(0.0) for _ in stack.weights)])
+
+
+@dataclass(frozen=True)
+class LayeredPath:
+    """From ``base`` to ``stack``, whose visibles are measured from ``origin``."""
+
+    stack: Stack
+    origin: Tensor
+    base: Sequence[Layer]
+
+    def shifted(self, visible: Tensor) -> Tensor:
         return (visible.detach().to(self.origin) - self.origin).to(self.stack.weights[0])
 
     @property
-    def base_log_z(self) -> float:
+    def base_log_z(self) -> Tensor:
         layers = Stack(self.stack.weights, self.base).units(torch.float64)
-        return sum(
-            layer.log_partition(self.origin.new_zeros(size)).sum().item()
+        terms = [
+            layer.log_partition(self.origin.new_zeros(size)).sum(-1)
             for layer, size in zip(layers, self.stack.sizes, strict=True)
-        )
+        ]
+        return sum(terms[1:], terms[0])
 
     def start(self, visible: Tensor) -> State:
-        return self.stack.start(self._shifted(visible))
+        return self.stack.start(self.shifted(visible))
 
     def anneal(
         self, state: State, betas: Tensor, generator: torch.Generator | None

@@ -15,7 +15,8 @@ class Path(Protocol):
     """A family of distributions from a tractable base, at β = 0, to a model, at β = 1."""
 
     @property
-    def base_log_z(self) -> float: ...
+    def base_log_z(self) -> Tensor:
+        """In float64, and for each row if the biases differ by row."""
 
     def start(self, visible: Tensor) -> State:
         """Return chains that stand at these rows of the model's visible space."""
@@ -44,7 +45,10 @@ class View(Protocol):
     """A model's distribution, as its parameters stand."""
 
     def rows(self, name: str, data: Any) -> Tensor:
-        """Return ``data`` as a checked matrix of visible rows, in its own dtype."""
+        """Return ``data`` as a checked matrix of visible rows, in its own dtype.
+
+        Behind a flow, the rows are encoded.
+        """
 
     def start(self, visible: Tensor) -> State:
         """Return chains that stand at these visible rows."""
@@ -58,6 +62,9 @@ class View(Protocol):
 
     def path(self, visible: Tensor) -> Path:
         """Return a path whose base is fitted to these visible rows."""
+
+    def row_path(self) -> Path:
+        """Return a path that needs no data, and so suits biases that differ by row."""
 
     def ladder(self, mean: Tensor | None, variance: Tensor) -> Ladder:
         """Return a family whose base has these moments, or a mean that favours no mode."""

@@ -66,6 +66,10 @@ class Stack:
         return [self.weights[0].shape[0], *(weight.shape[1] for weight in self.weights)]
 
     @property
+    def n_weights(self) -> int:
+        return sum(weight.numel() for weight in self.weights)
+
+    @property
     def binary(self) -> bool:
         return isinstance(self.layers[0], ops.Bernoulli)
 
@@ -113,7 +117,7 @@ class Stack:
         if len(self.weights) > 1:
             with torch.no_grad():
                 return tuple(x.to(visible.dtype) for x in self.posterior(visible))
-        return visible, visible.new_zeros(len(visible), self.sizes[1])
+        return visible, visible.new_zeros(*visible.shape[:-1], self.sizes[1])
 
     @torch.no_grad()
     def completion(self, visible: Tensor, observed: Tensor, steps: int) -> State:

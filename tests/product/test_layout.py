@@ -9,9 +9,11 @@ import fastrbm
 ORDER = [
     "_arguments",
     "_data",
+    "_sequences",
     "_backends",
     "ops",
     "views",
+    "flows",
     "sampling",
     "partition",
     "models",

@@ -1,0 +1,1 @@
+"""Autoregressive networks, and the flow steps that are built from them."""

@@ -1,0 +1,65 @@
+"""One step of the pairwise inverse autoregressive flow of Liu, Xie and Wang (2019)."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fastrbm import ops
+from fastrbm.flows.made import MADE
+
+# A step is the identity only at an infinite logit, where it cannot learn.
+INITIAL_LOGIT = 1.0
+
+_OUTPUT_GAIN = 0.01
+
+
+class Encoded(NamedTuple):
+    """A step's result, and the encoder's outputs that gave it."""
+
+    y: Tensor
+    log_det: Tensor
+    shift: Tensor
+    gate_logit: Tensor
+
+
+class PairwiseStep(nn.Module):
+    """An encoder from the data's side, and a decoder that learns to undo it in one pass."""
+
+    def __init__(
+        self, n_features: int, hidden: Sequence[int], *, reverse: bool, like: Tensor
+    ) -> None:
+        super().__init__()
+        order = range(n_features - 1, -1, -1) if reverse else None
+        self.encoder, self.decoder = (
+            _near_identity(
+                MADE(n_features, hidden, order=order, device=like.device, dtype=like.dtype)
+            )
+            for _ in range(2)
+        )
+
+    def forward(self, x: Tensor) -> Encoded:
+        shift, gate_logit = self.encoder(x).unbind(-1)
+        return Encoded(*ops.gated_affine(x, shift, gate_logit, inverse=True), shift, gate_logit)
+
+    def decode(self, y: Tensor, *, exact: bool) -> Tensor:
+        if exact:
+            return self.encoder.invert(y)
+        return ops.gated_affine(y, *self.decoder(y).unbind(-1))[0]
+
+    def auxiliary_loss(self, encoded: Encoded) -> Tensor:
+        """Return each row's L1 distance between the two networks. Only the decoder learns by it."""
+        shift, gate_logit = self.decoder(encoded.y.detach()).unbind(-1)
+        log_gate, target = map(functional.logsigmoid, (gate_logit, encoded.gate_logit.detach()))
+        distance: Tensor = (log_gate - target).abs() + (shift - encoded.shift.detach()).abs()
+        return distance.sum(-1)
+
+
+@torch.no_grad()
+def _near_identity(network: MADE) -> MADE:
+    weight, bias = network.layers[-1].parameters()
+    weight.mul_(_OUTPUT_GAIN)
+    bias[1::2] = INITIAL_LOGIT
+    return network

@@ -1,0 +1,231 @@
+"""An RBM for each frame of a sequence, with biases that a GRU sets from the frames before it."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from fastrbm import _data, _sequences
+from fastrbm._arguments import count
+from fastrbm._backends.choice import without_autocast
+from fastrbm._sequences import Sequences
+from fastrbm.models.model import Model, Reduced, checked_log_z
+from fastrbm.models.piaf import PIAF
+from fastrbm.models.rbm import RBM, GaussianRBM
+from fastrbm.models.spike_slab import SpikeSlabRBM
+from fastrbm.partition import frames
+from fastrbm.partition.frames import FrameAISResult
+from fastrbm.sampling.sampler import Sampler
+
+READOUT_GAIN = 0.1
+
+
+class Recurrent(nn.Module):
+    """``p(v_1 … v_T) = Π_t p_base(v_t)``, with the base's biases shifted by a GRU's last output.
+
+    The hidden biases vary, and the visible ones too unless the machine is a `SpikeSlabRBM`.
+
+    Methods take ``(batch, time, n_visible)`` with optional ``lengths``, or a list of ``(time,
+    n_visible)`` sequences. Padding may hold anything, and gives zeros in every result.
+
+    Args:
+        base: An `RBM`, a `GaussianRBM`, a `SpikeSlabRBM` or a `PIAF`. It becomes ``.base``.
+        hidden_size: The GRU's units.
+
+    Example:
+        >>> model, x = Recurrent(fastrbm.GaussianRBM(6, 4), hidden_size=8), torch.ones(2, 9, 6)
+        >>> model(x).shape, model.log_prob(x, log_z=model.exact_log_z(x)).shape
+        (torch.Size([2, 9, 4]), torch.Size([2, 9]))
+    """
+
+    # The GRU reads (v - location) / scale, and the readouts are multiplied by shift_scale.
+    location: Tensor
+    scale: Tensor
+    shift_scale: Tensor
+
+    def __init__(self, base: RBM | GaussianRBM | SpikeSlabRBM | PIAF, *, hidden_size: int) -> None:
+        super().__init__()
+        if not isinstance(base, RBM | GaussianRBM | SpikeSlabRBM | PIAF):
+            raise TypeError(
+                "base must be an RBM, a GaussianRBM, a SpikeSlabRBM or a PIAF, not "
+                f"{type(base).__name__}."
+            )
+        self.base, self.n_visible, self.n_hidden = base, base.n_visible, base.n_hidden
+        self.hidden_size, like = count("hidden_size", hidden_size), next(base.parameters())
+        place: dict[str, Any] = {"device": like.device, "dtype": like.dtype}
+        self.rnn = nn.GRU(self.n_visible, self.hidden_size, batch_first=True, **place)
+        self.readout = nn.Linear(self.hidden_size, sum(base.shift_sizes), bias=False, **place)
+        self.readout.weight.detach().mul_(READOUT_GAIN)
+        self.register_buffer("location", torch.zeros(self.n_visible, **place))
+        self.register_buffer("scale", torch.ones(self.n_visible, **place))
+        self.register_buffer("shift_scale", torch.ones(sum(base.shift_sizes), **place))
+
+    def forward(self, x: Any, lengths: Any = None) -> Tensor:
+        """Return each frame's features, as ``(batch, time, n_hidden)``."""
+        return self._each(self._sequences(x, lengths), lambda model, rows: model(rows))
+
+    def free_energy(self, x: Any, lengths: Any = None) -> Tensor:
+        """Return each frame's free energy given those before it, as ``(batch, time)`` nats."""
+        return self._each(self._sequences(x, lengths), lambda model, rows: model.free_energy(rows))
+
+    def reconstruct(self, x: Any, lengths: Any = None, *, exact: bool = True) -> Tensor:
+        """Return the base's reconstruction of each frame. ``exact`` is that of `PIAF.decode`."""
+        options, sequences = self._decoding(exact), self._sequences(x, lengths)
+        return self._each(sequences, lambda model, rows: model.reconstruct(rows, **options))
+
+    def log_prob(self, x: Any, lengths: Any = None, *, log_z: Tensor) -> Tensor:
+        """Return each frame's log-probability given those before it, as ``(batch, time)`` nats.
+
+        ``log_z`` is ``(batch, time)`` too, from `exact_log_z` or `ais` on the same sequences.
+        """
+        sequences = self._sequences(x, lengths, checked=True)
+        if getattr(checked_log_z(log_z), "shape", None) != sequences.present.shape:
+            raise ValueError(
+                f"log_z must have shape {tuple(sequences.present.shape)}, as each frame has its "
+                "own. Pass model.exact_log_z(x, lengths) or model.ais(x, lengths).log_z."
+            )
+        own = torch.as_tensor(log_z, device=self.scale.device)[sequences.present]
+        return self._each(sequences, lambda model, rows: model.log_prob(rows, log_z=own))
+
+    @torch.no_grad()
+    def exact_log_z(self, x: Any, lengths: Any = None, *, max_units: int = 25) -> Tensor:
+        """Return each frame's log Z, as ``(batch, time)`` float64. See `fastrbm.exact_log_z`."""
+        sequences, machine = self._sequences(x, lengths, checked=True), self.machine
+        shifts = self._shifts(sequences)
+        if machine.binary:
+            view = machine.shifted(*shifts).view()
+            return sequences.spread(frames.exact(view, len(shifts[0]), self.n_visible, max_units))
+        # A real frame's other shift only moves its density, so one table over h serves them all.
+        return sequences.spread(frames.tilted(machine.view(), shifts[0], max_units))
+
+    @torch.no_grad()
+    def ais(
+        self,
+        x: Any,
+        lengths: Any = None,
+        *,
+        n_steps: int = 1000,
+        n_chains: int = 16,
+        reverse: bool = True,
+        generator: torch.Generator | None = None,
+    ) -> FrameAISResult:
+        """Estimate each frame's log Z with ``n_chains`` chains of its own. See `fastrbm.ais`."""
+        sequences, machine = self._sequences(x, lengths, checked=True), self.machine.snapshot()
+        shifts, rows = self._shifts(sequences), sequences.rows()
+        return frames.ais(
+            lambda part: machine.shifted(*(shift[part] for shift in shifts)).view().row_path(),
+            self.base.encoded_rows("x", rows) if len(rows) else rows,
+            sequences.spread,
+            n_steps=n_steps,
+            n_chains=n_chains,
+            reverse=reverse,
+            generator=generator,
+        )
+
+    def sample(self, n: int, *, length: int, steps: int, **options: Any) -> Tensor:
+        """Return ``n`` new sequences of ``length`` frames. The options are those of `generate`."""
+        nothing = self.scale.new_zeros(count("n", n, least=0), 0, self.n_visible)
+        return self.generate(nothing, length=length, steps=steps, **options)
+
+    @torch.no_grad()
+    def generate(
+        self,
+        prefix: Any,
+        lengths: Any = None,
+        *,
+        length: int,
+        steps: int,
+        sampler: Sampler | None = None,
+        exact: bool = True,
+        generator: torch.Generator | None = None,
+    ) -> Tensor:
+        """Return the ``length`` frames that follow each prefix: ``(batch, length, n_visible)``.
+
+        Each frame's chain starts at the frame before it, or at random if there is none, and takes
+        ``steps`` steps of ``sampler``. ``exact`` is that of `PIAF.decode`.
+        """
+        sequences, base = self._sequences(prefix, lengths, checked=True), self.base.snapshot()
+        (n, _, _), ends = sequences.frames.shape, sequences.lengths
+        result = self.scale.new_empty(n, count("length", length, least=0), self.n_visible)
+        options = {"sampler": sampler, "generator": generator, **self._decoding(exact)}
+        if n == 0:
+            return result
+        each = torch.arange(n, device=ends.device)
+        state = self._states(sequences.frames)[each, ends]
+        frame = base.sample(n, steps=0, generator=generator)
+        frame = torch.cat([frame[:, None], sequences.frames], dim=1)[each, ends]
+        for t in range(length):
+            model = base.shifted(*self._read_out(state))
+            result[:, t] = frame = model.sample(n, steps=steps, data=frame, **options)
+            state = self._states(frame[:, None], state)[:, 1]
+        return result
+
+    @torch.no_grad()
+    def impute(self, x: Any, observed: Any, lengths: Any = None, **options: Any) -> Tensor:
+        """Fill in each frame in turn, from its observed units and the completed frames before it.
+
+        ``observed`` and the options are those of the base's ``impute``.
+        """
+        sequences, base = self._sequences(x, lengths), self.base.snapshot()
+        known, observed = base.partly_observed(sequences.frames, observed)
+        result, observed = known.clone(), observed.expand_as(known)
+        state = self.scale.new_zeros(len(known), self.hidden_size)
+        for t in range(known.shape[1]):
+            model = base.shifted(*self._read_out(state))
+            result[:, t] = model.impute(known[:, t], observed[:, t], **options)
+            state = self._states(result[:, t, None], state)[:, 1]
+        return result * sequences.present[..., None]
+
+    @property
+    def machine(self) -> Model:
+        """The RBM beneath the wrappers. This is no part of the public API."""
+        return self.base.machine
+
+    def view(self) -> NoReturn:
+        """Raise an error, as no one distribution serves every frame."""
+        raise TypeError(
+            "A Recurrent model has a distribution and a log Z for each frame. Call its own "
+            "exact_log_z(x), ais(x) or generate(prefix, ...)."
+        )
+
+    def reduce(self, batch: Any, lengths: Any) -> Reduced:
+        """Return a batch's frames as the rows of one machine. This is no public API."""
+        sequences = self._sequences(batch, lengths, checked=True, name="batch")
+        reduced = self.base.reduce(_data.as_rows("batch", sequences.rows(), self.n_visible))
+        return reduced._replace(machine=reduced.machine.shifted(*self._shifts(sequences)))
+
+    def _decoding(self, exact: bool) -> dict[str, Any]:
+        return {"exact": exact} if isinstance(self.base, PIAF) else {}
+
+    def _sequences(
+        self, x: Any, lengths: Any, *, checked: bool = False, name: str = "x"
+    ) -> Sequences:
+        if isinstance(x, Tensor) and x.device != self.scale.device:
+            raise ValueError(f"{name} is on {x.device}, but the model is on {self.scale.device}.")
+        sequences = _sequences.as_sequences(name, x, lengths, self.n_visible)
+        if checked:
+            _sequences.check_values(name, sequences, self.scale.dtype, binary=self.base.binary)
+        return Sequences(sequences.frames.to(self.scale), sequences.present.to(self.scale.device))
+
+    def _states(self, x: Tensor, first: Tensor | None = None) -> Tensor:
+        """Return the GRU's output before each frame, and after the last."""
+        first = x.new_zeros(len(x), self.hidden_size) if first is None else first
+        if x.numel() == 0:
+            return first[:, None].expand(-1, x.shape[1] + 1, -1)
+        with without_autocast(x.device):
+            outputs, _ = self.rnn((x - self.location) / self.scale, first[None].contiguous())
+        return torch.cat([first[:, None], outputs], dim=1)
+
+    def _read_out(self, states: Tensor) -> tuple[Tensor, ...]:
+        with without_autocast(states.device):
+            shifts = self.shift_scale * self.readout(states)
+        return torch.split(shifts, list(self.base.shift_sizes), dim=-1)
+
+    def _shifts(self, sequences: Sequences) -> tuple[Tensor, ...]:
+        """Return the shifts of the hidden biases and of any visible ones, a row for each frame."""
+        return self._read_out(self._states(sequences.frames)[:, :-1][sequences.present])
+
+    def _each(self, sequences: Sequences, method: Callable[[Any, Tensor], Tensor]) -> Tensor:
+        model = self.base.shifted(*self._shifts(sequences))
+        return sequences.spread(method(model, sequences.rows()))

@@ -1,0 +1,147 @@
+"""Adam on a continuous RBM, in coordinates that do not depend on the visibles' scale.
+
+Behind a flow or a GRU, the spread that the RBM has to explain changes many times over as they
+learn. Its weights are therefore measured in its own standard deviations, and follow those.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fastrbm.models.rbm import GaussianRBM
+from fastrbm.models.spike_slab import SpikeSlabRBM
+from fastrbm.training.phases import Phases
+from fastrbm.training.statistics import Statistics
+
+# A logarithm may have far to go. Its rate lets it move this far in a run, up to a limit.
+_JOURNEY, _FASTEST = 25.0, 0.1
+
+Named = dict[str, Tensor]
+
+
+class ScaleFreeSteps:
+    """Subclasses map ``free`` to the parameters. A frozen parameter is its own coordinate."""
+
+    weight_name: str
+
+    def __init__(
+        self,
+        machine: GaussianRBM | SpikeSlabRBM,
+        statistics: Statistics,
+        *,
+        peak: float,
+        n_steps: int,
+        weight_decay: float,
+        min_std: float,
+    ) -> None:
+        self.machine, self.peak = machine, peak
+        self.learned = {name: x for name, x in machine.named_parameters() if x.requires_grad}
+        self.spread = statistics.spread.to(machine.visible_bias)
+        self.least_log_variance = 2 * (self.spread.log() + math.log(min_std))
+        with torch.no_grad():
+            free = self._coordinates()
+        self.free = {name: free[name].detach().clone().requires_grad_() for name in self.learned}
+        quick = max(peak, min(_FASTEST, _JOURNEY / max(n_steps, 1)))
+        groups = [
+            {
+                "params": [x],
+                "peak": quick if name.startswith("log_") else peak,
+                "weight_decay": weight_decay if name == self.weight_name else 0.0,
+            }
+            for name, x in self.free.items()
+        ]
+        self.adam = torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True)
+
+    def _coordinates(self) -> Named:
+        raise NotImplementedError
+
+    def _parameters(self) -> Named:
+        """Return the learned parameters as functions of ``free``."""
+        raise NotImplementedError
+
+    def _limit(self) -> None:
+        """Keep ``free`` within the floor on the variance."""
+        raise NotImplementedError
+
+    def largest_weight(self) -> float:
+        weights = [x.detach().abs().max() for name, x in self.free.items() if "log_" not in name]
+        return torch.stack(weights).max().item() if weights else 0.0
+
+    def step(self, phases: Phases, share: float) -> float:
+        values = self._parameters()
+        torch.autograd.backward(
+            [values[name] for name in self.learned], [x.grad for x in self.learned.values()]
+        )
+        for group in self.adam.param_groups:
+            group["lr"] = group["peak"] * share
+        self.adam.step()
+        self.adam.zero_grad()
+        with torch.no_grad():
+            self._limit()
+            values = self._parameters()
+            for name, parameter in self.learned.items():
+                parameter.copy_(values[name])
+                parameter.grad = None
+        return self.peak * share
+
+
+class GaussianSteps(ScaleFreeSteps):
+    """Its coordinates are ``W / σ``, and the biases about hidden units of one half."""
+
+    machine: GaussianRBM
+    weight_name = "weight"
+
+    def _coordinates(self) -> Named:
+        weight, log_variance = self.machine.weight, self.machine.log_variance
+        centre = self.machine.visible_bias + 0.5 * weight.sum(1)
+        self.origin = centre
+        return {
+            "weight": weight * torch.exp(-0.5 * log_variance)[:, None],
+            "visible_bias": torch.zeros_like(centre),
+            "hidden_bias": self.machine.hidden_bias + (centre / log_variance.exp()) @ weight,
+            "log_variance": log_variance,
+        }
+
+    def _parameters(self) -> Named:
+        free, machine = self.free, self.machine
+        log_variance = free.get("log_variance", machine.log_variance)
+        weight: Tensor = machine.weight
+        if "weight" in free:
+            weight = free["weight"] * torch.exp(0.5 * log_variance)[:, None]
+        centre = machine.visible_bias + 0.5 * weight.sum(1)
+        if "visible_bias" in free:
+            centre = self.origin + self.spread * free["visible_bias"]
+        return {
+            "weight": weight,
+            "visible_bias": centre - 0.5 * weight.sum(1),
+            "hidden_bias": free.get("hidden_bias", 0) - (centre / log_variance.exp()) @ weight,
+            "log_variance": log_variance,
+        }
+
+    def _limit(self) -> None:
+        if "log_variance" in self.free:
+            self.free["log_variance"].clamp_(min=self.least_log_variance)
+
+
+class SpikeSlabSteps(ScaleFreeSteps):
+    """All its parameters but the visible bias are free of scale as they stand."""
+
+    machine: SpikeSlabRBM
+    weight_name = "free_weight"
+
+    def _coordinates(self) -> Named:
+        self.origin = self.machine.visible_bias.clone()
+        return {**self.learned, "visible_bias": torch.zeros_like(self.origin)}
+
+    def _parameters(self) -> Named:
+        bias = self.origin + self.spread * self.free.get("visible_bias", 0)
+        return {**self.free, "visible_bias": bias}
+
+    def _limit(self) -> None:
+        most = -self.least_log_variance
+        if "log_precision" in self.free:
+            self.free["log_precision"].clamp_(max=most)
+        if "log_modulation" in self.free:
+            room = most - self.free.get("log_precision", self.machine.log_precision)
+            self.free["log_modulation"].clamp_(max=room[:, None])

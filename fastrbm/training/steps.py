@@ -1,0 +1,113 @@
+"""Choosing how `fit` starts and steps each part of a model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from fastrbm._arguments import amount, one_of
+from fastrbm.models.layered import LayeredModel
+from fastrbm.models.model import Model
+from fastrbm.models.rbm import GaussianRBM
+from fastrbm.models.recurrent import Recurrent
+from fastrbm.models.spike_slab import SpikeSlabRBM
+from fastrbm.training import centring, networks, rates
+from fastrbm.training.batches import Batches
+from fastrbm.training.coordinates import GaussianSteps, ScaleFreeSteps, SpikeSlabSteps
+from fastrbm.training.layered import LayeredSteps
+from fastrbm.training.phases import Phases
+from fastrbm.training.statistics import Statistics, check_precision, initialise
+
+
+@dataclass(frozen=True)
+class Options:
+    """Those of `fit` that shape a step."""
+
+    learning_rate: float | None
+    network_rate: float | None
+    gradient: str
+    adaptive_rate: bool
+    weight_decay: float
+    min_std: float
+
+    def check(self, model: Model | Recurrent) -> None:
+        for name in ("learning_rate", "network_rate"):
+            if getattr(self, name) is not None:
+                amount(name, getattr(self, name))
+        amount("weight_decay", self.weight_decay, zero=True)
+        amount("min_std", self.min_std)
+        one_of("gradient", self.gradient, centring.GRADIENTS)
+        if not isinstance(model, LayeredModel) and (
+            self.adaptive_rate or self.gradient != "centred"
+        ):
+            raise ValueError(
+                "gradient and adaptive_rate apply only to an RBM, a GaussianRBM or a deep machine, "
+                f"not to a {type(model).__name__}."
+            )
+        if self.network_rate is not None and model.machine is model:
+            raise ValueError("network_rate applies only to a PIAF or a Recurrent model.")
+        if isinstance(model.machine, SpikeSlabRBM) and not model.machine.constrained:
+            raise ValueError(
+                "fit needs a SpikeSlabRBM with constrained=True, as training could otherwise make "
+                "its Z infinite."
+            )
+
+
+class Steps:
+    """Starts a model from its data, or by ``pretrain`` if given, and then takes its steps."""
+
+    def __init__(
+        self,
+        model: Model | Recurrent,
+        batches: Batches,
+        n_steps: int,
+        options: Options,
+        pretrain: Callable[[], None] | None,
+    ) -> None:
+        machine, self.n_steps = model.machine, n_steps
+        statistics = Statistics.of(batches.rows, batches.like)
+        check_precision(model, statistics)
+        if networks.flow_of(model):
+            # A flow has no variance to put a floor under, so its data gets one.
+            batches.noise = options.min_std * statistics.spread
+        statistics = networks.start(model, batches.rows, statistics)
+        if pretrain:
+            pretrain()
+        else:
+            initialise(machine, statistics)
+        rate = options.learning_rate if options.network_rate is None else options.network_rate
+        self.networks = networks.NetworkSteps(model, rate, options.weight_decay)
+
+        peak = options.learning_rate or _default_peak(model, n_steps, options)
+        shared: dict[str, Any] = {"weight_decay": options.weight_decay, "min_std": options.min_std}
+        self.machine: LayeredSteps | ScaleFreeSteps | None = None
+        self.peak = peak
+        if not any(x.requires_grad for x in machine.parameters()):
+            return
+        if isinstance(machine, SpikeSlabRBM):
+            self.machine = SpikeSlabSteps(machine, statistics, peak=peak, n_steps=n_steps, **shared)
+        elif isinstance(machine, GaussianRBM) and machine is not model:
+            self.machine = GaussianSteps(machine, statistics, peak=peak, n_steps=n_steps, **shared)
+        else:
+            assert isinstance(machine, LayeredModel)
+            another = batches.another if options.adaptive_rate else None
+            self.machine = LayeredSteps(
+                machine, statistics, peak=peak, gradient=options.gradient, another=another, **shared
+            )
+
+    def largest_weight(self) -> float:
+        return self.machine.largest_weight() if self.machine else 0.0
+
+    def take(self, step: int, phases: Phases) -> float:
+        """Use and clear the parameters' gradients, and return the machine's rate."""
+        share = rates.fraction(step, self.n_steps)
+        self.networks.step(share)
+        return self.machine.step(phases, share) if self.machine else self.peak * share
+
+
+def _default_peak(model: Model | Recurrent, n_steps: int, options: Options) -> float:
+    machine = model.machine
+    if not isinstance(machine, LayeredModel):
+        return rates.default_slab_peak(machine, n_steps)
+    if options.adaptive_rate:
+        return rates.default_bound(machine)
+    return rates.default_peak(machine, n_steps, enhanced=options.gradient == "enhanced")

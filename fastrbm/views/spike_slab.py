@@ -1,0 +1,201 @@
+"""The view of a spike-and-slab RBM. Its state is the visibles, the spikes and the slabs."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastrbm import _data, ops
+from fastrbm._arguments import generator_device
+from fastrbm._backends import slabs, swaps
+from fastrbm._backends.choice import without_autocast
+from fastrbm.views.protocol import State
+from fastrbm.views.spikes import Spikes
+from fastrbm.views.stack import Partial
+
+
+@dataclass(frozen=True)
+class SpikeSlabView:
+    """The model of `ops.SpikeSlab`, with the visibles measured from ``origin``."""
+
+    weight: Tensor
+    origin: Tensor
+    precision: Tensor
+    spike_bias: Tensor
+    slab_mean: Tensor
+    modulation: Tensor | None
+
+    @property
+    def units(self) -> ops.SpikeSlab:
+        return ops.SpikeSlab(
+            self.precision, self.spike_bias, slab_mean=self.slab_mean, modulation=self.modulation
+        )
+
+    @property
+    def n_weights(self) -> int:
+        return self.weight.numel()
+
+    def widened(self, dtype: torch.dtype) -> slabs.Slabs:
+        """Return the model as the formulas take it, in ``dtype`` or the weight's if wider."""
+        dtype = torch.promote_types(dtype, self.weight.dtype)
+        tensors = self.origin, self.weight, self.precision, self.spike_bias, self.slab_mean
+        modulation = None if self.modulation is None else self.modulation.to(dtype)
+        origin, weight, precision, spike_bias, slab_mean = (x.to(dtype) for x in tensors)
+        return slabs.Slabs((), origin, weight, precision, spike_bias, slab_mean, modulation)
+
+    def posterior(self, visible: Tensor) -> tuple[Tensor, Tensor]:
+        """Return ``P(h = 1 | v)`` and ``E[s h | v]``."""
+        model = self.widened(self.weight.dtype)
+        fields = slabs.Fields.of(model, visible - self.origin)
+        spike = torch.sigmoid(self.spike_bias + fields.tilt(model, 1.0))
+        return spike, spike * (fields.linear + self.slab_mean)
+
+    def visible_mean(self, spike: Tensor, product: Tensor) -> Tensor:
+        """Return the visibles' mean, given ``h`` and ``s h``."""
+        added = 0.0 if self.modulation is None else spike @ self.modulation.T
+        return self.origin + product @ self.weight.T / (self.precision + added)
+
+    def rows(self, name: str, data: Any) -> Tensor:
+        return _data.checked_rows(name, data, len(self.weight), self.weight.dtype, binary=False)
+
+    def start(self, visible: Tensor) -> State:
+        visible = visible.detach().to(self.weight)
+        return visible, *(visible.new_zeros(len(visible), len(self.slab_mean)) for _ in range(2))
+
+    def random_start(self, n_chains: int, generator: torch.Generator | None) -> State:
+        blank = self.weight.new_zeros(n_chains, len(self.weight))
+        return self.run(blank, 1, generator, beta=0.0)
+
+    def scattered_start(self, n_chains: int, generator: torch.Generator | None) -> State:
+        device = generator_device(generator, self.weight.device)
+        coins = torch.randint(
+            2, (n_chains, len(self.slab_mean)), generator=generator, device=device
+        )
+        return self.start_from_odd(coins.to(self.weight.device, torch.float64), generator)
+
+    def start_from_odd(self, odd: Tensor, generator: torch.Generator | None) -> State:
+        """Return chains at these spikes, with the slabs and the visibles drawn exactly."""
+        visible, slab = self.spikes().draw(odd, generator)
+        return tuple(x.to(self.weight) for x in (visible, odd, slab))
+
+    def sweep(self, state: State, steps: int, generator: torch.Generator | None) -> State:
+        if steps == 0:
+            return tuple(x.detach().clone() for x in state)
+        return self.run(state[0], steps, generator)
+
+    @torch.no_grad()
+    def run(
+        self, visible: Tensor, steps: int, generator: torch.Generator | None, **options: Any
+    ) -> State:
+        """Sweep from ``visible``, with further options of `ops.spike_slab_gibbs`."""
+        centred, *hidden = ops.spike_slab_gibbs(
+            visible - self.origin,
+            self.weight,
+            self.units,
+            steps=steps,
+            generator=generator,
+            **options,
+        )
+        return centred + self.origin, *hidden
+
+    def spikes(self) -> Spikes:
+        """Return the law of the spikes alone, or raise if the model may have no distribution."""
+        with torch.no_grad():
+            return Spikes(self.widened(torch.float64))
+
+    def odd_side(self) -> "SpikeSide":
+        return SpikeSide(self)
+
+    def path(self, visible: Tensor) -> "SpikeSlabPath":
+        return self.row_path()
+
+    def row_path(self) -> "SpikeSlabPath":
+        return SpikeSlabPath(self)
+
+    def ladder(self, mean: Tensor | None, variance: Tensor) -> "SpikeSlabLadder":
+        return SpikeSlabLadder(self)
+
+    @property
+    def n_enumerated(self) -> int:
+        return len(self.slab_mean)
+
+    def log_marginal(self, bits: Tensor) -> Tensor:
+        return self.spikes().log_mass(bits.to(self.weight.device, torch.float64))
+
+
+class SpikeSide:
+    """What jumps need: the model as a law of its spikes, in float64."""
+
+    def __init__(self, view: SpikeSlabView) -> None:
+        self.view, self.spikes = view, view.spikes()
+
+    def log_marginal(self, odd: Tensor) -> Tensor:
+        return self.spikes.log_mass(odd)
+
+    def posterior(self, state: Partial) -> Tensor:
+        assert state[0] is not None
+        return self.view.posterior(state[0].to(self.view.weight))[0].double()
+
+    def settled(self, odd: Tensor) -> Tensor:
+        return self.posterior([self.spikes.visible_mean(odd)])
+
+
+class SpikeSlabPath:
+    """From the model without its weight and its modulation. Every model on the way is proper."""
+
+    def __init__(self, view: SpikeSlabView) -> None:
+        self.view, model = view, view.spikes().model
+        reals = sum(view.weight.shape) * math.log(2 * math.pi) - model.precision.log().sum()
+        spikes = torch.nn.functional.softplus(model.spike_bias, threshold=50).sum(-1)
+        self.base_log_z = (0.5 * reals + spikes).detach()
+
+    def start(self, visible: Tensor) -> State:
+        return ((visible.to(self.view.weight) - self.view.origin).detach(),)
+
+    def anneal(
+        self, state: State, betas: Tensor, generator: torch.Generator | None
+    ) -> tuple[State, Tensor]:
+        # A first sweep at the first β forgets the start if that is 0.
+        weight, betas = self.view.weight, torch.cat([betas[:1], betas])
+        return ops.spike_slab_anneal(
+            state[0], weight, self.view.units, betas=betas.to(weight.device), generator=generator
+        )
+
+
+class SpikeSlabLadder:
+    """Rungs on that path. A round swaps on the visibles' free energy, and then sweeps."""
+
+    def __init__(self, view: SpikeSlabView) -> None:
+        self.view = view
+
+    @torch.no_grad()
+    def run(
+        self,
+        state: State,
+        betas: Tensor,
+        steps: int,
+        parity: int,
+        headings: Tensor,
+        generator: torch.Generator | None,
+    ) -> ops.TemperedResult:
+        model, turn = self.view.widened(torch.float32), headings.new_full((), parity)
+        accepted, round_trips = torch.zeros_like(headings[1:]), torch.zeros_like(headings[0])
+        attempted = headings.new_zeros(len(betas) - 1)
+        for _ in range(steps):
+            with without_autocast(betas.device):
+                fields = slabs.Fields.of(model, state[0] - model.visible)
+            own, other = (
+                fields.log_hidden_mass(model, x[:, None, None])
+                for x in (betas, betas[swaps.partners(len(betas), turn)])
+            )
+            gain = (other - own).sum(-1, dtype=torch.float64)
+            (visible, headings), swapped = ops.replica_exchange(
+                (state[0], headings), gain[:-1] + gain[1:], parity=turn, generator=generator
+            )
+            state = self.view.run(visible, 1, generator, beta=betas[:, None])
+            headings, arrived = swaps.count_round_trips(headings)
+            accepted, round_trips = accepted + swapped, round_trips + arrived
+            attempted, turn = attempted + swaps.tried(attempted, turn), 1 - turn
+        return ops.TemperedResult(state, accepted, attempted, round_trips, turn, headings)
