@@ -17,8 +17,8 @@ namespace {
 constexpr int64_t kBlockRows = 512;
 constexpr int64_t kListedRows = 32;  // to a task
 
-// Multiply-adds: in a sweep for which barriers are cheap, and between two polls.
-constexpr double kLongSweep = 1 << 22, kPollInterval = 1LL << 31;
+// Multiply-adds in a sweep for which barriers are cheap.
+constexpr double kLongSweep = 1 << 22;
 
 // This many packed weights (8 MiB) overflow a core's share of the caches.
 constexpr double kManyWeights = 1 << 21;
@@ -31,7 +31,7 @@ struct Plan {
 
 Plan plan_for(const Network& network, int64_t steps) {
   const Runtime& runtime = network.runtime;
-  const int64_t rows = network.problem.rows, threads = runtime.parallel_for ? runtime.threads : 1;
+  const int64_t rows = network.problem.rows, threads = runtime.workers();
   const int64_t chains = network.chains();
   const int64_t most_chains = std::max<int64_t>(kBlockRows / network.rungs(), 1);
   int64_t tiles = INT64_MAX;

@@ -2,6 +2,7 @@
 #include "cpu/simd/draw.h"
 #include "cpu/simd/input.h"
 #include "cpu/simd/lists.h"
+#include "cpu/simd/masked.h"
 #include "cpu/simd/means.h"
 #include "cpu/simd/panels.h"
 #include "cpu/simd/products.h"
@@ -13,6 +14,7 @@ namespace fastrbm::cpu::FASTRBM_ISA {
 extern const Kernels kKernels;
 const Kernels kKernels = {survey,          load,         pack_floats,  pack_integers,
                           count_changes,   list_changes, sum_by_lists, sum_by_tables,
-                          sum_by_products, draw,         relax,        score};
+                          sum_by_products, draw,         relax,        score,
+                          masked_product,  apply_slopes};
 
 }  // namespace fastrbm::cpu::FASTRBM_ISA

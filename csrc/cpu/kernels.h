@@ -120,6 +120,10 @@ struct Score {
   double* energies;     // [row]
 };
 
+// In flow_jobs.h.
+struct MaskedProduct;
+struct Slopes;
+
 struct Kernels {
   // `held_only`: the state is read only where it is clamped.
   unsigned (*survey)(const Patch&, bool held_only);
@@ -144,6 +148,9 @@ struct Kernels {
   // As `draw` without a base and from float sums, but sets the free units to their means.
   bool (*relax)(const Draw&);
   void (*score)(const Score&);
+
+  void (*masked_product)(const MaskedProduct&);
+  void (*apply_slopes)(const Slopes&);
 };
 
 }  // namespace fastrbm::cpu

@@ -1,61 +1,22 @@
 // The Python module fastrbm._cpu. It links nothing of torch: tensors arrive as an address, a shape
 // and strides, from an adapter that has checked their dtype and device and keeps them alive.
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
-
-#include <chrono>
-#include <optional>
-#include <string>
-#include <tuple>
-
-#include "cpu/dispatch.h"
+#include "cpu/binding.h"
+#include "cpu/binding_flows.h"
 #include "cpu/engine.h"
-#include "cpu/operands.h"
-
-namespace py = pybind11;
 
 namespace fastrbm::cpu {
 namespace {
 
-using Address = uintptr_t;
-using Tensor = std::optional<std::tuple<Address, Batch::Sizes, Batch::Sizes>>;
-
 // kind, units, state, clamp, location, variance, scale, base location, base variance, out
 using LayerArguments =
     std::tuple<int, int64_t, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Address>;
-using WeightArguments = std::tuple<Address, int64_t, int64_t>;
 // from, to, bytes to a row
 using CargoArguments = std::tuple<Address, Address, int64_t>;
-// instruction set, torch_parallel_for, threads, method, split
-using RuntimeArguments = std::tuple<std::string, Address, int, int, int>;
-
-// Taking the GIL can cost a whole switch interval, so signals are not looked for more often.
-constexpr std::chrono::milliseconds kSignalInterval{50};
-
-Runtime runtime_of(const RuntimeArguments& settings) {
-  Runtime runtime;
-  const auto& [name, parallel_for, threads, method, split] = settings;
-  for (const InstructionSet& set : instruction_sets()) {
-    if (set.supported && name == set.name) runtime.kernels = set.kernels;
-  }
-  if (!runtime.kernels) throw std::invalid_argument("this processor cannot run " + name);
-  runtime.parallel_for = reinterpret_cast<ParallelFor>(parallel_for);
-  runtime.threads = std::max(threads, 1);
-  runtime.method = Method(method);
-  runtime.split = Split(split);
-  runtime.poll = [last = std::chrono::steady_clock::now()]() mutable {
-    if (std::chrono::steady_clock::now() - last < kSignalInterval) return;
-    py::gil_scoped_acquire gil;
-    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-    last = std::chrono::steady_clock::now();
-  };
-  return runtime;
-}
 
 class Call {
  public:
   Call(Batch::Sizes batch, const std::vector<LayerArguments>& layers,
-       const std::vector<WeightArguments>& weights, const RuntimeArguments& settings)
+       const std::vector<MatrixArguments>& weights, const RuntimeArguments& settings)
       : runtime(runtime_of(settings)), batch_(std::move(batch)) {
     if (layers.size() < 2 || weights.size() + 1 != layers.size()) {
       throw std::invalid_argument("there must be one weight between each two layers");
@@ -81,9 +42,7 @@ class Call {
  private:
   template <class T>
   Operand<T> operand(const Tensor& tensor, int64_t units) {
-    if (!tensor) return {};
-    const auto& [data, shape, strides] = *tensor;
-    return batch_.operand(reinterpret_cast<const T*>(data), shape, strides, units);
+    return operand_of<T>(batch_, tensor, units);
   }
 
   Batch batch_;
@@ -102,7 +61,9 @@ PYBIND11_MODULE(_cpu, module) {
     return supported;
   });
 
-  const auto unlocked = py::call_guard<py::gil_scoped_release>();
+  bind_flows(module);
+
+  const Unlocked unlocked;
   module.def(
       "replica_exchange",
       [](const std::vector<CargoArguments>& tensors, int64_t seed, int64_t offset, int64_t rungs,
@@ -121,7 +82,7 @@ PYBIND11_MODULE(_cpu, module) {
 
   py::class_<Call>(module, "Call")
       .def(py::init<Batch::Sizes, const std::vector<LayerArguments>&,
-                    const std::vector<WeightArguments>&, const RuntimeArguments&>())
+                    const std::vector<MatrixArguments>&, const RuntimeArguments&>())
       .def(
           "gibbs",
           [](const Call& call, int64_t seed, int64_t offset, int64_t steps) {

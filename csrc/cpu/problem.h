@@ -31,6 +31,19 @@ struct Operand {
   }
 };
 
+struct Matrix {
+  const float* data = nullptr;  // null: absent, or empty
+  int64_t down = 0, across = 0;
+
+  FASTRBM_INLINE Matrix from(int64_t row, int64_t column) const {
+    return {data ? data + row * down + column * across : nullptr, down, across};
+  }
+  FASTRBM_INLINE Matrix transposed() const { return {data, across, down}; }
+  FASTRBM_INLINE float operator()(int64_t row, int64_t column) const {
+    return data[row * down + column * across];
+  }
+};
+
 struct Layer {
   Kind kind = Kind::kBernoulli;
   int64_t units = 0;

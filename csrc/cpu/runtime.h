@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <stdexcept>
@@ -25,6 +26,9 @@ using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain,
 enum class Method { kAutomatic, kLists, kTables };
 enum class Split { kAutomatic, kRows, kTiles };
 
+// Multiply-adds on one thread between two polls.
+constexpr double kPollInterval = 1LL << 31;
+
 struct Runtime {
   const Kernels* kernels = nullptr;
   ParallelFor parallel_for = nullptr;  // null: run serially
@@ -46,6 +50,24 @@ struct Runtime {
       body(0, count, context);
     } else if (parallel_for(0, count, 1, body, context) != 0) {
       throw std::runtime_error("torch_parallel_for failed");
+    }
+  }
+
+  int64_t workers() const { return parallel_for ? threads : 1; }
+
+  // As `each`, for tasks of unequal cost: task(i, worker) goes in order to whichever worker is
+  // free. It polls on the way, so only the caller's thread may use it.
+  template <class Task>
+  void share(int64_t count, double cost, const Task& task) const {
+    const double each_worker = count * kPollInterval / std::max(cost, kPollInterval);
+    const int64_t stretch = workers() * (1 + int64_t(each_worker));
+    for (int64_t first = 0; first < count; first += stretch) {
+      const int64_t end = std::min(first + stretch, count);
+      std::atomic<int64_t> next{first};
+      each(std::min(end - first, workers()), cost, [&](int64_t worker) {
+        for (int64_t i; (i = next++) < end;) task(i, worker);
+      });
+      poll();
     }
   }
 

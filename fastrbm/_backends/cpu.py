@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import functools
-import importlib
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -13,7 +12,8 @@ from typing import Any, Literal, NoReturn
 import torch
 from torch import Tensor
 
-from fastrbm._backends import values
+from fastrbm._backends import cpu_flows, values
+from fastrbm._backends.cpu_native import LOAD_FAILURE, Runtime, address, native, operand
 from fastrbm._backends.flows import Autoregression, Gated, Masked
 from fastrbm._backends.held_first import held_first, restored
 from fastrbm._backends.problem import Exchange, Ladder, Problem, Tempered
@@ -21,21 +21,10 @@ from fastrbm._backends.reference import ReferenceBackend
 from fastrbm._backends.slabs import Slabs
 from fastrbm._backends.units import GaussianUnits, Units
 
-
-def _load() -> tuple[Any, str | None]:
-    try:
-        return importlib.import_module("fastrbm._cpu"), None
-    except ImportError as error:
-        return None, (
-            f"the native module did not load ({error}). Install again with GCC or Clang present, "
-            "and with FASTRBM_REQUIRE_NATIVE=1 set to see why a build fails"
-        )
-
-
-_native, UNAVAILABLE = _load()
+UNAVAILABLE = LOAD_FAILURE
 
 # Whether this processor can run each build of the kernels, fastest first.
-INSTRUCTION_SETS: dict[str, bool] = _native.instruction_sets() if _native else {}
+INSTRUCTION_SETS: dict[str, bool] = native.instruction_sets() if native else {}
 BEST = next((name for name, runs in INSTRUCTION_SETS.items() if runs), "")
 
 
@@ -56,16 +45,6 @@ def parallel_for_address() -> int:
     return 0
 
 
-def _address(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
-    if tensor.dtype != dtype or not tensor.is_cpu:
-        raise TypeError(f"Expected {dtype} on the CPU, not {tensor.dtype} on {tensor.device}.")
-    return tensor.data_ptr()
-
-
-def _operand(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> tuple[Any, ...] | None:
-    return None if tensor is None else (_address(tensor, dtype), tensor.shape, tensor.stride())
-
-
 def _is_odd(parity: Tensor) -> bool:
     return parity.item() % 2 == 1
 
@@ -78,8 +57,8 @@ def _explain(problem: Problem, conditions: Iterable[values.Condition]) -> NoRetu
 
 def _location_and_variance(layer: Units | None) -> tuple[Any, Any]:
     if isinstance(layer, GaussianUnits):
-        return _operand(layer.mean), _operand(layer.variance)
-    return None if layer is None else _operand(layer.bias), None
+        return operand(layer.mean), operand(layer.variance)
+    return None if layer is None else operand(layer.bias), None
 
 
 @dataclass(frozen=True)
@@ -108,7 +87,7 @@ class CpuBackend:
         values.check(values.of_betas(betas))
         betas = betas.contiguous()
         log_weights = betas.new_empty(problem.batch, dtype=torch.float64)
-        arguments = betas.numel() - 1, _address(betas), log_weights.data_ptr()
+        arguments = betas.numel() - 1, address(betas), log_weights.data_ptr()
         self._run("anneal", problem, state, *key.tolist(), *arguments)
         return state, log_weights
 
@@ -117,8 +96,8 @@ class CpuBackend:
         betas, (rungs, *chains) = ladder.betas.contiguous(), problem.batch
         shapes = (rungs - 1, *chains), problem.batch, chains
         tallies = [problem.empty(shape, torch.int64) for shape in shapes]
-        addresses = [_address(x, torch.int64) for x in (ladder.headings, *tallies)]
-        arguments = steps, rungs, _address(betas), _is_odd(ladder.parity), *addresses
+        addresses = [address(x, torch.int64) for x in (ladder.headings, *tallies)]
+        arguments = steps, rungs, address(betas), _is_odd(ladder.parity), *addresses
         if not self._succeeds("tempered_gibbs", problem, state, *key.tolist(), *arguments):
             _explain(problem, values.of_tempering(problem, betas))
         return Tempered(state, *tallies)
@@ -132,9 +111,9 @@ class CpuBackend:
             (x.data_ptr(), copy.data_ptr(), x.nbytes // max(rungs * chains, 1))
             for x, copy in zip(state, copies, strict=True)
         ]
-        pairs = _is_odd(parity), _address(log_ratio, torch.float64), swapped.data_ptr()
-        with contextlib.suppress(_native.BadValue):
-            _native.replica_exchange(cargo, *key.tolist(), rungs, chains, *pairs, self._runtime())
+        pairs = _is_odd(parity), address(log_ratio, torch.float64), swapped.data_ptr()
+        with contextlib.suppress(native.BadValue):
+            native.replica_exchange(cargo, *key.tolist(), rungs, chains, *pairs, self._runtime())
             return copies, swapped
         values.check(values.of_log_ratio(log_ratio, parity))
         raise RuntimeError("log_ratio changed during the call.")
@@ -169,12 +148,12 @@ class CpuBackend:
         return ReferenceBackend().spike_slab_anneal(model, key, betas)
 
     def masked_linear(self, layer: Masked) -> Tensor:
-        return ReferenceBackend().masked_linear(layer)
+        return cpu_flows.masked_linear(layer, self._runtime())
 
     def masked_linear_gradients(
         self, layer: Masked, output: Tensor, grad: Tensor, needed: Sequence[bool]
     ) -> list[Tensor]:
-        return ReferenceBackend().masked_linear_gradients(layer, output, grad, needed)
+        return cpu_flows.masked_linear_gradients(layer, output, grad, needed, self._runtime())
 
     def gated_affine(self, step: Gated) -> tuple[Tensor, Tensor]:
         return ReferenceBackend().gated_affine(step)
@@ -187,7 +166,7 @@ class CpuBackend:
     def made_inverse(self, network: Autoregression) -> Tensor:
         return ReferenceBackend().made_inverse(network)
 
-    def _runtime(self) -> tuple[str, int, int, int, int]:
+    def _runtime(self) -> Runtime:
         return (
             self.instruction_set,
             parallel_for_address(),
@@ -211,19 +190,19 @@ class CpuBackend:
             (
                 isinstance(layer, GaussianUnits),
                 sizes[i],
-                _operand(problem.state[i]),
-                _operand(problem.clamp[i], torch.bool),
+                operand(problem.state[i]),
+                operand(problem.clamp[i], torch.bool),
                 *_location_and_variance(layer),
-                _operand(layer.scale),
+                operand(layer.scale),
                 *_location_and_variance(problem.base[i] if problem.base else None),
                 0 if output is None else output.data_ptr(),
             )
             for i, (layer, output) in enumerate(zip(problem.layers, outputs, strict=True))
         ]
-        weights = [(_address(weight), *weight.stride()) for weight in problem.weights]
+        weights = [(address(weight), *weight.stride()) for weight in problem.weights]
         try:
-            getattr(_native.Call(problem.batch, layers, weights, self._runtime()), name)(*arguments)
-        except _native.BadValue:
+            getattr(native.Call(problem.batch, layers, weights, self._runtime()), name)(*arguments)
+        except native.BadValue:
             return False
         if 0 in problem.batch:
             values.check(values.of_variances(problem))

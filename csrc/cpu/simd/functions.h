@@ -61,6 +61,61 @@ FASTRBM_INLINE Floats exp(Floats x) {
   return one[0];
 }
 
+// exp(x) = 2^power (1 + excess).
+struct Exponential {
+  Ints power;
+  Floats excess;
+};
+
+// For |x| < 350. Slower than `exp`, but the excess keeps its relative accuracy near zero.
+FASTRBM_INLINE Exponential exponential(Floats x) {
+  const Floats shift = splat(0x1.8p23f), shifted = fma(x, splat(1.44269504f), shift);
+  const Floats n = shifted - shift;
+  const Floats r = fma(n, splat(-kLogTwoLow), fma(n, splat(-kLogTwoHigh), x));
+  const Floats rest =
+      polynomial(r, 1.0f / 2, 1.0f / 6, 1.0f / 24, 1.0f / 120, 1.0f / 720, 1.0f / 5040);
+  return {Ints(Words(shifted) - Words(shift)), fma(r * r, rest, r)};
+}
+
+FASTRBM_INLINE Floats two_to(Ints power) { return Floats((Words(power) + 127u) << 23); }
+
+// For any x: it overflows to infinity, and underflows gradually.
+FASTRBM_INLINE Floats exp_unlimited(Floats x) {
+  const Exponential e = exponential(min(max(x, splat(-105.0f)), splat(89.0f)));
+  return (1.0f + e.excess) * two_to(e.power >> 1) * two_to(e.power - (e.power >> 1));
+}
+
+// exp(x) - 1, for x <= 0.
+FASTRBM_INLINE Floats expm1(Floats x) {
+  const Exponential e = exponential(max(x, splat(-kLogitLimit)));
+  return fma(two_to(e.power), e.excess, two_to(e.power) - 1.0f);
+}
+
+FASTRBM_INLINE Floats tanh(Floats x) {
+  const Floats less_one = expm1(-2.0f * abs(x));
+  return Floats(Words(abs(less_one / (2.0f + less_one))) | (Words(x) & 0x80000000u));
+}
+
+// log(1 + x) = 2 atanh(x / (2 + x)), for x in [0, 1].
+FASTRBM_INLINE Floats log1p(Floats x) {
+  const Floats twice = x / fma(x, splat(0.5f), splat(1.0f)), square = 0.25f * twice * twice;
+  const Floats rest =
+      polynomial(square, 1.0f / 3, 1.0f / 5, 1.0f / 7, 1.0f / 9, 1.0f / 11, 1.0f / 13, 1.0f / 15);
+  return fma(twice * square, rest, twice);
+}
+
+// sigmoid(logit) and sigmoid(-logit), each to its own relative accuracy.
+struct Gate {
+  Floats open, shut;
+  Floats odds;  // the smaller over the larger
+};
+
+FASTRBM_INLINE Gate gate_of(Floats logit) {
+  const Floats odds = exp_unlimited(-abs(logit));
+  const Floats larger = 1.0f / (1.0f + odds), lesser = odds * larger;
+  return {logit < 0.0f ? lesser : larger, logit < 0.0f ? larger : lesser, odds};
+}
+
 // For positive, normal x.
 FASTRBM_INLINE Floats log(Floats x) {
   // x = m 2^e with m in [sqrt(1/2), sqrt(2)), and log m = 2 atanh((m - 1) / (m + 1)).

@@ -15,11 +15,10 @@ namespace {
 // no more than one float32 addition does on a sum of 8.
 constexpr float kCoarsestQuantum = 0x1p-20f;
 
-// Packs the weights of `inputs` source units, from `first_input` on.
-void pack_floats(const Strip& strip, int64_t first_input, int64_t inputs, float* panel) {
-  const int64_t down = strip.source_stride, across = strip.target_stride;
-  const int width = width_of(*strip.target, strip.tile);
-  const float* from = strip.weights + first_input * down + strip.tile * kTile * across;
+// Packs the first `inputs` rows and `width` columns, and fills the other columns with zeros.
+void pack_matrix(const Matrix matrix, int64_t inputs, int width, float* panel) {
+  const float* from = matrix.data;
+  const int64_t down = matrix.down, across = matrix.across;
   int64_t k = 0;
   if (across == 1 && width == kTile) {
     for (; k < inputs; ++k) {
@@ -57,6 +56,13 @@ void pack_floats(const Strip& strip, int64_t first_input, int64_t inputs, float*
       for (int j = 0; j < width; ++j) to[j] = from[k * down + j * across];
     }
   }
+}
+
+// Packs the weights of `inputs` source units, from `first_input` on.
+void pack_floats(const Strip& strip, int64_t first_input, int64_t inputs, float* panel) {
+  const Matrix weights = {strip.weights, strip.source_stride, strip.target_stride};
+  pack_matrix(weights.from(first_input, strip.tile * kTile), inputs,
+              width_of(*strip.target, strip.tile), panel);
 }
 
 // The most that a change of 1 in a unit's sum moves its logit, or its mean in standard deviations.

@@ -23,6 +23,45 @@ struct Span {
   FASTRBM_INLINE Floats operator[](int v) const { return read<Floats>(data + v * kLanes); }
 };
 
+// Returns `width` strided floats as a Span: in place if they fill one, or else copied to the front
+// of `stage`.
+const float* staged(const float* from, int64_t stride, int width, float* stage) {
+  if (stride == 1 && width == kTile) return from;
+  int i = 0;
+  if (stride == 1) {
+    for (; i + kLanes <= width; i += kLanes) write(stage + i, read<Floats>(from + i));
+  } else if (stride == 0) {
+    for (; i + kLanes <= width; i += kLanes) write(stage + i, splat(*from));
+  } else if (stride == 2) {
+    for (; i + kLanes <= width; i += kLanes) write(stage + i, read_alternate(from + 2 * i));
+  }
+  for (; i < width; ++i) stage[i] = from[i * stride];
+  return stage;
+}
+
+// Writes the first `width` floats of a row.
+void write_row(float* to, const Floats* x, int width) {
+  int i = 0;
+  for (; i + kLanes <= width; i += kLanes) write(to + i, x[i / kLanes]);
+  for (; i < width; ++i) to[i] = reinterpret_cast<const float*>(x)[i];
+}
+
+// Presents a tile of a matrix as a Span per row. Missing columns read as zero.
+class MatrixReader {
+ public:
+  FASTRBM_INLINE MatrixReader(Matrix matrix, int width) : matrix_(matrix), width_(width) {}
+
+  // Valid until the next call.
+  FASTRBM_INLINE Span operator()(int64_t row) {
+    return {staged(matrix_.data + row * matrix_.down, matrix_.across, width_, stage_)};
+  }
+
+ private:
+  alignas(64) float stage_[kTile] = {};
+  Matrix matrix_;
+  int width_;
+};
+
 // Presents a tile of an operand as a Span per row, copying only what is strided or ragged.
 // Missing units, and all units of an absent operand, read as `fill`.
 class Reader {
@@ -40,17 +79,7 @@ class Reader {
 
  private:
   const float* fetch(int64_t row) {
-    const float* from = operand_.row(row) + offset_;
-    const int64_t stride = operand_.unit_stride;
-    if (stride == 1 && width_ == kTile) return from;
-    if (stride == 1) {
-      __builtin_memcpy(stage_, from, sizeof(float) * width_);
-    } else if (stride == 0 && width_ == kTile) {
-      for (int v = 0; v < kVectors; ++v) write(stage_ + v * kLanes, splat(*from));
-    } else {
-      for (int i = 0; i < width_; ++i) stage_[i] = from[i * stride];
-    }
-    return stage_;
+    return staged(operand_.row(row) + offset_, operand_.unit_stride, width_, stage_);
   }
 
   alignas(64) float stage_[kTile];

@@ -164,6 +164,17 @@ FASTRBM_INLINE Floats shuffle(Floats a, Floats b) {
 #endif
 }
 
+template <int... I>
+FASTRBM_INLINE Floats read_alternate(const float* from, std::integer_sequence<int, I...>) {
+  const Floats low = read<Floats>(from), high = read<Floats>(from + kLanes - 1);
+  return shuffle<(2 * I < kLanes ? 2 * I : 2 * I + 1)...>(low, high);
+}
+
+// Every other float. It reads nothing beyond the last of them.
+FASTRBM_INLINE Floats read_alternate(const float* from) {
+  return read_alternate(from, std::make_integer_sequence<int, kLanes>());
+}
+
 template <int Step, int... I>
 FASTRBM_INLINE Floats fold_lanes(Floats x, std::integer_sequence<int, I...> lanes) {
   if constexpr (Step == 0) {

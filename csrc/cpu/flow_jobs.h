@@ -1,0 +1,43 @@
+// What the engine hands to the kernels of a flow.
+#pragma once
+
+#include <cstdint>
+
+#include "cpu/kernels.h"
+
+namespace fastrbm::cpu {
+
+// In the order of ACTIVATIONS in fastrbm/_backends/flows.py.
+enum class Activation { kNone, kRelu, kTanh, kSigmoid, kElu };
+
+// The most rows in a masked product: enough to pay for packing `right`, with the sums in 63 KiB.
+constexpr int kMaskedRows = 252;
+
+// activation(left right + bias), for at most one tile of columns.
+//
+// The mask is given by keys: a column sees a term, or a row, whose key is no more than its own.
+struct MaskedProduct {
+  Matrix left, right;  // (rows, depth) and (depth, width)
+  int rows, width;
+  int64_t depth;
+  const int32_t* column_keys;  // [64]
+  const int32_t* term_keys;    // [depth], to mask `right`; or null
+  const int32_t* row_keys;     // [rows], to mask the result; or null
+  Matrix bias;                 // one row; may be absent
+  Activation activation;
+  float* out;
+  int64_t out_stride;
+};
+
+// The gradient below the activation, and its sum over the rows, for at most one tile of columns.
+struct Slopes {
+  Matrix grad, output;
+  Activation activation;
+  int64_t rows;
+  int width;
+  float* out;  // with rows padded to whole tiles; may be null
+  int64_t out_stride;
+  float* sums;  // [width]; may be null
+};
+
+}  // namespace fastrbm::cpu
