@@ -7,14 +7,15 @@
 #include "cpu/simd/panels.h"
 #include "cpu/simd/products.h"
 #include "cpu/simd/score.h"
+#include "cpu/simd/slabs.h"
 #include "cpu/simd/tables.h"
 
 namespace fastrbm::cpu::FASTRBM_ISA {
 
 extern const Kernels kKernels;
-const Kernels kKernels = {survey,          load,         pack_floats,  pack_integers,
-                          count_changes,   list_changes, sum_by_lists, sum_by_tables,
-                          sum_by_products, draw,         relax,        score,
-                          masked_product,  apply_slopes};
+const Kernels kKernels = {
+    survey,         load,          pack_floats,     pack_integers, count_changes, list_changes,
+    sum_by_lists,   sum_by_tables, sum_by_products, draw,          relax,         score,
+    masked_product, apply_slopes,  load_visibles,   draw_slabs,    draw_visibles};
 
 }  // namespace fastrbm::cpu::FASTRBM_ISA

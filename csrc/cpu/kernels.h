@@ -124,6 +124,11 @@ struct Score {
 struct MaskedProduct;
 struct Slopes;
 
+// In slab_jobs.h.
+struct SlabChains;
+struct SlabDraw;
+struct SlabModel;
+
 struct Kernels {
   // `held_only`: the state is read only where it is clamped.
   unsigned (*survey)(const Patch&, bool held_only);
@@ -151,6 +156,11 @@ struct Kernels {
 
   void (*masked_product)(const MaskedProduct&);
   void (*apply_slopes)(const Slopes&);
+
+  void (*load_visibles)(const SlabModel&, const SlabChains&, int64_t tile);
+  // The two halves of a spike-and-slab sweep. Each fails as `draw` does.
+  bool (*draw_slabs)(const SlabDraw&);
+  bool (*draw_visibles)(const SlabDraw&);
 };
 
 }  // namespace fastrbm::cpu

@@ -2,6 +2,7 @@
 // and strides, from an adapter that has checked their dtype and device and keeps them alive.
 #include "cpu/binding.h"
 #include "cpu/binding_flows.h"
+#include "cpu/binding_slabs.h"
 #include "cpu/engine.h"
 
 namespace fastrbm::cpu {
@@ -62,6 +63,7 @@ PYBIND11_MODULE(_cpu, module) {
   });
 
   bind_flows(module);
+  bind_slabs(module);
 
   const Unlocked unlocked;
   module.def(

@@ -12,7 +12,7 @@ from typing import Any, Literal, NoReturn
 import torch
 from torch import Tensor
 
-from fastrbm._backends import cpu_flows, values
+from fastrbm._backends import cpu_flows, cpu_slabs, values
 from fastrbm._backends.cpu_native import LOAD_FAILURE, Runtime, address, native, operand
 from fastrbm._backends.flows import Autoregression, Gated, Masked
 from fastrbm._backends.held_first import held_first, restored
@@ -142,10 +142,10 @@ class CpuBackend:
         return ReferenceBackend().gradients(problem, grad, means, needed)
 
     def spike_slab_gibbs(self, model: Slabs, key: Tensor, steps: int) -> list[Tensor]:
-        return ReferenceBackend().spike_slab_gibbs(model, key, steps)
+        return cpu_slabs.sweeps(model, key, steps, None, self._runtime())
 
     def spike_slab_anneal(self, model: Slabs, key: Tensor, betas: Tensor) -> list[Tensor]:
-        return ReferenceBackend().spike_slab_anneal(model, key, betas)
+        return cpu_slabs.sweeps(model, key, len(betas) - 1, betas, self._runtime())
 
     def masked_linear(self, layer: Masked) -> Tensor:
         return cpu_flows.masked_linear(layer, self._runtime())

@@ -22,17 +22,17 @@ FASTRBM_INLINE float drawn_beta(const Draw& job, const Seat& seat) {
   return job.log_weights && !job.odd ? seat.beta_after : seat.beta_before;
 }
 
-// The sum of softplus(base + beta * slope), at `after` less that at `before`.
-FASTRBM_INLINE Floats softplus_change(Span base, const Row& slope, float before, float after) {
+// The sum of softplus(after(v)) - softplus(before(v)) over an even number of vectors.
+template <class Before, class After>
+FASTRBM_INLINE Floats softplus_change(Before before, After after, int vectors = kVectors) {
   // softplus(a) = max(a, 0) + log(1 + exp(-|a|)), and the logarithms merge into one.
   Floats linear = {}, numerator = splat(1.0f), denominator = splat(1.0f);
-  for (int first = 0; first < kVectors; first += kInStep / 2) {
+  for (int first = 0; first < vectors; first += kInStep / 2) {
     Floats small[kInStep];
     FASTRBM_UNROLL
     for (int i = 0; i < kInStep; i += 2) {
       const int v = first + i / 2;
-      const Floats from = fma(splat(before), slope[v], base[v]);
-      const Floats to = fma(splat(after), slope[v], base[v]);
+      const Floats from = before(v), to = after(v);
       linear += max(to, Floats{}) - max(from, Floats{});
       small[i] = minus_abs(to), small[i + 1] = minus_abs(from);
     }
@@ -119,7 +119,9 @@ FASTRBM_INLINE Floats draw_bernoulli_row(const Draw& job, PatchView& view, const
     for (int v = 0; ~roles.free && v < kVectors; ++v) {
       slope[v] = lanes_at(roles.free, v) ? slope[v] : Floats{};
     }
-    change += softplus_change(base, slope, seat.beta_before, seat.beta_after);
+    const Floats before = splat(seat.beta_before), after = splat(seat.beta_after);
+    change += softplus_change([&](int v) { return fma(before, slope[v], base[v]); },
+                              [&](int v) { return fma(after, slope[v], base[v]); });
   }
   return check + add_to_log_weight(job, seat, change);
 }

@@ -45,9 +45,11 @@ FASTRBM_INLINE void random_words(Key key, int64_t tile, const int64_t (&rows)[kN
 }
 
 // Box and Muller's transform. Words 0 and 2 of a counter give radii, words 1 and 3 angles.
-FASTRBM_INLINE void standard_normals(const Words (&words)[kVectors], Floats (&normals)[kVectors]) {
+// It writes at least the first `vectors`.
+FASTRBM_INLINE void standard_normals(const Words (&words)[kVectors], Floats (&normals)[kVectors],
+                                     int vectors = kVectors) {
   constexpr int kApart = kVectors / 4;
-  for (int half = 0; half < kVectors; half += 2 * kApart) {
+  for (int half = 0; half < vectors; half += 2 * kApart) {
     for (int v = half; v < half + kApart; ++v) {
       const Floats uniform = to_floats(Ints(words[v] >> 1 | 1u)) * 0x1p-31f;
       const Floats radius = sqrt(-2.0f * log(uniform));
