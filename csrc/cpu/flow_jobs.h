@@ -40,4 +40,38 @@ struct Slopes {
   float* sums;  // [width]; may be null
 };
 
+// The most rows in one task of a gated step.
+constexpr int kGatedRows = 16;
+
+struct GatedStep {
+  int64_t rows, columns;
+  Matrix x, shift, logit;
+  bool inverse;
+};
+
+struct GatedGradients {
+  Matrix grad_y, grad_log_det;  // the second is one row
+  float *x, *shift, *logit;
+};
+
+// The rows that go through the inverse together.
+constexpr int kBand = 16;
+
+// A MADE's layer, whose units are in the order of their degrees, as are those below it.
+struct SortedLayer {
+  int64_t units;
+  Matrix weight, bias;
+  Activation activation;
+  const int64_t* seen;   // [unit]: how many of the units below it sees
+  const int64_t* ready;  // [column + 1]: units from ready[d] to ready[d + 1] come just before x[d]
+};
+
+struct Inversion {
+  Matrix y;
+  float* x;
+  int64_t columns;
+  const SortedLayer* layers;
+  int n_layers;
+};
+
 }  // namespace fastrbm::cpu

@@ -1,6 +1,8 @@
 // Compiled once for each instruction set. The table below is its only external symbol.
 #include "cpu/simd/draw.h"
+#include "cpu/simd/gated.h"
 #include "cpu/simd/input.h"
+#include "cpu/simd/inverse.h"
 #include "cpu/simd/lists.h"
 #include "cpu/simd/masked.h"
 #include "cpu/simd/means.h"
@@ -13,9 +15,10 @@
 namespace fastrbm::cpu::FASTRBM_ISA {
 
 extern const Kernels kKernels;
-const Kernels kKernels = {
-    survey,         load,          pack_floats,     pack_integers, count_changes, list_changes,
-    sum_by_lists,   sum_by_tables, sum_by_products, draw,          relax,         score,
-    masked_product, apply_slopes,  load_visibles,   draw_slabs,    draw_visibles};
+const Kernels kKernels = {survey,          load,          pack_floats,  pack_integers,
+                          count_changes,   list_changes,  sum_by_lists, sum_by_tables,
+                          sum_by_products, draw,          relax,        score,
+                          masked_product,  apply_slopes,  gated_affine, gated_gradients,
+                          invert_band,     load_visibles, draw_slabs,   draw_visibles};
 
 }  // namespace fastrbm::cpu::FASTRBM_ISA

@@ -121,6 +121,9 @@ struct Score {
 };
 
 // In flow_jobs.h.
+struct GatedGradients;
+struct GatedStep;
+struct Inversion;
 struct MaskedProduct;
 struct Slopes;
 
@@ -156,6 +159,10 @@ struct Kernels {
 
   void (*masked_product)(const MaskedProduct&);
   void (*apply_slopes)(const Slopes&);
+  void (*gated_affine)(const GatedStep&, int64_t first_row, int rows, float* y, float* log_det);
+  void (*gated_gradients)(const GatedStep&, int64_t first_row, int rows, const GatedGradients&);
+  // `scratch` holds a band for each column and for each unit of every layer.
+  void (*invert_band)(const Inversion&, int64_t first_row, int rows, float* scratch);
 
   void (*load_visibles)(const SlabModel&, const SlabChains&, int64_t tile);
   // The two halves of a spike-and-slab sweep. Each fails as `draw` does.

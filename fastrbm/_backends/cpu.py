@@ -156,15 +156,15 @@ class CpuBackend:
         return cpu_flows.masked_linear_gradients(layer, output, grad, needed, self._runtime())
 
     def gated_affine(self, step: Gated) -> tuple[Tensor, Tensor]:
-        return ReferenceBackend().gated_affine(step)
+        return cpu_flows.gated_affine(step, self._runtime())
 
     def gated_affine_gradients(
         self, step: Gated, grad_y: Tensor, grad_log_det: Tensor
     ) -> list[Tensor]:
-        return ReferenceBackend().gated_affine_gradients(step, grad_y, grad_log_det)
+        return cpu_flows.gated_affine_gradients(step, grad_y, grad_log_det, self._runtime())
 
     def made_inverse(self, network: Autoregression) -> Tensor:
-        return ReferenceBackend().made_inverse(network)
+        return cpu_flows.made_inverse(network, self._runtime())
 
     def _runtime(self) -> Runtime:
         return (

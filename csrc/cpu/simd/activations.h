@@ -8,15 +8,15 @@ namespace fastrbm::cpu::FASTRBM_ISA {
 namespace {
 
 // In place. NaN stays NaN.
-void activate(Activation activation, Floats* x, int count) {
+void activate(Activation activation, Floats* x, int64_t count) {
   if (activation == Activation::kRelu) {
-    for (int i = 0; i < count; ++i) x[i] = max(x[i], Floats{});
+    for (int64_t i = 0; i < count; ++i) x[i] = max(x[i], Floats{});
   } else if (activation == Activation::kTanh) {
-    for (int i = 0; i < count; ++i) x[i] = tanh(x[i]);
+    for (int64_t i = 0; i < count; ++i) x[i] = tanh(x[i]);
   } else if (activation == Activation::kSigmoid) {
-    for (int i = 0; i < count; ++i) x[i] = gate_of(x[i]).open;
+    for (int64_t i = 0; i < count; ++i) x[i] = gate_of(x[i]).open;
   } else if (activation == Activation::kElu) {
-    for (int i = 0; i < count; ++i) x[i] = x[i] > 0.0f ? x[i] : expm1(x[i]);
+    for (int64_t i = 0; i < count; ++i) x[i] = x[i] > 0.0f ? x[i] : expm1(x[i]);
   }
 }
 

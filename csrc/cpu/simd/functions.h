@@ -107,14 +107,15 @@ FASTRBM_INLINE Floats log1p(Floats x) {
 // sigmoid(logit) and sigmoid(-logit), each to its own relative accuracy.
 struct Gate {
   Floats open, shut;
-  Floats odds;  // the smaller over the larger
 };
 
-FASTRBM_INLINE Gate gate_of(Floats logit) {
-  const Floats odds = exp_unlimited(-abs(logit));
+// `odds` is exp(-|logit|).
+FASTRBM_INLINE Gate gate_of(Floats logit, Floats odds) {
   const Floats larger = 1.0f / (1.0f + odds), lesser = odds * larger;
-  return {logit < 0.0f ? lesser : larger, logit < 0.0f ? larger : lesser, odds};
+  return {logit < 0.0f ? lesser : larger, logit < 0.0f ? larger : lesser};
 }
+
+FASTRBM_INLINE Gate gate_of(Floats logit) { return gate_of(logit, exp_unlimited(-abs(logit))); }
 
 // For positive, normal x.
 FASTRBM_INLINE Floats log(Floats x) {
