@@ -87,6 +87,25 @@ def check_rungs_and_means(state, weights, layers, base, clamp):
     assert all(torch.equal(x, y[[0, 2, 1]]) for x, y in zip(moved, tensors, strict=True))
 
 
+def flow_results(arrange):
+    """Take each of the bindings for flows and slabs through one ragged call."""
+    torch.manual_seed(0)
+    x, weight = (arrange(torch.randn(n, 65) / 8).requires_grad_() for n in (3, 130))
+    bias, inner = arrange(torch.randn(130, 2))[:, 0], torch.arange(65)
+    made = ops.masked_linear(
+        x, weight, bias, in_degrees=inner, out_degrees=inner.repeat_interleave(2), strict=True
+    )
+    y, log_det = ops.gated_affine(x, made[:, ::2], made[:, 1::2], inverse=True)
+    gradients = torch.autograd.grad(y.mean() + log_det.mean(), (x, weight))
+    units = ops.SpikeSlab(2.0, arrange(torch.randn(3, 65)), modulation=arrange(weight.abs()))
+    return (
+        gradients,
+        ops.made_inverse(y, [weight], [bias], degrees=[]),
+        ops.spike_slab_gibbs(made, weight / 4, units, beta=0.5, clamp=bias > 0, key=KEY),
+        ops.spike_slab_anneal(bias, weight / 4, units, betas=[0, 0.5, 1], key=KEY),
+    )
+
+
 def check_errors():
     visible, weight, nan = torch.ones(3, 65), torch.randn(65, 7), float("nan")
     layers = [ops.Bernoulli(0.0), ops.Bernoulli(0.0)]
@@ -119,6 +138,11 @@ def main():
                 check_sampling(*model)
                 if arrange is LAYOUTS["gapped"] and name == usable[0]:
                     check_rungs_and_means(*model)
+    for arrange in LAYOUTS.values():
+        with backend("reference"):
+            expected = flow_results(arrange)
+        with backend("cpu"):
+            assert_close(flow_results(arrange), expected, rtol=1e-5, atol=1e-4)
     for name in usable:
         with backend("cpu", instruction_set=name):
             check_errors()

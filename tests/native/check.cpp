@@ -6,10 +6,12 @@
 // Prints "ok" or "FAILED", the instruction set and the check's name. test_builds.py builds it.
 #include "check_edges.h"
 #include "check_exact.h"
+#include "check_flows.h"
 #include "check_mean_field.h"
 #include "check_oracle.h"
 #include "check_philox.h"
 #include "check_runtime.h"
+#include "check_slabs.h"
 #include "check_tempering.h"
 #include "cpu/dispatch.h"
 
@@ -33,6 +35,10 @@ const struct {
     {"bad_values", bad_values_are_reported},
     {"infinite_biases", infinite_biases_fix_their_units},
     {"zero_rows", zero_rows_are_accepted},
+    {"masked", masked_layers_match_the_oracle},
+    {"gated", gated_steps_match_the_oracle},
+    {"inverse", inverses_are_fixed_points},
+    {"slabs", slab_sweeps_match_the_oracle},
 };
 
 }  // namespace

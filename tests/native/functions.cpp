@@ -32,6 +32,19 @@ double exp_error(int i, int lane) {
   return ulps(simd::exp(simd::splat(x))[lane], exp(double(x)));
 }
 
+// Over `low` to `high`, and as densely in each binade of the numbers from 2^-30 to 1 with high's
+// sign.
+template <class Function>
+auto error_of(Function function, double (*exact)(double), double low, double high) {
+  return [=](int i, int lane) {
+    const double share = double(i) / kPoints;
+    const float x = i % 2 ? low + (high - low) * share : copysign(exp2(-30 * share), high);
+    return ulps(function(simd::splat(x))[lane], exact(x));
+  };
+}
+
+double sigmoid(double x) { return 1 / (1 + exp(-x)); }
+
 double log_error_at(float x, int lane) {
   return ulps(simd::log(simd::splat(x))[lane], log(double(x)));
 }
@@ -54,5 +67,13 @@ int main() {
   good &= accurate("log", log_error);
   good &= accurate("log near 1", log_error_near_one);
   good &= accurate("direction", direction_error);
+  using simd::Floats;
+  good &= accurate("exp_unlimited",
+                   error_of([](Floats x) { return simd::exp_unlimited(x); }, exp, -87, 88.7));
+  good &= accurate("expm1", error_of([](Floats x) { return simd::expm1(x); }, expm1, 0, -50));
+  good &= accurate("log1p", error_of([](Floats x) { return simd::log1p(x); }, log1p, 0, 1));
+  good &= accurate("tanh", error_of([](Floats x) { return simd::tanh(x); }, tanh, -12, 12));
+  good &= accurate("sigmoid",
+                   error_of([](Floats x) { return simd::gate_of(x).open; }, sigmoid, -87, 20));
   return good ? 0 : 1;
 }

@@ -43,7 +43,9 @@ def test_neon_passes_every_check(aarch64):
 
 def test_threads_do_not_race(tsan):
     # The other checks run on one thread.
-    tsan.assert_passes(checks={"runtime", "poll", "bad_values"})
+    tsan.assert_passes(
+        checks={"runtime", "poll", "bad_values", "masked", "gated", "inverse", "slabs"}
+    )
 
 
 @pytest.mark.skipif(not READS_FEATURES, reason="reads x86 /proc/cpuinfo")
