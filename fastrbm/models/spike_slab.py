@@ -117,7 +117,7 @@ class SpikeSlabRBM(Model):
         """Return ``log p(v)`` in nats per row, or raise if Z may be infinite."""
         model = self.snapshot()
         if not (torch.compiler.is_compiling() or is_transformed()):
-            model.view().spikes()
+            model.view().certify()
         return Model.log_prob(model, visible, log_z=log_z)
 
     def forward(self, visible: Any) -> Tensor:

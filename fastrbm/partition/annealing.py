@@ -83,6 +83,7 @@ def ais(
     """
     n_steps, n_chains = count("n_steps", n_steps), count("n_chains", n_chains, least=2)
     view = view_of(model)
+    view.certify()
     if data is None:
         rows = view.sweep(view.random_start(_PILOT_CHAINS, generator), _PILOT_SWEEPS, generator)[0]
     else:

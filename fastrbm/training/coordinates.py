@@ -14,9 +14,6 @@ from fastrbm.models.spike_slab import SpikeSlabRBM
 from fastrbm.training.phases import Phases
 from fastrbm.training.statistics import Statistics
 
-# A logarithm may have far to go. Its rate lets it move this far in a run, up to a limit.
-_JOURNEY, _FASTEST = 25.0, 0.1
-
 Named = dict[str, Tensor]
 
 
@@ -31,7 +28,7 @@ class ScaleFreeSteps:
         statistics: Statistics,
         *,
         peak: float,
-        n_steps: int,
+        variance_peak: float,
         weight_decay: float,
         min_std: float,
     ) -> None:
@@ -42,11 +39,10 @@ class ScaleFreeSteps:
         with torch.no_grad():
             free = self._coordinates()
         self.free = {name: free[name].detach().clone().requires_grad_() for name in self.learned}
-        quick = max(peak, min(_FASTEST, _JOURNEY / max(n_steps, 1)))
         groups = [
             {
                 "params": [x],
-                "peak": quick if name.startswith("log_") else peak,
+                "peak": variance_peak if name in ("log_variance", "log_precision") else peak,
                 "weight_decay": weight_decay if name == self.weight_name else 0.0,
             }
             for name, x in self.free.items()

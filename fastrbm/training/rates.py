@@ -33,7 +33,12 @@ def default_peak(model: LayeredModel, n_steps: int, *, enhanced: bool) -> float:
 def default_slab_peak(model: Model, n_steps: int) -> float:
     """Return the same for a spike-and-slab RBM, whose free weights have further to go."""
     n_weights = model.n_visible * model.shift_sizes[0]
-    return min(0.05, 3.0 / math.sqrt(n_weights), 1.5 / math.sqrt(max(n_steps, 1)))
+    return min(0.05, 1.2 / math.sqrt(n_weights), 1.5 / math.sqrt(max(n_steps, 1)))
+
+
+def variance_boost(default: float, n_steps: int) -> float:
+    """Return how much faster than its weights a log-variance learns, if it has far to go."""
+    return max(1.0, min(0.1, 25 / max(n_steps, 1)) / default)
 
 
 def default_bound(model: LayeredModel) -> float:

@@ -77,16 +77,17 @@ class Steps:
         rate = options.learning_rate if options.network_rate is None else options.network_rate
         self.networks = networks.NetworkSteps(model, rate, options.weight_decay)
 
-        peak = options.learning_rate or _default_peak(model, n_steps, options)
+        default = _default_peak(model, n_steps, options)
+        self.peak = peak = options.learning_rate or default
         shared: dict[str, Any] = {"weight_decay": options.weight_decay, "min_std": options.min_std}
+        scale_free = {"peak": peak, "variance_peak": peak * rates.variance_boost(default, n_steps)}
         self.machine: LayeredSteps | ScaleFreeSteps | None = None
-        self.peak = peak
         if not any(x.requires_grad for x in machine.parameters()):
             return
         if isinstance(machine, SpikeSlabRBM):
-            self.machine = SpikeSlabSteps(machine, statistics, peak=peak, n_steps=n_steps, **shared)
+            self.machine = SpikeSlabSteps(machine, statistics, **scale_free, **shared)
         elif isinstance(machine, GaussianRBM) and machine is not model:
-            self.machine = GaussianSteps(machine, statistics, peak=peak, n_steps=n_steps, **shared)
+            self.machine = GaussianSteps(machine, statistics, **scale_free, **shared)
         else:
             assert isinstance(machine, LayeredModel)
             another = batches.another if options.adaptive_rate else None

@@ -53,6 +53,9 @@ class LayeredView(Stack):
     def odd_side(self) -> "OddSide":
         return OddSide(self)
 
+    def certify(self) -> None:
+        """With binary hidden units, Z is a finite sum of Gaussian integrals."""
+
     def path(self, visible: Tensor) -> LayeredPath:
         return fitted_path(self, visible)
 

@@ -60,6 +60,9 @@ class View(Protocol):
 
     def sweep(self, state: State, steps: int, generator: torch.Generator | None) -> State: ...
 
+    def certify(self) -> None:
+        """Raise unless Z is sure to be finite."""
+
     def path(self, visible: Tensor) -> Path:
         """Return a path whose base is fitted to these visible rows."""
 

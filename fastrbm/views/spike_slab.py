@@ -105,6 +105,9 @@ class SpikeSlabView:
         with torch.no_grad():
             return Spikes(self.widened(torch.float64))
 
+    def certify(self) -> None:
+        self.spikes()
+
     def odd_side(self) -> "SpikeSide":
         return SpikeSide(self)
 

@@ -1,0 +1,71 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+import fastrbm
+from fastrbm import ops
+
+
+def connections(made):
+    """Return whether output feature i depends on input j, with every weight made positive."""
+    with torch.no_grad():
+        for parameter in made.parameters():
+            parameter.uniform_(0.1, 0.2)
+    x = torch.ones(made.n_features)
+    return torch.stack(
+        [
+            torch.autograd.grad(made(x.requires_grad_())[i].sum(), x)[0] != 0
+            for i in range(made.n_features)
+        ]
+    )
+
+
+@given(st.integers(1, 9), st.lists(st.integers(1, 12), max_size=3), st.randoms(), st.booleans())
+def test_an_output_sees_no_later_input_and_only_the_last_input_is_unseen(n, hidden, random, mixed):
+    order = random.sample(range(n), n) if mixed else list(range(n))
+    made = fastrbm.MADE(n, hidden, n_outputs=3, order=order if mixed else None)
+    seen = connections(made)[order][:, order]
+    assert not seen.triu().any()
+    assert seen[-1, :-1].all()
+    if min(hidden, default=n) >= n - 1:
+        assert seen.sum() == n * (n - 1) // 2
+
+
+def test_at_the_papers_size_every_pixel_but_the_last_is_used():
+    x = torch.randn(20, 784, requires_grad=True)
+    (grad,) = torch.autograd.grad(fastrbm.MADE(784, (512, 512, 512))(x).sum(), x)
+    assert grad.any(0).tolist() == [True] * 783 + [False]
+
+
+@pytest.mark.parametrize("activation", ["relu", "tanh", "sigmoid", "elu"])
+@pytest.mark.parametrize("order", [None, [2, 0, 4, 1, 3]])
+def test_invert_undoes_the_gated_step(activation, order):
+    made, x = fastrbm.MADE(5, (9, 6), order=order, activation=activation), torch.randn(2, 3, 5)
+    y, _ = ops.gated_affine(x, *made(x).unbind(-1), inverse=True)
+    assert (y - x).abs().max() > 1
+    assert_close(made.invert(y), x, atol=1e-4, rtol=1e-4)
+
+
+def test_a_state_dict_carries_the_order():
+    made, other = (fastrbm.MADE(3, [4], order=order) for order in ([2, 0, 1], [0, 1, 2]))
+    other.load_state_dict(made.state_dict())
+    x = torch.randn(5, 3)
+    assert_close(other(x), made(x))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: fastrbm.MADE(3, 4), "hidden must list"),
+        (lambda: fastrbm.MADE(3, [4, 0]), r"hidden\[1\]"),
+        (lambda: fastrbm.MADE(3, [4], order=[0, 1, 1]), "each of the integers"),
+        (lambda: fastrbm.MADE(3, [4], activation="swish"), "relu, tanh"),
+        (lambda: fastrbm.MADE(3, [4])(torch.ones(4)), r"\(\.\.\., 3\)"),
+        (lambda: fastrbm.MADE(3, [4], n_outputs=1).invert(torch.ones(3)), "2 outputs"),
+    ],
+)
+def test_bad_arguments_are_named(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()
