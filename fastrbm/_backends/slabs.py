@@ -4,7 +4,7 @@ At inverse temperature β the weight and the modulation are multiplied by β.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, NoReturn
 
 import torch
@@ -17,6 +17,8 @@ from fastrbm._backends.values import Condition, Fault, require
 
 # Philox's layer for the visibles, the spikes and the slabs.
 VISIBLE, SPIKE, SLAB = 0, 1, 2
+
+Product = Callable[[Tensor, Tensor], Tensor]
 
 
 class Slabs(NamedTuple):
@@ -45,23 +47,26 @@ class Fields(NamedTuple):
     quadratic: Tensor | float  # v² Φ
 
     @classmethod
-    def of(cls, model: Slabs, visible: Tensor) -> "Fields":
-        quadratic = 0.0 if model.modulation is None else visible.square() @ model.modulation
-        return cls(visible @ model.weight, quadratic)
+    def of(cls, model: Slabs, visible: Tensor, product: Product = torch.matmul) -> "Fields":
+        quadratic = 0.0 if model.modulation is None else product(visible.square(), model.modulation)
+        return cls(product(visible, model.weight), quadratic)
 
     def tilt(self, model: Slabs, beta: Tensor | float) -> Tensor:
         """Return the spikes' logits less their bias, with the slabs integrated out."""
-        linear = beta * self.linear
-        return linear * (0.5 * linear + model.slab_mean) - 0.5 * beta * self.quadratic
+        linear, quadratic = self
+        if isinstance(beta, Tensor) or beta != 1:
+            linear, quadratic = beta * linear, beta * quadratic
+        tilt = linear * torch.add(model.slab_mean, linear, alpha=0.5)
+        return tilt if model.modulation is None else torch.sub(tilt, quadratic, alpha=0.5)
 
     def log_hidden_mass(self, model: Slabs, beta: Tensor | float) -> Tensor:
         """Return each spike's term of ``log p*(v)``."""
         return -functional.logsigmoid(-(model.spike_bias + self.tilt(model, beta)))
 
 
-def free_energy(model: Slabs) -> Tensor:
+def free_energy(model: Slabs, product: Product = torch.matmul) -> Tensor:
     visible, beta = model.visible, 1.0 if model.beta is None else model.beta
-    hidden = Fields.of(model, visible).log_hidden_mass(model, beta).sum(-1)
+    hidden = Fields.of(model, visible, product).log_hidden_mass(model, beta).sum(-1)
     slabs = 0.5 * model.weight.shape[1] * math.log(2 * math.pi)
     return 0.5 * (model.precision * visible.square()).sum(-1) - hidden - slabs
 
@@ -73,9 +78,8 @@ def sweep(
     shape, hidden_shape, _ = model.shapes()
 
     def noise(layer: int, shape: Sequence[int]) -> Tensor:
-        return philox.normals(philox.words(key, step, layer, shape), visible.dtype)[
-            ..., : shape[-1]
-        ]
+        words = philox.words(key, step, layer, shape)
+        return philox.normals(words, visible.dtype)[..., : shape[-1]]
 
     words = philox.words(key, step, SPIKE, hidden_shape)
     spike = BernoulliUnits(model.spike_bias).draw(fields.tilt(model, beta), words)
@@ -128,7 +132,10 @@ def explain_failed_draw(model: Slabs) -> NoReturn:
     for name, tensor in (("weight", model.weight), ("units.slab_mean", model.slab_mean)):
         require(tensor.isfinite(), tensor, name, "be finite")
     require(~model.spike_bias.isnan(), model.spike_bias, "units.spike_bias", "not hold NaN")
-    raise ValueError(
+    message = (
         "The chains overflowed to inf or NaN. A spike-and-slab model whose weights are too large "
         "for its precision has no distribution."
     )
+    if model.spike_bias.isposinf().any():
+        message += " Also, units.spike_bias holds inf, which a sweep allows but annealing does not."
+    raise ValueError(message)

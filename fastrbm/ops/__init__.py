@@ -8,7 +8,8 @@ and the scale of a layer,
 """
 
 from fastrbm.ops._energies import energy, free_energy
-from fastrbm.ops._gated import gated_affine, made_inverse
+from fastrbm.ops._gated import gated_affine
+from fastrbm.ops._inverse import made_inverse
 from fastrbm.ops._layers import Bernoulli, Gaussian, SpikeSlab
 from fastrbm.ops._masked import masked_linear
 from fastrbm.ops._spike_slab import spike_slab_anneal, spike_slab_free_energy, spike_slab_gibbs

@@ -19,8 +19,8 @@ MODEL = (
 MISFIT = "The arguments do not fit together. Call the op through fastrbm.ops."
 
 
-def count_steps(steps: int) -> int:
-    steps = count("steps", steps, least=0)
+def count_steps(steps: int, *, least: int = 0) -> int:
+    steps = count("steps", steps, least=least)
     if steps >= 2**63:
         raise ValueError(f"steps must be below 2**63, not {steps}.")
     return steps

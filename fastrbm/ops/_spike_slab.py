@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastrbm._arguments import count
 from fastrbm._backends import slabs
-from fastrbm._backends.choice import choose, without_autocast
+from fastrbm._backends.choice import autocasting, choose
 from fastrbm._backends.slabs import Slabs
 from fastrbm.ops._checks import Arguments
 from fastrbm.ops._crossing import MISFIT, count_steps, is_key
 from fastrbm.ops._layers import SpikeSlab
+from fastrbm.ops._product import precise_product
 from fastrbm.ops._random import define_random, resolve_key, sampling_mode
 
 
@@ -46,7 +46,7 @@ def spike_slab_gibbs(
         >>> [tuple(x.shape) for x in state]
         [(5, 3), (5, 2), (5, 2)]
     """
-    steps = count("steps", count_steps(steps))
+    steps = count_steps(steps, least=1)
     arguments, model = checked(visible, weight, units, clamp, beta)
     state = _GIBBS(*model, resolve_key(arguments, generator, key), steps)
     visible, spike, slab = (x.to(arguments.dtype) for x in state)
@@ -92,10 +92,13 @@ def spike_slab_free_energy(
 
     The result is float32, or float64 for a float64 weight, and is differentiable in every tensor.
     This is plain torch, and reads no values, so it checks none.
+
+    Example:
+        >>> spike_slab_free_energy(torch.ones(2), torch.zeros(2, 1), SpikeSlab(1.0, 0.0))
+        tensor(-0.6121)
     """
     _, model = checked(visible, weight, units, None, beta)
-    with without_autocast(weight.device):
-        return slabs.free_energy(model)
+    return slabs.free_energy(model, precise_product if autocasting(weight.device) else torch.matmul)
 
 
 def checked(
@@ -105,9 +108,14 @@ def checked(
     clamp: Tensor | None = None,
     beta: Tensor | float | None = None,
 ) -> tuple[Arguments, Slabs]:
+    """Check a call without reading its values, and return it in the form that backends take."""
     arguments = Arguments([weight], lone_name="weight")
     if not isinstance(units, SpikeSlab):
         raise TypeError(f"units must be an ops.SpikeSlab, not {type(units).__name__}.")
+
+    def spread(tensor: Tensor, layer: int) -> Tensor:
+        shape, size = tensor.shape, arguments.sizes[layer]
+        return tensor if shape and shape[-1] == size else tensor.expand(*shape[:-1], size)
 
     def vector(name: str, value: Tensor | float, layer: int) -> Tensor:
         tensor = arguments.parameter(name, value, layer)
@@ -115,13 +123,12 @@ def checked(
             raise ValueError(
                 f"{name} must be the same in every row, but its shape is {tuple(tensor.shape)}."
             )
-        return tensor.expand(arguments.sizes[layer])
+        return spread(tensor, layer)
 
     visible, modulation = arguments.units("visible", visible, 0), units.modulation
     precision = vector("units.precision", units.precision, 0)
     slab_mean = vector("units.slab_mean", units.slab_mean, 1)
-    spike_bias = arguments.parameter("units.spike_bias", units.spike_bias, 1)
-    spike_bias = spike_bias.expand(*spike_bias.shape[:-1], arguments.sizes[1])
+    spike_bias = spread(arguments.parameter("units.spike_bias", units.spike_bias, 1), 1)
     if modulation is not None:
         modulation = arguments.floats("units.modulation", modulation)
         if modulation.shape != weight.shape:
@@ -131,34 +138,46 @@ def checked(
             )
     if clamp is not None:
         clamp = arguments.mask("clamp", clamp, 0)
-    if isinstance(beta, Tensor):
-        beta = arguments.placed("beta", beta).to(arguments.compute_dtype)[..., None]
-    column = None if beta is None else arguments.parameter("beta", beta, 0)
-    column = column[None] if column is not None and column.ndim == 0 else column
-    weight = weight.to(arguments.compute_dtype)
+    column = None if beta is None else _column(arguments, beta)
+    weight = arguments.floats("weight", weight)
     model = visible, weight, precision, spike_bias, slab_mean, modulation, clamp, column
     return arguments, Slabs(arguments.batch, *model)
 
 
+def _column(arguments: Arguments, beta: Tensor | float) -> Tensor:
+    """Check the inverse temperatures, and return them as ``(..., 1)``."""
+    if not isinstance(beta, Tensor):
+        return arguments.parameter("beta", beta, 0)[None]
+    if arguments.placed("beta", beta).is_complex():
+        raise TypeError(f"beta must be real, not {beta.dtype}.")
+    arguments.join_batch("beta", beta.shape)
+    return beta.to(arguments.compute_dtype).unsqueeze(-1)
+
+
+def _broadcasts(shape: Sequence[int], batch: Sequence[int]) -> bool:
+    lead = len(batch) - len(shape)
+    return lead >= 0 and all(n in (1, batch[axis]) for axis, n in enumerate(shape, lead))
+
+
 def _fits(model: Slabs, key: Tensor) -> bool:
     """Whether a direct call of ``torch.ops.fastrbm`` is safe for the kernels."""
-    weight, (shape, hidden_shape, _) = model.weight, model.shapes()
-    tensors = [x for x in model[1:] if isinstance(x, Tensor)]
-    spread = [(model.visible, shape), (model.spike_bias, hidden_shape), (model.clamp, shape)]
+    batch, visible, weight, precision, spike_bias, slab_mean, modulation, clamp, beta = model
+    shape, dtype, device = weight.shape, weight.dtype, key.device
+    if len(shape) != 2 or 0 in shape or dtype not in (torch.float32, torch.float64):
+        return False
+    for x in (visible, weight, precision, spike_bias, slab_mean, modulation, beta):
+        if x is not None and (x.dtype != dtype or x.device != device):
+            return False
+    for x, units in ((visible, shape[0]), (spike_bias, shape[1]), (beta, 1)):
+        if x is not None and (x.shape[-1:] != (units,) or not _broadcasts(x.shape[:-1], batch)):
+            return False
     return (
         is_key(key)
-        and weight.numel() > 0
-        and weight.dtype in (torch.float32, torch.float64)
-        and all(x.device == key.device for x in tensors)
-        and all(x.dtype == (torch.bool if x is model.clamp else weight.dtype) for x in tensors)
-        and model.precision.shape + model.slab_mean.shape == weight.shape
-        and model.visible.shape[-1:] + model.spike_bias.shape[-1:] == weight.shape
-        and (model.modulation is None or model.modulation.shape == weight.shape)
-        and all(
-            x is None
-            or (x.ndim <= len(full) and all(n in (1, m) for n, m in zip(x.shape[::-1], full[::-1])))  # noqa: B905
-            for x, full in [*spread, (model.beta, (*model.batch, 1))]
-        )
+        and min(batch, default=0) >= 0
+        and (precision.shape, slab_mean.shape) == ((shape[0],), (shape[1],))
+        and (modulation is None or modulation.shape == shape)
+        and (clamp is None or (clamp.dtype, clamp.device) == (torch.bool, device))
+        and (clamp is None or _broadcasts(clamp.shape, (*batch, shape[0])))
     )
 
 
