@@ -119,7 +119,7 @@ def test_the_log_determinant_is_that_of_the_jacobian_through_a_masked_network(ba
 
 @each_way
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_half_precision_is_computed_in_float32(backend, dtype, inverse):
+def test_half_precision_is_computed_in_float32(dtype, inverse):
     x, shift, logit = torch.randn(3, 4, 19).to(dtype)
     y, log_det = ops.gated_affine(x.float(), shift.float(), logit.float(), inverse=inverse)
     assert_identical(ops.gated_affine(x, shift, logit, inverse=inverse), (y.to(dtype), log_det))

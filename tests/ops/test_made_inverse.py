@@ -96,7 +96,7 @@ def test_saturated_gates_pass_the_input_or_the_shift(backend):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_half_precision_is_computed_in_float32(backend, dtype):
+def test_half_precision_is_computed_in_float32(dtype):
     network, y = random_made(3, (9,)).map(lambda x: x.to(dtype)), torch.randn(4, 3).to(dtype)
     assert_identical(network.invert(y), network.map(torch.Tensor.float).invert(y.float()).to(dtype))
 

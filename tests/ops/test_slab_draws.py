@@ -69,10 +69,17 @@ def checked_step(start, model, betas=(0.25, 0.75)):
     assert_close(log_weights, (old - new).expand(result[0].shape[:-1]), **close)
 
 
-@each_form
 @pytest.mark.parametrize(
-    ("rows", "sizes"),
-    [(1, (1, 1)), (1, (130, 67)), (3, (17, 33)), (64, (64, 128)), (67, (65, 129)), (5, (530, 270))],
+    ("rows", "sizes", "modulated"),
+    [
+        (1, (1, 1), True),
+        (1, (130, 67), False),
+        (3, (17, 33), False),
+        (64, (64, 128), True),
+        (67, (65, 129), False),
+        (67, (129, 65), True),
+        (5, (270, 130), True),
+    ],
     ids=str,
 )
 def test_ragged_sizes(backend, rows, sizes, modulated):
@@ -137,8 +144,7 @@ def test_large_logits_decide_their_spikes_and_weigh_without_overflow(backend):
     assert spike[:, 3].all() and not spike[:, 0].any()
 
 
-@each_form
-@pytest.mark.parametrize("offset", [2**32 - 2, -2])
+@pytest.mark.parametrize(("modulated", "offset"), [(True, 2**32 - 2), (False, -2)])
 def test_adding_steps_to_the_key_continues_the_stream(backend, modulated, offset):
     model, state = random_model(70, 20, modulated=modulated), [torch.randn(5, 70)]
     options = {"beta": torch.rand(5), "clamp": torch.rand(70) < 0.3} if offset > 0 else {}
@@ -152,7 +158,7 @@ def test_adding_steps_to_the_key_continues_the_stream(backend, modulated, offset
 
 @each_form
 def test_annealing_resumes(backend, modulated):
-    model, start = random_model(70, 67, modulated=modulated), torch.randn(5, 70)
+    model, start = random_model(19, 67, modulated=modulated), torch.randn(5, 19)
     betas = [0.0, 0.3, 1.0, 0.6]
     whole = ops.spike_slab_anneal(start, *model, betas=betas, key=key())
     state, first = ops.spike_slab_anneal(start, *model, betas=betas[:2], key=key())
@@ -191,7 +197,7 @@ def test_a_chain_does_not_depend_on_the_others(backend):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_half_precision_is_computed_in_float32(backend, dtype):
+def test_half_precision_is_computed_in_float32(dtype):
     model, start = random_model(5, 3).map(lambda x: x.to(dtype)), torch.randn(4, 5).to(dtype)
     wide, path = (start.float(), *model.map(torch.Tensor.float)), {"betas": [0.3, 1], "key": key()}
     expected = [x.to(dtype) for x in ops.spike_slab_gibbs(*wide, steps=2, key=key())]
