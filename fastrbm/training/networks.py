@@ -65,7 +65,7 @@ def _networks(model: Model | Recurrent) -> Iterator[tuple[list[nn.Parameter], in
 
 def default_peak(width: int) -> float:
     """Adam moves all of a unit's weights in concert, so a wider network needs a lower rate."""
-    return min(0.01, 0.5 / width)
+    return min(0.01, 1.5 / width)
 
 
 class NetworkSteps:
