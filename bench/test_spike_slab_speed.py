@@ -1,0 +1,104 @@
+"""Spike-and-slab sweeps and annealing, against a loop in plain torch that works in place."""
+
+from itertools import pairwise
+
+import pytest
+import torch
+from torch.nn import functional
+
+from fastrbm import ops
+from fastrbm.benchmark.timing import BASELINE, interleave
+
+# visible, hidden, chains
+SIZES = {
+    "digits": (784, 100, 125),
+    "images": (1024, 200, 125),
+    "frames": (56, 200, 2000),
+    "tiny": (22, 5, 128),
+}
+
+
+class Chains:
+    """A random model that has a distribution. About half of its spikes are on."""
+
+    def __init__(self, n_visible, n_hidden, chains, modulated):
+        torch.manual_seed(0)
+        weight = torch.randn(n_visible, n_hidden)
+        self.weight = 0.8 * weight / torch.linalg.matrix_norm(weight, 2)
+        self.units = ops.SpikeSlab(
+            1 + torch.rand(n_visible),
+            torch.randn(n_hidden),
+            slab_mean=0.3 * torch.randn(n_hidden),
+            modulation=torch.rand_like(weight) / n_visible if modulated else None,
+        )
+        self.start = torch.randn(chains, n_visible) * self.units.precision.rsqrt()
+        self.title = f"{n_visible}x{n_hidden}{', modulated' * modulated}: {chains} chains"
+
+    def fields(self, visible):
+        modulation = self.units.modulation
+        return visible @ self.weight, None if modulation is None else visible.square() @ modulation
+
+    def logits(self, linear, quadratic, beta):
+        tilt = torch.add(self.units.slab_mean, linear, alpha=beta / 2)
+        logits = torch.addcmul(self.units.spike_bias, linear, tilt, value=beta)
+        return logits if quadratic is None else logits.sub_(quadratic, alpha=beta / 2)
+
+    def draw(self, linear, logits, beta):
+        spike = torch.rand_like(logits).lt_(logits.sigmoid_())
+        gated = torch.randn_like(linear).add_(linear, alpha=beta).add_(self.units.slab_mean)
+        precision, modulation = self.units.precision, self.units.modulation
+        if modulation is not None:
+            precision = torch.addmm(precision, spike, modulation.T, alpha=beta)
+        field, deviation = gated.mul_(spike) @ self.weight.T, precision.rsqrt()
+        return torch.randn_like(field).addcmul_(field, deviation, value=beta).mul_(deviation)
+
+    def plain_gibbs(self, steps):
+        visible = self.start
+        for _ in range(steps):
+            linear, quadratic = self.fields(visible)
+            visible = self.draw(linear, self.logits(linear, quadratic, 1.0), 1.0)
+        return visible
+
+    def plain_anneal(self, betas):
+        visible, log_weights = self.start, torch.zeros(len(self.start), dtype=torch.float64)
+        for before, after in pairwise(betas.tolist()):
+            linear, quadratic = self.fields(visible)
+            old, new = (self.logits(linear, quadratic, beta) for beta in (before, after))
+            log_weights += functional.softplus(new).sub_(functional.softplus(old)).sum(-1)
+            visible = self.draw(linear, new, after)
+        return log_weights
+
+
+def assert_same_mean(first, second):
+    """Both hold a figure for each of their independent chains."""
+    error = ((first.var() + second.var()) / len(first)).sqrt()
+    assert abs(first.mean() - second.mean()) < 5 * error
+
+
+@pytest.mark.parametrize("steps", [1, 20])
+@pytest.mark.parametrize("modulated", [False, True])
+@pytest.mark.parametrize("name", SIZES)
+def test_gibbs(name, modulated, steps, record_property):
+    chains = Chains(*SIZES[name], modulated)
+    model = chains.start, chains.weight, chains.units
+    runs = {
+        "fastrbm": lambda: ops.spike_slab_gibbs(*model, steps=steps)[0],
+        BASELINE: lambda: chains.plain_gibbs(steps),
+    }
+    title = f"spike_slab_gibbs {chains.title}, {steps} sweeps"
+    record_property("ratios", (title, interleave(runs, rounds=9)))
+    assert_same_mean(*(run().square().mean(-1) for run in runs.values()))
+
+
+@pytest.mark.parametrize("modulated", [False, True])
+@pytest.mark.parametrize("name", SIZES)
+def test_anneal(name, modulated, record_property):
+    chains, betas = Chains(*SIZES[name], modulated), torch.linspace(0, 1, 51)
+    model = chains.start, chains.weight, chains.units
+    runs = {
+        "fastrbm": lambda: ops.spike_slab_anneal(*model, betas=betas)[1],
+        BASELINE: lambda: chains.plain_anneal(betas),
+    }
+    title = f"spike_slab_anneal {chains.title}, {len(betas) - 1} steps"
+    record_property("ratios", (title, interleave(runs, rounds=5)))
+    assert_same_mean(*(run() for run in runs.values()))
