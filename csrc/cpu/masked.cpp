@@ -40,16 +40,21 @@ struct Keys {
   }
 };
 
+// Blocks are multiples of the rows that the kernel takes at once. The tiles' costs differ, so
+// blocks are made smaller until each thread finds two tasks, but not far below `kFewRows`.
+constexpr int64_t kRowsAtOnce = 6, kFewRows = 48;
+static_assert(kMaskedRows % kRowsAtOnce == 0);
+
 // A product of any size, cut into tasks of one tile of columns and a block of rows.
 class Tasks {
  public:
   Tasks(const MaskedProduct& whole, int64_t rows, int64_t columns, const Runtime& runtime)
       : whole_(whole), rows_(rows), columns_(columns), tiles_(divide_up(columns, kTile)) {
     if (!whole.out || rows == 0 || columns == 0) return;
-    // The tiles' costs differ, so each thread should find two tasks, but not of very few rows.
-    const int64_t wanted = std::min(divide_up(2 * runtime.workers(), tiles_), divide_up(rows, 48));
+    const int64_t wanted =
+        std::min(divide_up(2 * runtime.workers(), tiles_), divide_up(rows, kFewRows));
     const int64_t blocks = std::max(divide_up(rows, kMaskedRows), wanted);
-    block_rows_ = divide_up(rows, 6 * blocks) * 6;
+    block_rows_ = divide_up(rows, kRowsAtOnce * blocks) * kRowsAtOnce;
     count = divide_up(rows, block_rows_) * tiles_;
     cost = (rows + kReadCost) * columns * (whole.depth + kReadCost);
   }

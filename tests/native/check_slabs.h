@@ -103,6 +103,16 @@ struct SlabCase {
   }
 };
 
+template <class Error>
+bool throws(const SlabCase& model, const cpu::Runtime& runtime) {
+  try {
+    model.run(2, runtime);
+  } catch (const Error&) {
+    return true;
+  }
+  return false;
+}
+
 inline void slab_sweeps_match_the_oracle(Report& report, const cpu::Runtime& runtime) {
   const int64_t sizes[][3] = {{7, 130, 70}, {5, 65, 129}, {197, 3, 5}, {1, 64, 64},
                               {9, 22, 33},  {4, 1, 1},    {0, 3, 2}};
@@ -119,17 +129,15 @@ inline void slab_sweeps_match_the_oracle(Report& report, const cpu::Runtime& run
       before = after;
     }
     if (n > 0) continue;
+    struct Stop {};
+    cpu::Runtime stopping = with_threads(runtime, 2);
+    stopping.poll = [] { throw Stop(); };
+    report.expect(throws<Stop>(model, stopping), "a poll did not stop it");
     for (const Table* table : {&model.start, &model.bias, &model.weight, &model.modulation,
                                &model.precision, &model.mean, &model.beta}) {
       float& last = table->array.at(table->array.shape[1] - 1, table->array.shape[2] - 1);
       const float kept = std::exchange(last, NAN);
-      bool refused = false;
-      try {
-        model.run(2, with_threads(runtime, 2));
-      } catch (const cpu::BadValue&) {
-        refused = true;
-      }
-      report.expect(refused, "NaN went unreported");
+      report.expect(throws<cpu::BadValue>(model, with_threads(runtime, 2)), "NaN went unreported");
       last = kept;
     }
   }

@@ -13,6 +13,7 @@ namespace fastrbm::cpu::FASTRBM_ISA {
 namespace {
 
 constexpr int kBandVectors = kBand / kLanes;
+// As many as keep the multipliers busy, with their sums in at most three quarters of the registers.
 constexpr int kUnitsAtOnce = kRegisters * 3 / 4 / kBandVectors < 6 ? 3 : kLanes == 16 ? 8 : 6;
 
 using Band = Floats[kBandVectors];

@@ -123,8 +123,8 @@ bool draw_slabs(const SlabDraw& job) {
   return !bits_of(check != check);
 }
 
-// Adds the panel rows of the spikes that are on, each times its slab if `Weighted`. A spike costs
-// about as much as a unit does in a dense product.
+// Adds the panel rows of the spikes that are on, each times its slab if `Weighted`. Each weight is
+// loaded for a single use, so this beats a dense product up to about 60% of the spikes on.
 template <bool Weighted>
 FASTRBM_INLINE void add_spikes(uint64_t on, const float* slabs, const float* panel, bool from_zero,
                                float* sums) {
