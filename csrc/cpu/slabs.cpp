@@ -19,7 +19,10 @@ bool within(Matrix matrix, int64_t rows, int64_t columns, float low, float high)
   }
   int good = 1;
   for (int64_t i = 0; i < rows; ++i) {
-    for (int64_t j = 0; j < columns; ++j) good &= (matrix(i, j) >= low) & (matrix(i, j) <= high);
+    for (int64_t j = 0; j < columns; ++j) {
+      const float value = matrix(i, j);
+      good &= (value >= low) & (value <= high);
+    }
   }
   return good;
 }
