@@ -33,12 +33,12 @@ def seeds(options: argparse.Namespace) -> Sequence[int]:
 
 
 def build(
-    name: str, n_visible: int, n_hidden: int, hidden: Sequence[int], *, standardise: bool = True
+    name: str, n_visible: int, n_hidden: int, hidden: Sequence[int]
 ) -> fastrbm.GaussianRBM | fastrbm.SpikeSlabRBM | fastrbm.PIAF:
     kind = fastrbm.SpikeSlabRBM if name.endswith("ssRBM") else fastrbm.GaussianRBM
     base = kind(n_visible, n_hidden)
     if name.startswith("pIAF"):
-        return fastrbm.PIAF(base, hidden=hidden, standardise=standardise)
+        return fastrbm.PIAF(base, hidden=hidden)
     return base
 
 

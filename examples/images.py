@@ -100,12 +100,12 @@ def draw_errors(report: comparison.Report, path: Path) -> None:
 
 
 def draw_samples(samples: dict[str, Tensor], shape: tuple[int, ...], path: Path) -> None:
-    figure = Figure(figsize=(10, 0.75 * len(samples)), layout="constrained")
+    figure = Figure(figsize=(10, 0.7 * len(samples)), layout="constrained")
     panels = figure.subplots(len(samples), squeeze=False)[:, 0]
     for axes, (name, rows) in zip(panels, samples.items(), strict=True):
         axes.imshow(torch.cat(list(rows.view(-1, *shape)), dim=1), cmap="gray", vmin=0, vmax=1)
         axes.set(xticks=[], yticks=[])
-        axes.set_ylabel(name, rotation=0, ha="right", va="center")
+        axes.set_ylabel(name.replace(", ", "\n"), rotation=0, ha="right", va="center")
     figure.savefig(path, dpi=120)
 
 
@@ -129,9 +129,11 @@ def main() -> None:
     for seed in comparison.seeds(options):
         for method, name in runs:
             torch.manual_seed(seed)
-            # Pixels share a scale. Standardising would magnify those that are almost never lit.
-            sizes = n_pixels, setting.n_hidden, [setting.width] * 3
-            model = comparison.build(name, *sizes, standardise=False)
+            model = comparison.build(name, n_pixels, setting.n_hidden, [setting.width] * 3)
+            if isinstance(model, fastrbm.PIAF):
+                # A scale of its own would magnify a pixel that is almost never lit.
+                model.location.copy_(train.mean(0))
+                model.scale.fill_(train.var(0).mean().sqrt())
             fastrbm.fit(
                 model,
                 train,

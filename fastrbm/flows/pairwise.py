@@ -1,19 +1,20 @@
 """One step of the pairwise inverse autoregressive flow of Liu, Xie and Wang (2019)."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from fastrbm import ops
-from fastrbm.flows.made import MADE
+from fastrbm.flows.made import MADE, MaskedLinear
 
 # A step is the identity only at an infinite logit, where it cannot learn.
 INITIAL_LOGIT = 1.0
 
-_OUTPUT_GAIN = 0.01
+# What is kept of a MADE's random weights, in its hidden layers and in its last.
+_HIDDEN_GAIN, _OUTPUT_GAIN = 0.2, 0.01
 
 
 class Encoded(NamedTuple):
@@ -59,7 +60,20 @@ class PairwiseStep(nn.Module):
 
 @torch.no_grad()
 def _near_identity(network: MADE) -> MADE:
-    weight, bias = network.layers[-1].parameters()
-    weight.mul_(_OUTPUT_GAIN)
-    bias[1::2] = INITIAL_LOGIT
+    """Start each hidden unit as nearly a copy of the latest unit that it sees.
+
+    A column is often best predicted from its nearest neighbours. Random layers would bury those
+    among all the earlier columns, and training is slow to dig them out.
+    """
+    *hidden, last = cast(list[MaskedLinear], list(network.layers))
+    for layer in hidden:
+        own = torch.arange(len(layer.out_degrees), device=layer.weight.device)
+        latest = torch.searchsorted(layer.in_degrees, layer.out_degrees, right=True) - 1
+        if layer is not hidden[0] and layer.weight.shape[0] == layer.weight.shape[1]:
+            latest = own
+        layer.weight.mul_(_HIDDEN_GAIN)[own, latest.clamp(min=0)] += (latest >= 0).to(layer.weight)
+    for layer in hidden[:1]:
+        layer.bias.add_(1)  # Most standardised values then pass the ReLU.
+    last.weight.mul_(_OUTPUT_GAIN)
+    last.bias[1::2] = INITIAL_LOGIT
     return network

@@ -14,6 +14,8 @@ from fastrbm.models.spike_slab import SpikeSlabRBM
 from fastrbm.training.phases import Phases
 from fastrbm.training.statistics import Statistics
 
+_OFFSET_RATE = 0.1
+
 Named = dict[str, Tensor]
 
 
@@ -83,15 +85,28 @@ class ScaleFreeSteps:
 
 
 class GaussianSteps(ScaleFreeSteps):
-    """Its coordinates are ``W / σ``, and the biases about hidden units of one half."""
+    """Its coordinates are ``W / σ``, and the biases about a running mean of the data's features.
+
+    About any other point, the weights of units that are mostly off would all grow in one direction,
+    and make a mode far from the data.
+    """
 
     machine: GaussianRBM
     weight_name = "weight"
+    offset: Tensor | float = 0.5
+
+    def step(self, phases: Phases, share: float) -> float:
+        assert phases.data[1] is not None
+        with torch.no_grad():
+            self.offset = self.offset + _OFFSET_RATE * (phases.data[1].mean(0) - self.offset)
+            free = self._coordinates()
+            for name in {"visible_bias", "hidden_bias"} & self.free.keys():
+                self.free[name].copy_(free[name])
+        return super().step(phases, share)
 
     def _coordinates(self) -> Named:
         weight, log_variance = self.machine.weight, self.machine.log_variance
-        centre = self.machine.visible_bias + 0.5 * weight.sum(1)
-        self.origin = centre
+        self.origin = centre = self.machine.visible_bias + (weight * self.offset).sum(1)
         return {
             "weight": weight * torch.exp(-0.5 * log_variance)[:, None],
             "visible_bias": torch.zeros_like(centre),
@@ -105,12 +120,13 @@ class GaussianSteps(ScaleFreeSteps):
         weight: Tensor = machine.weight
         if "weight" in free:
             weight = free["weight"] * torch.exp(0.5 * log_variance)[:, None]
-        centre = machine.visible_bias + 0.5 * weight.sum(1)
+        pull = (weight * self.offset).sum(1)
+        centre = machine.visible_bias + pull
         if "visible_bias" in free:
             centre = self.origin + self.spread * free["visible_bias"]
         return {
             "weight": weight,
-            "visible_bias": centre - 0.5 * weight.sum(1),
+            "visible_bias": centre - pull,
             "hidden_bias": free.get("hidden_bias", 0) - (centre / log_variance.exp()) @ weight,
             "log_variance": log_variance,
         }

@@ -143,7 +143,10 @@ class ContrastiveLoss(nn.Module):
         state, self.info = sampler.step(model, state, generator=self.generator)
 
         samples = sampler.joint(state) if len(data) > 1 else (sampler.visible(state),)  # type: ignore[attr-defined]
-        self.phases = Phases((batch.detach(), *data[1:]), samples, log_weights)
+        with torch.no_grad():
+            # Only here are a wrapped machine's rows and biases known together.
+            hidden = data[1:] if self.model.machine is self.model else (model(batch),)
+        self.phases = Phases((batch.detach(), *hidden), samples, log_weights)
         # One call for both phases packs the weights once, and its backward is a single product.
         both = joined(data, samples)
         if isinstance(self.model, Recurrent):

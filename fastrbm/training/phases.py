@@ -16,7 +16,8 @@ class Phases:
     Only the even layers are read, so the odd ones may be None. An RBM needs just ``(visible,)``.
 
     Attributes:
-        data: The batch, and a deep model's mean field over it.
+        data: The batch, and a deep model's mean field over it. For a wrapper, the rows that its
+            RBM sees, and their features.
         model: The chains' samples.
         log_weights: The chains' log-weights, if they do not count equally.
     """
