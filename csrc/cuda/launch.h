@@ -16,6 +16,12 @@ inline void check(cudaError_t error, const char* doing) {
   throw std::runtime_error(std::string(doing) + " failed: " + cudaGetErrorString(error));
 }
 
+inline int attribute(cudaDeviceAttr name, int device) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, name, device), "asking about the device");
+  return value;
+}
+
 struct Shape {
   dim3 blocks;
   int threads, shared_bytes = 0, most_shared_bytes = 0, cluster = 1;

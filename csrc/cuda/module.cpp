@@ -6,6 +6,7 @@
 #include <array>
 #include <tuple>
 
+#include "cuda/inverse.h"
 #include "cuda/plan.h"
 
 namespace py = pybind11;
@@ -21,6 +22,8 @@ using Layers = std::vector<std::array<Tensor, 7>>;
 using Matrices = std::vector<std::tuple<Address, int64_t, int64_t>>;
 // from, to, words in a row, bytes in a word
 using Copies = std::vector<std::tuple<Address, Address, int64_t, int>>;
+// weight, bias, and the degrees of the units below, or 0 for the columns
+using MadeLayers = std::vector<std::tuple<Tensor, Tensor, Address>>;
 
 template <class T>
 T* pointer(Address address) {
@@ -99,6 +102,25 @@ void exchange_rows(int device, Address stream, int pairs, int chains, Address lo
   exchange(device, swaps, tensors, pointer<void>(stream));
 }
 
+void invert_rows(const InversePlan& plan, Address stream, const Tensor& y, const MadeLayers& layers,
+                 Address x, int activation) {
+  if (!plan.fits) throw std::runtime_error("the network does not fit the device");
+  if (layers.size() != size_t(plan.made.n_layers)) {
+    throw std::invalid_argument("the layers are not those of the plan");
+  }
+  Made made = plan.made;
+  made.activation = Activation(activation);
+  made.y = operand<float>(y);
+  made.x = pointer<float>(x);
+  for (int i = 0; i < made.n_layers; ++i) {
+    const auto& [weight, bias, degrees] = layers[i];
+    made.layers[i].weight = operand<float>(weight);
+    made.layers[i].bias = operand<float>(bias);
+    made.layers[i].degrees = pointer<const int64_t>(degrees);
+  }
+  invert(plan, made, pointer<void>(stream));
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_cuda, module) {
@@ -108,6 +130,10 @@ PYBIND11_MODULE(_cuda, module) {
   // A launch blocks when the stream's queue is full.
   const auto unlocked = py::call_guard<py::gil_scoped_release>();
   module.def("exchange", exchange_rows, unlocked);
+  py::class_<InversePlan>(module, "InversePlan", py::module_local())
+      .def(py::init<int, int, const std::vector<int>&>())
+      .def_readonly("fits", &InversePlan::fits)
+      .def("invert", invert_rows, unlocked);
   py::class_<Plan>(module, "Plan", py::module_local())
       .def(py::init<int, int, const std::vector<int>&, const std::vector<int>&, int, int, int, bool,
                     int, int>())

@@ -6,12 +6,6 @@
 namespace fastrbm::cuda {
 namespace {
 
-int attribute(cudaDeviceAttr name, int device) {
-  int value = 0;
-  check(cudaDeviceGetAttribute(&value, name, device), "asking about the device");
-  return value;
-}
-
 int64_t divide_up(int64_t size, int64_t by) { return (size + by - 1) / by; }
 
 // Calls visit(layer, link, the neighbour's tiles) for every link that the kernel reads.

@@ -32,7 +32,19 @@ struct alignas(16) Fragment {
 };
 
 // As fastrbm/_backends/values.py numbers them.
-enum class Fault { kBetas, kVariance, kBaseVariance, kState, kResult, kLadder, kLogRatio };
+enum class Fault {
+  kBetas,
+  kVariance,
+  kBaseVariance,
+  kState,
+  kResult,
+  kLadder,
+  kLogRatio,
+  kBeta,
+  kPrecision,
+  kModulation,
+  kVisible
+};
 
 // A tensor broadcast to (rows, units), as fastrbm/_backends/operands.py describes it.
 template <class T>

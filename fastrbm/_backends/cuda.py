@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
@@ -12,10 +12,12 @@ from torch import Tensor
 
 from fastrbm._backends import faults, operands
 from fastrbm._backends.dispatch import KernelError, Variant
+from fastrbm._backends.flows import Autoregression
 from fastrbm._backends.operands import ABSENT, Operand
 from fastrbm._backends.problem import Exchange, Ladder, Problem, Tempered
-from fastrbm._backends.reference import ReferenceBackend
-from fastrbm._backends.verification import SWEEPS, Subject
+from fastrbm._backends.subjects import Subject
+
+SWEEPS = "gibbs", "anneal", "tempered_gibbs", "mean_field"
 
 # Blocks that share 16 chains and divide the units. More than one needs sm_90's clusters.
 TEAMS = (1, 2, 4, 8)
@@ -134,10 +136,16 @@ class Kernels:
         means = problem.empty(problem.shapes()[1] if with_means else (0,))
         return self._score(problem, means if with_means else None), means
 
-    def gradients(
-        self, problem: Problem, grad: Tensor, means: Tensor | None, needed: Sequence[bool]
-    ) -> list[Tensor]:
-        return ReferenceBackend().gradients(problem, grad, means, needed)
+    def made_inverse(self, network: Autoregression) -> Tensor:
+        y, weights, biases, degrees, activation = network
+        x = operands.empty(y, y.shape)
+        layers = [
+            (_flat(operands.matrix(weight)), _flat(Operand(bias, bias.stride(0))), _address(below))
+            for weight, bias, below in zip(weights, biases, [None, *degrees], strict=True)
+        ]
+        tensors = _flat(operands.matrix(y)), layers, x.data_ptr()
+        _checked(_inverse_plan(network).invert, _stream(y.device), *tensors, activation)
+        return x
 
     def _sweep(
         self, op: str, problem: Problem, key: Tensor | None, steps: int, betas: Tensor | None
@@ -192,6 +200,11 @@ class _Call:
         return functools.partial(_checked, getattr(self.plan, name), *self.leading, *tensors)
 
 
+def _inverse_plan(network: Autoregression) -> Any:
+    sizes = [weight.shape[1] for weight in network.weights]
+    return _load()[0].InversePlan(network.y.device.index or 0, len(network.y), sizes)
+
+
 def _likeliest(op: str, problem: Problem, team: int) -> Kernels:
     """Return a team's kernels, with the smallest cluster that can own whole ladders, if any."""
     if op != "tempered_gibbs":
@@ -202,6 +215,7 @@ def _likeliest(op: str, problem: Problem, team: int) -> Kernels:
 
 class Family:
     name = "cuda"
+    ops: Collection[str] = (*SWEEPS, "replica_exchange", "energy", "free_energy", "made_inverse")
 
     def why_off(self) -> str | None:
         if torch.version.hip:
@@ -215,10 +229,10 @@ class Family:
         return self.why_off() or _refusal(device)
 
     def variants(self, op: str, problem: Subject, forced: bool) -> Sequence[Variant]:
-        if isinstance(problem, Exchange):
+        if isinstance(problem, Autoregression):
+            return [Kernels()] if _inverse_plan(problem).fits else []
+        if not isinstance(problem, Problem):
             return [Kernels()]
-        if op == "gradients":
-            return [Kernels()] if forced else []
         groups = -(-problem.rows // 16)
         weights = sum(lower * upper for lower, upper in pairwise(problem.sizes()))
         if not forced and groups * weights > _MOST_WEIGHT_READS:
@@ -229,8 +243,9 @@ class Family:
         return [x for x, plan in plans.items() if plan.fits and (x.team == 1 or plan.has_room)]
 
     def is_unrivalled(self, op: str, problem: Subject) -> bool:
-        if isinstance(problem, Exchange):
-            return True  # Triton makes the same launches, and takes longer over each.
+        if not isinstance(problem, Problem):
+            # Triton takes longer over each launch of a swap, and keeps an inverse's units off chip.
+            return True
         # With the weights on chip as well, a sweep takes less than one launch does.
         return (
             op in SWEEPS

@@ -3,7 +3,7 @@
 import math
 import time
 import warnings
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import islice
@@ -14,11 +14,21 @@ from torch import Tensor
 
 from fastrbm._backends import faults, values, verification
 from fastrbm._backends.flows import Autoregression, Gated, Masked
-from fastrbm._backends.operands import MOST_ROWS_OR_UNITS, varies_by_row
+from fastrbm._backends.operands import MOST_ROWS_OR_UNITS
+from fastrbm._backends.precision import allowed_terms
 from fastrbm._backends.problem import Backend, Exchange, Ladder, Problem, Tempered
 from fastrbm._backends.reference import ReferenceBackend
 from fastrbm._backends.slabs import Slabs
-from fastrbm._backends.verification import SWEEPS, Subject, device_of
+from fastrbm._backends.subjects import Outline, Subject, outline
+
+OPS = tuple(name for name in vars(Backend) if name[0] != "_" and name not in ("name", "refusal"))
+
+# The last argument of these is a number of sweeps, or a β for each and one more.
+_COUNTED = "gibbs", "tempered_gibbs", "mean_field", "spike_slab_gibbs"
+_SCHEDULED = "anneal", "spike_slab_anneal"
+
+# The last argument of these says which results are wanted.
+_SELECTIVE = "free_energy", "gradients", "masked_linear_gradients"
 
 _WARM_UP = "Make the same call once before capturing it"
 
@@ -45,6 +55,7 @@ class Family(Protocol):
     """The kernels that are written in one language."""
 
     name: str
+    ops: Collection[str]  # Those that it has kernels for
 
     def why_off(self) -> str | None:
         """Say why none of the kernels can run in this process."""
@@ -64,15 +75,6 @@ class Family(Protocol):
 # Why a kernel is off, by variant, op and device.
 switched_off: dict[tuple[Variant, str, torch.device], str] = {}
 _passed: set[tuple[Variant, Hashable]] = set()
-
-
-def allowed_terms() -> int:
-    """Return the bfloat16 terms that torch's float32 matmul precision calls for."""
-    try:
-        return {"highest": 3, "high": 2, "medium": 1}[torch.get_float32_matmul_precision()]
-    except RuntimeError:
-        # That function refuses to answer once the setting for each backend has been used.
-        return 2 if torch.backends.cuda.matmul.fp32_precision == "tf32" else 3
 
 
 def reasons_off(name: str, op: str, device: torch.device) -> list[str]:
@@ -96,11 +98,11 @@ def _summary(error: Exception) -> str:
 
 def _seconds(variant: Variant, op: str, problem: Subject, arguments: tuple[Any, ...]) -> float:
     """Time a shortened call as its caller would see it, launches included."""
-    if op in SWEEPS:
-        *others, length = arguments
-        length = length[: _TRIAL_STEPS + 1] if op == "anneal" else min(length, _TRIAL_STEPS)
-        arguments = *others, length
-    device = device_of(problem)
+    if op in _COUNTED:
+        arguments = *arguments[:-1], min(arguments[-1], _TRIAL_STEPS)
+    elif op in _SCHEDULED:
+        arguments = *arguments[:-1], arguments[-1][: _TRIAL_STEPS + 1]
+    device = outline(problem).device
     times: list[float] = []
     # The first run may compile.
     while len(times) < 2 or (len(times) <= _TRIALS and sum(times[1:]) < _TRIAL_SECONDS):
@@ -112,32 +114,22 @@ def _seconds(variant: Variant, op: str, problem: Subject, arguments: tuple[Any, 
     return min(times[1:])
 
 
-def _form(op: str, problem: Subject, arguments: tuple[Any, ...]) -> Hashable:
-    detail = arguments[-1] if op in ("free_energy", "gradients") else None
-    return op, device_of(problem), verification.form(problem), detail
+def _form(op: str, shape: Outline, arguments: tuple[Any, ...]) -> Hashable:
+    return op, shape.device, shape.form, shape.small, arguments[-1] if op in _SELECTIVE else None
 
 
-def _extents(problem: Subject) -> list[int]:
-    """Return the number of rows, and then the size of each layer."""
-    if isinstance(problem, Exchange):
-        pairs, *chains = problem.log_ratio.shape
-        return [(pairs + 1) * math.prod(chains)]
-    return [problem.rows, *problem.sizes()]
-
-
-def _size(op: str, problem: Subject, steps: int) -> Hashable:
+def _size(op: str, shape: Outline, steps: int, arguments: tuple[Any, ...]) -> Hashable:
     """Return what, beside their form, the calls that share a choice have in common."""
-    rows, *sizes = _extents(problem)
+    rows = shape.rows
     lengths = rows.bit_length(), min(steps, _TRIAL_STEPS).bit_length(), rows > MOST_ROWS_OR_UNITS
-    if isinstance(problem, Exchange):
-        return lengths
-    rungs = problem.batch[0] if op == "tempered_gibbs" else None
-    return *sizes, lengths, rungs, varies_by_row(problem), problem.terms
+    rungs = len(arguments[1].betas) if op == "tempered_gibbs" else None
+    return *shape.sizes, lengths, rungs, shape.by_row, allowed_terms()
 
 
 def passes(variant: Variant, op: str, problem: Subject, arguments: tuple[Any, ...]) -> bool:
     """Whether a variant has been found right on such a call. Outside a capture, find out."""
-    device, checked = device_of(problem), (variant, _form(op, problem, arguments))
+    shape = outline(problem)
+    device, checked = shape.device, (variant, _form(op, shape, arguments))
     if (variant, op, device) in switched_off:
         return False
     if checked not in _passed and not faults.is_capturing(device):
@@ -155,12 +147,16 @@ def passes(variant: Variant, op: str, problem: Subject, arguments: tuple[Any, ..
 
 
 class Dispatcher:
-    """A backend over families of kernels. Without a fallback, it raises if none can run a call."""
+    """A backend over families of kernels. Without a fallback, it raises if none can run a call.
+
+    An op that none of the families has a kernel for is plain torch, with a fallback or without.
+    """
 
     def __init__(
         self, name: str, families: Sequence[Family], fallback: Backend | None = None
     ) -> None:
         self.name, self.families, self.fallback = name, families, fallback
+        self.ops = {op for family in families for op in family.ops}
         self.choices: dict[Hashable, Variant] = {}
 
     def refusal(self, device: torch.device, dtype: torch.dtype) -> str | None:
@@ -212,40 +208,49 @@ class Dispatcher:
         return results
 
     def spike_slab_gibbs(self, model: Slabs, key: Tensor, steps: int) -> list[Tensor]:
-        return ReferenceBackend().spike_slab_gibbs(model, key, steps)
+        state: list[Tensor] = self._run("spike_slab_gibbs", model, steps, key, steps)
+        faults.settle_slabs(model, None, state)
+        return state
 
     def spike_slab_anneal(self, model: Slabs, key: Tensor, betas: Tensor) -> list[Tensor]:
-        return ReferenceBackend().spike_slab_anneal(model, key, betas)
+        results: list[Tensor] = self._run("spike_slab_anneal", model, len(betas) - 1, key, betas)
+        faults.settle_slabs(model, betas, results)
+        return results
 
     def masked_linear(self, layer: Masked) -> Tensor:
-        return ReferenceBackend().masked_linear(layer)
+        output: Tensor = self._run("masked_linear", layer, 1)
+        return output
 
     def masked_linear_gradients(
         self, layer: Masked, output: Tensor, grad: Tensor, needed: Sequence[bool]
     ) -> list[Tensor]:
-        return ReferenceBackend().masked_linear_gradients(layer, output, grad, needed)
+        arguments = output, grad, tuple(needed)
+        results: list[Tensor] = self._run("masked_linear_gradients", layer, 1, *arguments)
+        return results
 
     def gated_affine(self, step: Gated) -> tuple[Tensor, Tensor]:
-        return ReferenceBackend().gated_affine(step)
+        y, log_det = self._run("gated_affine", step, 1)
+        return y, log_det
 
     def gated_affine_gradients(
         self, step: Gated, grad_y: Tensor, grad_log_det: Tensor
     ) -> list[Tensor]:
-        return ReferenceBackend().gated_affine_gradients(step, grad_y, grad_log_det)
+        results: list[Tensor] = self._run("gated_affine_gradients", step, 1, grad_y, grad_log_det)
+        return results
 
     def made_inverse(self, network: Autoregression) -> Tensor:
-        return ReferenceBackend().made_inverse(network)
+        x: Tensor = self._run("made_inverse", network, 1)
+        return x
 
     def _run(self, op: str, problem: Subject, steps: int, *arguments: Any) -> Any:
-        device, double = device_of(problem), False
-        if isinstance(problem, Problem):
-            double = problem.dtype == torch.float64
-            if (terms := allowed_terms()) != problem.terms:
-                problem = replace(problem, terms=terms)
-        if _extents(problem)[0] <= 0 or (self.fallback and double):
+        if isinstance(problem, Problem) and (terms := allowed_terms()) != problem.terms:
+            problem = replace(problem, terms=terms)
+        shape = outline(problem)
+        device, empty = shape.device, min([shape.rows, *shape.sizes]) <= 0
+        if empty or op not in self.ops or (self.fallback and shape.dtype == torch.float64):
             return getattr(ReferenceBackend(), op)(problem, *arguments)
         tuned = not torch.are_deterministic_algorithms_enabled()
-        call = _form(op, problem, arguments), _size(op, problem, steps), tuned
+        call = _form(op, shape, arguments), _size(op, shape, steps, arguments), tuned
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
             while True:
                 variant = self.choices.get(call)
@@ -261,10 +266,11 @@ class Dispatcher:
     def _candidates(
         self, op: str, problem: Subject, arguments: tuple[Any, ...]
     ) -> Iterator[Variant]:
-        if max(_extents(problem)) > MOST_ROWS_OR_UNITS:
+        shape = outline(problem)
+        if max([shape.rows, *shape.sizes]) > MOST_ROWS_OR_UNITS:
             return
         for family in self.families:
-            if family.refusal(device_of(problem)):
+            if op not in family.ops or family.refusal(shape.device):
                 continue
             found = False
             for variant in family.variants(op, problem, self.fallback is None):
@@ -277,7 +283,7 @@ class Dispatcher:
     def _choose(
         self, op: str, problem: Subject, arguments: tuple[Any, ...], tuned: bool
     ) -> Variant:
-        device = device_of(problem)
+        device = outline(problem).device
         capturing = faults.is_capturing(device)
         tuned = tuned and not capturing
         rivals = list(islice(self._candidates(op, problem, arguments), None if tuned else 1))

@@ -41,6 +41,15 @@ class Parameters(NamedTuple):
     scale: Operand = ABSENT
 
 
+def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+    """Return room for a kernel to fill."""
+    return like.new_empty(shape, dtype=dtype)
+
+
+def matrix(tensor: Tensor) -> Operand:
+    return Operand(tensor, tensor.stride(1), tensor.stride(0))
+
+
 def operand(
     tensor: Tensor | None, problem: Problem, units: int, dtype: torch.dtype = torch.float32
 ) -> Operand:

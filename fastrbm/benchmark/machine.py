@@ -7,11 +7,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import fastrbm
 from fastrbm._backends import choice, cpu, dispatch, gradients
+from fastrbm._backends.flows import Autoregression, Gated, Masked
 from fastrbm._backends.problem import Exchange, Problem
+from fastrbm._backends.slabs import Slabs
+from fastrbm._backends.subjects import Subject
 from fastrbm._backends.units import BernoulliUnits, GaussianUnits
+
+# An op, and as much of its arguments as decides which kernels are offered and how they are checked.
+_Call = tuple[str, Subject, tuple[Any, ...]]
 
 
 def processor() -> str:
@@ -22,13 +29,10 @@ def processor() -> str:
     return platform.processor() or platform.machine()
 
 
-def _check_each_variant(family: dispatch.Family, device: torch.device) -> None:
-    """Check what a small Gaussian, a medium and a large binary RBM would be offered."""
-    one = torch.ones((), dtype=torch.float32, device=device)
+def _layered_calls(one: Tensor) -> list[_Call]:
+    """Return those of a small Gaussian, a medium and a large binary RBM."""
     bits, reals = BernoulliUnits(one), GaussianUnits(one, one, one)
-    calls: list[tuple[str, Problem | Exchange, tuple[Any, ...]]] = [
-        ("replica_exchange", Exchange([], one, one, one), ())
-    ]
+    calls: list[_Call] = [("replica_exchange", Exchange([], one[None], one, one), ())]
     for rows, sizes, lowest in (
         (16, (70, 37), reals),
         (256, (784, 500), bits),
@@ -47,8 +51,33 @@ def _check_each_variant(family: dispatch.Family, device: torch.device) -> None:
             ("free_energy", summed_out, (True,)),
             ("gradients", summed_out, (one, one, needed)),
         ]
-    for op, given, arguments in calls:
-        for variant in family.variants(op, given, False):
+    return calls
+
+
+def _slab_and_flow_calls(one: Tensor) -> list[_Call]:
+    """Return those of a spike-and-slab RBM and of a flow, both on 784 columns."""
+    rows, weight = one.expand(256, 784), one.expand(512, 784)
+    model, step = (
+        Slabs([256], rows, weight.T, one, one, one, weight.T),
+        Gated(rows, rows, rows, True),
+    )
+    layer = Masked(rows, weight, one, one, one, False, 1)
+    network = Autoregression(rows, [weight, one.expand(1568, 512)], [], [], 1)
+    return [
+        ("spike_slab_gibbs", model, ()),
+        ("spike_slab_anneal", model, ()),
+        ("masked_linear", layer, ()),
+        ("masked_linear_gradients", layer, ((True, True, True),)),
+        ("gated_affine", step, ()),
+        ("gated_affine_gradients", step, ()),
+        ("made_inverse", network, ()),
+    ]
+
+
+def _check_each_variant(family: dispatch.Family, device: torch.device) -> None:
+    one = torch.ones((), dtype=torch.float32, device=device)
+    for op, given, arguments in [*_layered_calls(one), *_slab_and_flow_calls(one)]:
+        for variant in family.variants(op, given, False) if op in family.ops else ():
             dispatch.passes(variant, op, given, arguments)
 
 
@@ -68,7 +97,13 @@ def _describe_family(family: dispatch.Family) -> dict[str, Any]:
     where = (
         f"{device}, {torch.cuda.get_device_name(device)}" if device == gpu else "the CPU, simulated"
     )
-    return {"available": True, "reason": None, "checked_on": where, "switched_off": failures}
+    return {
+        "available": True,
+        "reason": None,
+        "checked_on": where,
+        "switched_off": failures,
+        "no_kernel": [op for op in dispatch.OPS if op not in family.ops],
+    }
 
 
 def describe() -> dict[str, Any]:

@@ -15,9 +15,11 @@ def _status(backend: dict[str, Any]) -> str:
     if not backend["available"]:
         return f"off: {backend['reason']}"
     if "checked_on" in backend:
-        line = "\n" + " " * 11 + "{op} on {device} is off: {reason}"
-        off = [line.format(**kernel) for kernel in backend["switched_off"]]
-        return f"on: checked against the reference on {backend['checked_on']}{''.join(off)}"
+        lines = [f"on: checked against the reference on {backend['checked_on']}"]
+        if backend["no_kernel"]:
+            lines.append(f"has no kernel for {', '.join(backend['no_kernel'])}")
+        lines += ["{op} on {device} is off: {reason}".format(**x) for x in backend["switched_off"]]
+        return ("\n" + " " * 11).join(lines)
     if "instruction_set" not in backend:
         return "on"
     builds = ", ".join(

@@ -7,13 +7,14 @@ from dataclasses import replace
 import emulated_cuda
 import torch
 
-from fastrbm._backends import cuda, verification
+from fastrbm._backends import cuda, miniatures, verification
+from fastrbm._backends.flows import Autoregression
 from fastrbm._backends.problem import Exchange, Problem
 from fastrbm._backends.units import BernoulliUnits, GaussianUnits
 
 module = emulated_cuda.load(sys.argv[1])
 cuda._load = lambda: (module, None)
-verification._ROWS, verification._STRAY_CHAINS = 17, 0
+miniatures.ROWS, verification._STRAY_CHAINS = 17, 0
 
 some = torch.ones(1, 1)
 bits, reals = BernoulliUnits(some), GaussianUnits(some, some, some)
@@ -31,6 +32,8 @@ def compare(kernels, op, problem, *arguments):
     print(op, disagreement or "agrees", flush=True)
 
 
+# Two hidden layers, and a last block with one row.
+compare(cuda.Kernels(), "made_inverse", Autoregression(some, [some] * 3, [], [], 1))
 # A block alone with all its weights on chip, and a team with part of them.
 for team, gpu in ((1, "8,108,166912"), (2, "9,132,40000")):
     os.environ["EMULATED_GPU"] = gpu

@@ -10,9 +10,10 @@ import torch
 from native_tools import locked, unavailable
 from torch.utils._pytree import tree_map_only
 
-from fastrbm._backends import choice, cuda, dispatch, faults, verification
+from fastrbm._backends import choice, cuda, dispatch, faults, operands, verification
 from fastrbm._backends.problem import Problem
 from fastrbm._backends.reference import ReferenceBackend
+from fastrbm._backends.subjects import outline
 
 
 class Narrowed:
@@ -52,7 +53,7 @@ class Ferry(dispatch.Dispatcher):
         # The dispatcher's methods then find the report as if the CPU had made it.
         reported = faults.slots(self.device).clone()
         faults.slots(self.device).zero_()
-        faults.slots(verification.device_of(problem)).copy_(reported)
+        faults.slots(outline(problem).device).copy_(reported)
         return results
 
 
@@ -71,14 +72,18 @@ def emulation(request):
 def gpu_backend(request, device, monkeypatch):
     """Give a function from "triton" or "cuda", and perhaps a variant, to a backend."""
     monkeypatch.setattr(dispatch, "switched_off", {})
-    empty = Problem.empty
+    allocators = [(owner, owner.empty) for owner in (Problem, operands)]
 
-    def spoiled(*arguments):
-        tensor = empty(*arguments)
-        return tensor.fill_(math.nan if tensor.is_floating_point() else 255)
+    def spoiling(empty):
+        def spoiled(*arguments):
+            tensor = empty(*arguments)
+            return tensor.fill_(math.nan if tensor.is_floating_point() else 255)
+
+        return spoiled
 
     def make(name, variant=None):
-        monkeypatch.setattr(Problem, "empty", spoiled)
+        for owner, empty in allocators:
+            monkeypatch.setattr(owner, "empty", spoiling(empty))
         if name == "gpu-reference":
             return Ferry(ReferenceBackend(), device)
         if device.type == "cpu" and name == "triton":

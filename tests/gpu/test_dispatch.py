@@ -48,6 +48,8 @@ class Mock:
 
 
 class MockFamily:
+    ops = dispatch.OPS
+
     def __init__(self, *variants, unrivalled=False):
         self.name, self.offered, self.unrivalled = variants[0].name, variants, unrivalled
 

@@ -21,6 +21,11 @@ FAULTS = {
         "data race",
         ("sweep.cu", "sync_team(problem);", "__syncthreads();"),
     ),
+    "no barrier in a warp": (
+        "tsan",
+        "data race",
+        ("inverse.cu", "__syncwarp();  // The next column", "// The next column"),
+    ),
     "too little shared memory": (
         "asan",
         "heap-buffer-overflow",
@@ -44,7 +49,7 @@ def run_calls(request, sanitizer, edit=None):
 
 @pytest.mark.parametrize("sanitizer", BUILDS)
 def test_the_kernels_are_clean_and_agree_with_the_reference(request, sanitizer):
-    assert run_calls(request, sanitizer).stdout.split()[1::2] == ["agrees"] * 12
+    assert run_calls(request, sanitizer).stdout.split()[1::2] == ["agrees"] * 13
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -53,4 +58,6 @@ def test_a_planted_fault_is_caught(request, fault):
     result = run_calls(request, sanitizer, edit)
     assert result.returncode != 0 and report in result.stderr, result.stderr
     # It must be the kernel's own use of shared memory that is reported, not the emulation's.
-    assert re.search(r"#0 .*(send|load_terms|fill_cache)", result.stderr), result.stderr
+    assert re.search(r"#0 .*(send|load_terms|fill_cache|find_fields|invert_made)", result.stderr), (
+        result.stderr
+    )

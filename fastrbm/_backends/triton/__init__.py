@@ -3,15 +3,14 @@
 import functools
 import importlib
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 
-from fastrbm._backends.dispatch import Variant
-from fastrbm._backends.problem import Exchange
+from fastrbm._backends.dispatch import OPS, Variant
+from fastrbm._backends.subjects import Subject, outline
 from fastrbm._backends.triton import tiles
-from fastrbm._backends.verification import Subject
 
 
 @functools.cache
@@ -36,6 +35,7 @@ def _shared_bytes(device: torch.device) -> int:
 
 class Family:
     name = "triton"
+    ops: Collection[str] = OPS
 
     def why_off(self) -> str | None:
         if not (torch.cuda.is_available() or os.environ.get("TRITON_INTERPRET")):
@@ -56,9 +56,10 @@ class Family:
 
     def variants(self, op: str, problem: Subject, forced: bool) -> Sequence[Variant]:
         calls = _load()[0]
-        if calls.INTERPRETED or isinstance(problem, Exchange):
+        if calls.INTERPRETED:
             return [calls.Kernels()]
-        worth = tiles.worth_trying(op, problem, _shared_bytes(problem.device))
+        shape = outline(problem)
+        worth = tiles.worth_trying(op, shape, _shared_bytes(shape.device))
         return [calls.Kernels(tile) for tile in worth]
 
     def is_unrivalled(self, op: str, problem: Subject) -> bool:

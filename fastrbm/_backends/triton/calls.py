@@ -6,9 +6,13 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from fastrbm._backends import operands
+from fastrbm._backends.flows import Autoregression, Gated, Masked
 from fastrbm._backends.problem import Exchange, Ladder, Problem, Tempered
-from fastrbm._backends.triton import energies, tiles
+from fastrbm._backends.slabs import Slabs
+from fastrbm._backends.subjects import Subject, outline
+from fastrbm._backends.triton import energies, flows, tiles
 from fastrbm._backends.triton.kernels import terms
+from fastrbm._backends.triton.slabs import SlabSweeps
 from fastrbm._backends.triton.sweeps import Sweeps
 from fastrbm._backends.triton.tempering import Tempering, exchange_replicas
 from fastrbm._backends.triton.workspace import Workspace
@@ -23,8 +27,11 @@ class Kernels:
     name = "triton"
     tile: tiles.Tile | None = None
 
+    def _tile(self, subject: Subject) -> tiles.Tile:
+        return self.tile or tiles.for_interpreter(outline(subject))
+
     def _space(self, problem: Problem) -> Workspace:
-        return Workspace(problem, self.tile or tiles.for_interpreter(problem))
+        return Workspace(problem, self._tile(problem))
 
     def gibbs(self, problem: Problem, key: Tensor, steps: int) -> list[Tensor]:
         return Sweeps(self._space(problem), key, steps).run()
@@ -54,3 +61,30 @@ class Kernels:
         self, problem: Problem, grad: Tensor, means: Tensor | None, needed: Sequence[bool]
     ) -> list[Tensor]:
         return energies.Backward(self._space(problem), grad, means).run(needed)
+
+    def spike_slab_gibbs(self, model: Slabs, key: Tensor, steps: int) -> list[Tensor]:
+        return SlabSweeps(model, self._tile(model), key).gibbs(steps)
+
+    def spike_slab_anneal(self, model: Slabs, key: Tensor, betas: Tensor) -> list[Tensor]:
+        return SlabSweeps(model, self._tile(model), key).anneal(betas)
+
+    def masked_linear(self, layer: Masked) -> Tensor:
+        return flows.masked_linear(layer, self._tile(layer))
+
+    def masked_linear_gradients(
+        self, layer: Masked, output: Tensor, grad: Tensor, needed: Sequence[bool]
+    ) -> list[Tensor]:
+        return flows.masked_linear_gradients(layer, self._tile(layer), output, grad, needed)
+
+    def gated_affine(self, step: Gated) -> tuple[Tensor, Tensor]:
+        return flows.gated_affine(step, self._tile(step))
+
+    def gated_affine_gradients(
+        self, step: Gated, grad_y: Tensor, grad_log_det: Tensor
+    ) -> list[Tensor]:
+        return flows.gated_affine_gradients(step, self._tile(step), grad_y, grad_log_det)
+
+    def made_inverse(self, network: Autoregression) -> Tensor:
+        tile = self._tile(network)
+        # Its block has three axes, and the interpreter takes 2^20 values at most.
+        return flows.made_inverse(network, tile._replace(rows=min(tile.rows, 256)))

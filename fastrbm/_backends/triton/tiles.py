@@ -3,15 +3,16 @@
 from itertools import pairwise
 from typing import NamedTuple
 
-from fastrbm._backends.operands import varies_by_row
-from fastrbm._backends.problem import Problem
+import torch
+
+from fastrbm._backends.subjects import Outline
 
 
 class Tile(NamedTuple):
     """A program computes ``rows`` by ``units`` fields, summing over ``depth`` inputs at a time.
 
     It then finishes them ``strip`` units at a time. With ``cublas``, torch forms the fields, and
-    the program only draws from them.
+    the program only draws from them. A value in the pipeline takes ``value_bytes`` at most.
     """
 
     rows: int
@@ -21,6 +22,7 @@ class Tile(NamedTuple):
     stages: int
     cublas: bool = False
     strip: int = 16
+    value_bytes: int = 2
 
     @property
     def padding(self) -> int:
@@ -33,8 +35,8 @@ class Tile(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        """What the pipeline of bfloat16 tiles takes at most."""
-        return 2 * self.stages * self.depth * (self.rows + self.units)
+        """What the pipeline of tiles takes at most."""
+        return self.value_bytes * self.stages * self.depth * (self.rows + self.units)
 
 
 # Hopper's wgmma needs 64 rows.
@@ -49,6 +51,17 @@ BACKWARD = Tile(64, 64, 64, warps=8, stages=4)
 CUBLAS = SQUARE._replace(cublas=True)
 # Swaps have no product. A program decides this many rows, or copies as many words as its tile has.
 STREAMING = Tile(32, 32, 16, warps=4, stages=1)
+# These read the caller's tensors. A gradient comes with the layer's result, and the terms of
+# float32 factors pass through shared memory too. Those of a deeper tile spill on sm_80.
+MASKED = Tile(64, 64, 16, warps=4, stages=5, value_bytes=7)
+HALVES = Tile(64, 64, 32, warps=4, stages=5, value_bytes=4)
+# This has no registers for the addresses of values that are read singly.
+LARGE_HALVES = Tile(128, 128, 64, warps=8, stages=3, value_bytes=3)
+# A program takes whole rows, this many units at a time.
+LONG_ROWS = Tile(4, 128, 16, warps=4, stages=1)
+SHORT_ROWS = Tile(32, 16, 32, warps=4, stages=1)
+# A program takes whole rows, and finds this many units at a time without the tensor cores.
+INVERSE = Tile(4, 2, 256, warps=4, stages=1)
 
 # Offsets within a tile of 128 rows are 32-bit.
 _MOST_UNITS = 2**23
@@ -61,37 +74,53 @@ SHIPPED = {
     "energy": (SQUARE,),
     "free_energy": (SQUARE, LARGE),
     "gradients": (BACKWARD,),
+    "replica_exchange": (STREAMING,),
+    "spike_slab_gibbs": (ANNEALING, NARROW),
+    "spike_slab_anneal": (ANNEALING, NARROW),
+    "masked_linear": (MASKED, HALVES, LARGE_HALVES),
+    "masked_linear_gradients": (MASKED, HALVES, LARGE_HALVES),
+    "gated_affine": (LONG_ROWS, SHORT_ROWS),
+    "gated_affine_gradients": (LONG_ROWS, SHORT_ROWS),
+    "made_inverse": (INVERSE,),
 }
 
 
-def has_registers(tile: Tile, problem: Problem) -> bool:
-    """Whether the parameters fit beside this tile's sums."""
-    return tile != LARGE or not varies_by_row(problem)
+def has_registers(tile: Tile, shape: Outline) -> bool:
+    """Whether all else that a program holds fits beside this tile's sums."""
+    if tile in (HALVES, LARGE_HALVES):
+        aligned = all(size % 16 == 0 for size in shape.sizes)
+        return shape.dtype != torch.float32 and (aligned or tile == HALVES)
+    return tile != LARGE or not shape.by_row
 
 
-def worth_trying(op: str, problem: Problem, shared_bytes: int) -> list[Tile]:
+def worth_trying(op: str, shape: Outline, shared_bytes: int) -> list[Tile]:
     """Each tile costs seconds to compile, so offer one only where it could win."""
-    sizes = problem.sizes()
+    rows, sizes = shape.rows, shape.sizes or [1]
     if max(sizes) > _MOST_UNITS:
         return []
-    square_programs = problem.rows * min(sizes) / (SQUARE.rows * SQUARE.units)
-    multiplications = problem.rows * sum(lower * upper for lower, upper in pairwise(sizes))
+    square_programs = rows * min(sizes) / (SQUARE.rows * SQUARE.units)
+    multiplications = rows * sum(lower * upper for lower, upper in pairwise(sizes))
+    fills_large_tiles = square_programs >= 256 and min(sizes) >= 128
     could_win = {
         NARROW: square_programs < 128 and max(sizes) > 256,
-        LARGE: square_programs >= 256 and min(sizes) >= 128,
+        LARGE: fills_large_tiles,
+        MASKED: shape.dtype == torch.float32,
+        LARGE_HALVES: fills_large_tiles,
+        LONG_ROWS: max(sizes) > 32,
+        SHORT_ROWS: max(sizes) <= 32,
         CUBLAS: multiplications >= 2**33,
     }
     return [
         tile
         for tile in SHIPPED[op]
         if could_win.get(tile, True)
-        and has_registers(tile, problem)
+        and has_registers(tile, shape)
         and tile.shared_bytes <= shared_bytes
     ]
 
 
-def for_interpreter(problem: Problem) -> Tile:
+def for_interpreter(shape: Outline) -> Tile:
     """The interpreter's time goes with the number of programs, up to its limit on a block."""
-    units = 16 if max(problem.sizes()) <= 16 else 64
-    rows = min(max(units, 1 << (problem.rows - 1).bit_length()), 2**13)
+    units = 16 if max(shape.sizes) <= 16 else 64
+    rows = min(max(units, 1 << (shape.rows - 1).bit_length()), 2**13)
     return Tile(rows, units, units, warps=4, stages=1, strip=units)

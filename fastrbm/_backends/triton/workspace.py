@@ -28,14 +28,16 @@ def product(left: Planes, right: Planes, depth: int) -> Product:
 
 
 class Workspace:
-    def __init__(self, problem: Problem, tile: Tile) -> None:
+    """It has planes for each weight and each message, and for ``spare`` more matrices."""
+
+    def __init__(self, problem: Problem, tile: Tile, spare: int = 0) -> None:
         self.problem, self.tile = problem, tile
         self.rows, self.sizes = problem.rows, problem.sizes()
         self.padded_rows = _round_up(self.rows, max(tile.rows, tile.depth))
         self.padded = [_round_up(size, tile.padding) for size in self.sizes]
         self.faults = faults.slots(problem.device)
         # The top plane of each matrix, 16 bytes apart, as Triton specialises on alignment.
-        tops = problem.empty((2 * len(self.sizes), 4), torch.int32).zero_()
+        tops = problem.empty((2 * len(self.sizes) + spare, 4), torch.int32).zero_()
         self.only_first, *self._tops = tops.unbind()
         self._weights: dict[int, Planes] = {}
 
@@ -48,13 +50,13 @@ class Workspace:
         layers = self.problem.base if base else self.problem.layers
         return operands.parameters(layers[index], self.problem, self.sizes[index])
 
-    def _planes(self, count: int, rows: int, columns: int) -> Planes:
+    def planes(self, count: int, rows: int, columns: int) -> Planes:
         data = self.problem.empty((count, rows, columns), torch.bfloat16)
         return Planes(data, self._tops.pop(), rows * columns, columns, 1)
 
     def message(self, index: int, count: int = 3) -> Planes:
         """Return room for what a layer sends to its neighbours: its state times its scale."""
-        return self._planes(count, self.padded_rows, self.padded[index])
+        return self.planes(count, self.padded_rows, self.padded[index])
 
     def stream(self, kernel: Any, sizes: tuple[int, int], planes: Planes, *arguments: Any) -> None:
         """Run a kernel that fills all of ``planes``, padding included."""
@@ -75,9 +77,8 @@ class Workspace:
         if index not in self._weights:
             weight = self.problem.weights[index]
             count = operands.weight_terms(self.problem, weight)
-            self._weights[index] = planes = self._planes(count, *self.padded[index : index + 2])
-            matrix = Operand(weight, weight.stride(1), weight.stride(0))
-            sizes = self.sizes[index], self.sizes[index + 1]
+            self._weights[index] = planes = self.planes(count, *self.padded[index : index + 2])
+            matrix, sizes = operands.matrix(weight), (self.sizes[index], self.sizes[index + 1])
             self.stream(pack_matrix, sizes, planes, matrix, ABSENT, ABSENT, planes, count)
         return self._weights[index]
 

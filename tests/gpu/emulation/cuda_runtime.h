@@ -56,6 +56,7 @@ struct Offer {
   uint32_t words[6];
 };
 
+void sync_warp();
 void sync_block();
 void sync_cluster();
 char* shared_memory(int rank = -1);  // by default this block's
@@ -70,6 +71,7 @@ cudaError_t run(const cudaLaunchConfig_t& config, const void* kernel, std::funct
 // These are read while other fibers are suspended, so each switch sets them.
 extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
+inline void __syncwarp() { emulation::sync_warp(); }
 inline void __syncthreads() { emulation::sync_block(); }
 
 template <class T>
@@ -83,11 +85,13 @@ inline float __uint_as_float(uint32_t bits) {
   return value;
 }
 
-UNWATCHED inline double __shfl_xor_sync(unsigned, double value, int distance) {
+template <class T>
+UNWATCHED T __shfl_xor_sync(unsigned, T value, int distance) {
   union {
-    double value;
     uint32_t words[2];
-  } bits = {value};
+    T value;
+  } bits = {};
+  bits.value = value;
   const emulation::Offer* offers = emulation::exchange({{bits.words[0], bits.words[1]}});
   const emulation::Offer& other = offers[threadIdx.x % 32 ^ distance];
   bits.words[0] = other.words[0], bits.words[1] = other.words[1];

@@ -215,7 +215,11 @@ void run_cluster(dim3 first_block, unsigned size, size_t shared_bytes) {
   }
 }
 
+Warp& own_warp() { return cluster->warps[(current->rank * blockDim.x + current->thread) / 32]; }
+
 }  // namespace
+
+void sync_warp() { wait_at(own_warp().barrier, true); }
 
 void sync_block() { wait_at(cluster->blocks[current->rank], true); }
 
@@ -224,7 +228,7 @@ void sync_cluster() { wait_at(cluster->all, true); }
 char* shared_memory(int rank) { return cluster->shared.at(rank < 0 ? current->rank : rank).get(); }
 
 const Offer* exchange(const Offer& offer) {
-  Warp& warp = cluster->warps[(current->rank * blockDim.x + current->thread) / 32];
+  Warp& warp = own_warp();
   Offer* offers = warp.offers[current->exchanges++ % 2];
   offers[current->thread % 32] = offer;
   wait_at(warp.barrier, false);

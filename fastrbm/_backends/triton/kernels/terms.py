@@ -55,6 +55,50 @@ def narrow(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    return narrow(x) if dtype == tl.bfloat16 else x.to(dtype)
+
+
+@triton.jit
+def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
+    if INTERPRETED:
+        left, right = widen(left), widen(right)
+    return tl.dot(left, right, total)
+
+
+@triton.jit
+def add_product(left: tl.tensor, right: tl.tensor, sums: tl.tuple, terms: tl.constexpr) -> tl.tuple:
+    """Multiply two tiles of one dtype, splitting float32 in registers.
+
+    Tensor cores truncate their sums, so the small products go to a second one.
+    """
+    large, small = sums
+    if left.dtype == tl.float32:
+        left_0, right_0 = narrow(left), narrow(right)
+        if terms > 1:
+            left, right = left - widen(left_0), right - widen(right_0)
+            left_1, right_1 = narrow(left), narrow(right)
+            if terms > 2:
+                small = dot(narrow(left - widen(left_1)), right_0, small)
+                small = dot(left_0, narrow(right - widen(right_1)), small)
+                small = dot(left_1, right_1, small)
+            small = dot(left_0, right_1, dot(left_1, right_0, small))
+        large = dot(left_0, right_0, large)
+    else:
+        large = dot(left, right, large)
+    return large, small
+
+
+@triton.jit
+def total_of(sums: tl.tuple, terms: tl.constexpr) -> tl.tensor:
+    large, small = sums
+    if terms > 1:
+        # The later terms of an infinite factor are NaN.
+        large += tl.where(large - large == 0, small, 0.0)
+    return large
+
+
+@triton.jit
 def store_terms(
     planes: Planes, rows: tl.tensor, columns: tl.tensor, x: tl.tensor, count: tl.constexpr
 ) -> None:
@@ -102,12 +146,7 @@ def multiply(
                 b = right.data + right_order.to(tl.int64) * right.plane_stride
                 b += first_column * right.column_stride
                 for _ in range(0, products[index].depth, depth):
-                    if INTERPRETED:
-                        total = tl.dot(
-                            widen(tl.load(a + in_left)), widen(tl.load(b + in_right)), total
-                        )
-                    else:
-                        total = tl.dot(tl.load(a + in_left), tl.load(b + in_right), total)
+                    total = dot(tl.load(a + in_left), tl.load(b + in_right), total)
                     a += depth * left.column_stride
                     b += depth * right.row_stride
                 right_order -= 1

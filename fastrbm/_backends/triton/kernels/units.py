@@ -6,12 +6,13 @@ import triton
 import triton.language as tl
 
 from fastrbm._backends.operands import Parameters
+from fastrbm._backends.triton.kernels.functions import sigmoid, softplus
 from fastrbm._backends.triton.kernels.places import Place, read
 from fastrbm._backends.values import Fault
 
-BETAS, VARIANCE, BASE_VARIANCE, STATE, RESULT, LADDER, LOG_RATIO = (
-    tl.constexpr(int(fault)) for fault in Fault
-)
+_FAULTS = [tl.constexpr(int(fault)) for fault in Fault]
+BETAS, VARIANCE, BASE_VARIANCE, STATE, RESULT, LADDER, LOG_RATIO = _FAULTS[: Fault.BETA]
+BETA, PRECISION, MODULATION, VISIBLE = _FAULTS[Fault.BETA :]
 INF, NAN = tl.constexpr(float("inf")), tl.constexpr(0x7FC00000)
 TINY = tl.constexpr(2.0**-126)
 
@@ -68,10 +69,7 @@ def log_partition(units: Units, tilt: tl.tensor, gaussian: tl.constexpr) -> tl.t
         normaliser = 0.5 * tl.log(units.variance) + 0.9189385332046727
         value = tilt * (units.location + 0.5 * units.variance * tilt) + normaliser
     else:
-        logit = units.location + tilt
-        small = tl.exp(-tl.abs(logit))
-        # The last term restores what rounding 1 + small has lost.
-        value = tl.where(logit < 0, 0.0, logit) + (tl.log(1 + small) + (small - ((1 + small) - 1)))
+        value = softplus(units.location + tilt)
     return value
 
 
@@ -80,8 +78,16 @@ def expectation(units: Units, tilt: tl.tensor, gaussian: tl.constexpr) -> tl.ten
     if gaussian:
         value = units.location + units.variance * tilt
     else:
-        value = 1 / (1 + tl.exp(-(units.location + tilt)))
+        logit = units.location + tilt
+        value = sigmoid(logit)
     return value
+
+
+@triton.jit
+def fire(logit: tl.tensor, bits: tl.tensor) -> tl.tensor:
+    """Draw 0 or 1 with 24 random bits, and pass NaN on."""
+    fired = (bits + 0.5) * tl.exp(-logit) < 16777216.0 - bits
+    return tl.where(logit == logit, fired.to(tl.float32), logit)
 
 
 @triton.jit
@@ -90,9 +96,7 @@ def draw(units: Units, tilt: tl.tensor, noise: tl.tensor, gaussian: tl.constexpr
     if gaussian:
         x = expectation(units, tilt, gaussian) + tl.sqrt(units.variance) * noise
     else:
-        logit = units.location + tilt
-        fired = (noise + 0.5) * tl.exp(-logit) < 16777216.0 - noise
-        x = tl.where(logit == logit, fired.to(tl.float32), logit)
+        x = fire(units.location + tilt, noise)
     return x
 
 

@@ -1,0 +1,102 @@
+"""What a call works on, reduced to the few facts that choosing a kernel needs."""
+
+import math
+from collections.abc import Hashable, Sequence
+from functools import singledispatch
+from itertools import cycle
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastrbm._backends import precision
+from fastrbm._backends.flows import Autoregression, Gated, Masked
+from fastrbm._backends.operands import varies_by_row
+from fastrbm._backends.problem import Exchange, Problem
+from fastrbm._backends.slabs import Slabs
+from fastrbm._backends.units import flatten
+
+# The first argument of each of a backend's methods.
+Subject = Problem | Exchange | Slabs | Masked | Gated | Autoregression
+
+# A miniature's layers are ragged, and reach beyond one tile of 64.
+_FEWEST_UNITS = 70, 37
+
+# On a GPU, enough to fill a product's pipeline and to overflow the weights' room in shared memory.
+_MOST_UNITS = {"cuda": 600, "cpu": 83}
+
+# An inverse finds its columns one after another, so its miniature has few.
+_COLUMNS = {"cuda": 37, "cpu": 5}
+
+
+class Outline(NamedTuple):
+    """A kernel is checked once for each ``form`` and ``small``, and timed for each of the rest."""
+
+    device: torch.device
+    dtype: torch.dtype | None  # None if a kernel may take any
+    rows: int
+    sizes: Sequence[int] = ()
+    small: tuple[int, ...] = ()  # The sizes of its miniature
+    form: Hashable = None  # All else that its miniature depends on
+    by_row: bool = False  # Whether a layer's parameters or its clamp differ between rows
+
+
+def _shrunk(sizes: Sequence[int], device: torch.device) -> tuple[int, ...]:
+    most, fewest = _MOST_UNITS[device.type], cycle(_FEWEST_UNITS)
+    return tuple(min(max(size, next(fewest)), most) for size in sizes)
+
+
+def _aligned_alike(sizes: Sequence[int], device: torch.device) -> tuple[int, ...]:
+    """Shrink sizes but keep multiples of 16 such, as Triton compiles other code for them."""
+    pairs = zip(sizes, _shrunk(sizes, device), strict=True)
+    return tuple(small + -small % 16 if size % 16 == 0 else small for size, small in pairs)
+
+
+def _by_row(tensor: Tensor | None) -> bool | None:
+    return None if tensor is None else tensor.ndim > 1
+
+
+@singledispatch
+def outline(subject: Subject) -> Outline:
+    raise TypeError(f"No op works on a {type(subject).__name__}.")
+
+
+@outline.register
+def _of_layers(problem: Problem) -> Outline:
+    device, dtype, sizes = problem.device, problem.weights[0].dtype, problem.sizes()
+    form = tuple(flatten(problem.layers)[1]), tuple(x is not None for x in problem.clamp), dtype
+    small = _shrunk(sizes, device)
+    return Outline(device, dtype, problem.rows, sizes, small, form, varies_by_row(problem))
+
+
+@outline.register
+def _of_exchange(exchange: Exchange) -> Outline:
+    pairs, *chains = exchange.log_ratio.shape
+    return Outline(exchange.key.device, None, (pairs + 1) * math.prod(chains))
+
+
+@outline.register
+def _of_slabs(model: Slabs) -> Outline:
+    device, dtype, sizes = model.weight.device, model.weight.dtype, model.weight.shape
+    form = tuple(map(_by_row, (model.spike_bias, model.modulation, model.clamp, model.beta)))
+    return Outline(device, dtype, math.prod(model.batch), sizes, _shrunk(sizes, device), form)
+
+
+@outline.register
+def _of_masked(layer: Masked) -> Outline:
+    device, dtype, sizes = layer.x.device, layer.x.dtype, layer.weight.shape[::-1]
+    form = dtype, precision.terms_for(dtype), layer.bias is None, layer.strict, layer.activation
+    return Outline(device, dtype, len(layer.x), sizes, _aligned_alike(sizes, device), form)
+
+
+@outline.register
+def _of_gated(step: Gated) -> Outline:
+    device, (rows, *sizes) = step.x.device, step.x.shape
+    return Outline(device, step.x.dtype, rows, sizes, _aligned_alike(sizes, device), step.inverse)
+
+
+@outline.register
+def _of_autoregression(network: Autoregression) -> Outline:
+    y, sizes = network.y, [weight.shape[1] for weight in network.weights]
+    small = _COLUMNS[y.device.type], *_shrunk(sizes, y.device)[1:]
+    return Outline(y.device, y.dtype, len(y), sizes, small, network.activation)
