@@ -10,17 +10,14 @@ import json
 import re
 import subprocess
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import torch
+from resource_calls import calls
 
-from fastrbm._backends import gradients
-from fastrbm._backends.problem import Exchange, Ladder, Problem
+from fastrbm._backends.problem import Problem
 from fastrbm._backends.triton import tiles
-from fastrbm._backends.units import BernoulliUnits, GaussianUnits
 
 # The shared memory that a block can have on an A100 and on an H100.
 SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}
@@ -30,10 +27,12 @@ TILE_NAMES = {
 }
 
 # What Triton compiles, as "op/tile". Each has a "plain" form and a "full" one.
+# Spike-and-slab annealing is left out, as it runs the very code of the Gibbs sweeps.
 CONFIGURATIONS = {
     f"{op}/{TILE_NAMES[tile]}": (op, tile)
-    for op, shipped in (tiles.SHIPPED | {"replica_exchange": (tiles.STREAMING,)}).items()
+    for op, shipped in tiles.SHIPPED.items()
     for tile in shipped
+    if op != "spike_slab_anneal"
 }
 
 CUDA_KERNELS = {
@@ -41,6 +40,7 @@ CUDA_KERNELS = {
     "sweepsILNS0_4ModeE1": "sweeps<mean_field>",
     "sweepsILNS0_4ModeE2": "sweeps<anneal>",
     **{x: x for x in ("tempered_sweeps", "decide_swaps", "move_rows", "energies", "pack_weights")},
+    "invert_made": "invert_made",
 }
 
 
@@ -102,48 +102,6 @@ def usage(listing: str, ptx: str) -> Iterator[dict[str, Any]]:
         }
 
 
-def problems(tile: tiles.Tile) -> dict[str, Problem]:
-    """Return the commonest form of model, and the one that asks most of this tile's registers."""
-    weight, states = torch.zeros(784, 500), [torch.zeros(4, 64, 784), torch.zeros(4, 64, 500)]
-    binary = [BernoulliUnits(torch.zeros(size)) for size in weight.shape]
-    forms = {"plain": Problem([4, 64], states, [weight], binary, [None] * 2)}
-    for values in (torch.ones(500), torch.ones(4, 1, 500)):
-        layers, state = [GaussianUnits(values, values, values)] * 3, [torch.zeros(4, 64, 500)] * 3
-        full = Problem([4, 64], state, [weight[:500]] * 2, layers, [values > 0] * 3)
-        if tiles.has_registers(tile, full):
-            forms["full"] = full
-    return forms
-
-
-def call(kernels: Any, op: str, problem: Problem) -> None:
-    key, two = (
-        torch.tensor([1, 0]),
-        replace(problem, weights=problem.weights[:1], layers=problem.layers[:2]),
-    )
-    two = replace(two, state=[problem.state[0], None], clamp=[None] * 2)
-    annealed = replace(problem, base=[replace(layer, scale=None) for layer in problem.layers])
-    betas, parity = torch.linspace(0, 1, 4), torch.tensor(0)
-    if op == "gibbs":
-        kernels.gibbs(problem, key, 3)
-    elif op == "mean_field":
-        kernels.mean_field(problem, 3)
-    elif op == "anneal":
-        kernels.anneal(annealed, key, betas)
-    elif op == "tempered_gibbs":
-        ladder = Ladder(betas, parity, torch.zeros(problem.batch, dtype=torch.int64))
-        kernels.tempered_gibbs(annealed, key, ladder, 3)
-    elif op == "replica_exchange":
-        state = [torch.zeros(4, 3), torch.zeros(4, 3, dtype=torch.bool)]
-        kernels.replica_exchange(Exchange(state, betas[1:].double(), parity, key))
-    elif op == "energy":
-        kernels.energy(problem)
-    elif op == "free_energy":
-        kernels.free_energy(two, True)
-    else:
-        needed = [True] * len(gradients.inputs(two))
-        kernels.gradients(two, torch.ones(two.batch), torch.ones(two.shapes()[1]), needed)
-
-
 def of_triton(capability: int, only: Collection[str] | None) -> Iterator[dict[str, Any]]:
     import triton
 
@@ -158,13 +116,13 @@ def of_triton(capability: int, only: Collection[str] | None) -> Iterator[dict[st
 
     triton.knobs.runtime.kernel_load_start_hook.add(note_files)
     for name, (op, tile) in CONFIGURATIONS.items():
-        for form, problem in problems(tile).items():
+        for form, arguments in calls(op, tile).items():
             if only and f"{name}/{form}" not in only:
                 continue
             driver.launched.clear()
             # No kernel runs, so torch must find valid indices in what one would have written.
             with mock.patch.object(Problem, "empty", lambda *given: empty(*given).zero_()):
-                call(Kernels(tile), op, problem)
+                getattr(Kernels(tile), op)(*arguments)
             for key, metadata in {x.hash: x for x in driver.launched}.items():
                 listing = dump("-res-usage", files[key][".cubin"])
                 (row,) = usage(listing, Path(files[key][".ptx"]).read_text())

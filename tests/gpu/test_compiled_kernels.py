@@ -14,6 +14,9 @@ each_gpu = pytest.mark.parametrize("capability", SHARED_BYTES)
 # The Makefile installs this beside the current release.
 OLDEST = Path(sys.prefix, "triton-3.6")
 
+ONE_FORM = "spike_slab", "masked_linear", "gated_affine", "made_inverse"
+NO_PRODUCT = "replica_exchange", "gated_affine", "made_inverse"
+
 
 @pytest.fixture(params=["current", "3.6"])
 def triton_path(request):
@@ -31,10 +34,12 @@ def share_of(oldest, capability):
     """Return a quarter of the kernels, as compiling all four ways takes minutes.
 
     A configuration's two forms differ in both the Triton and the GPU that they are compiled for.
+    Beyond the layered ops, only the form that asks most of the registers is compiled.
     """
     way = 2 * oldest + (capability == 90)
     forms = {way: "full", 3 - way: "plain"}
-    return [(name, forms[i % 4]) for i, name in enumerate(CONFIGURATIONS) if i % 4 in forms]
+    share = [(name, forms[i % 4]) for i, name in enumerate(CONFIGURATIONS) if i % 4 in forms]
+    return [(name, form) for name, form in share if form == "full" or not name.startswith(ONE_FORM)]
 
 
 @each_gpu
@@ -47,15 +52,17 @@ def test_every_triton_tile_fits_and_uses_the_tensor_cores(triton_path, capabilit
         op, tile = CONFIGURATIONS[name]
         own = [row for row in rows if (f"{row['op']}/{row['tile']}", row["form"]) == (name, form)]
         products = [row for row in own if row["matrix_instructions"]]
-        assert own and bool(products) == (op != "replica_exchange"), name
+        assert own and bool(products) == (not op.startswith(NO_PRODUCT)), name
         for row in own:
             assert row["local_bytes"] == 0, row
             assert row["shared_bytes"] <= tile.shared_bytes <= SHARED_BYTES[capability], row
+        factors = ".f32.f16.f16" if name.endswith("halves") else ".f32.bf16.bf16"
         for row in products:
-            assert row["pipelined"], row
-            assert all(
-                x.startswith(meant) and ".f32.bf16.bf16" in x for x in row["matrix_instructions"]
-            ), row
+            # Halves in rows of odd length are not aligned for asynchronous copies.
+            assert row["pipelined"] or name.endswith("/halves"), row
+            assert all(x.startswith(meant) and factors in x for x in row["matrix_instructions"]), (
+                row
+            )
 
 
 @each_gpu

@@ -1,0 +1,95 @@
+"""For each op, its commonest call ("plain") and the one that asks most of a tile ("full")."""
+
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import torch
+
+from fastrbm._backends import gradients
+from fastrbm._backends.flows import Autoregression, Gated, Masked
+from fastrbm._backends.problem import Exchange, Ladder, Problem
+from fastrbm._backends.slabs import Slabs
+from fastrbm._backends.subjects import outline
+from fastrbm._backends.triton import tiles
+from fastrbm._backends.units import BernoulliUnits, GaussianUnits
+
+Call = tuple[Any, ...]
+
+_KEY = torch.tensor([1, 0])
+
+
+def _problem(tile: tiles.Tile, full: bool) -> Problem:
+    weight = torch.zeros(784, 500)
+    if not full:
+        states = [torch.zeros(4, 64, size) for size in weight.shape]
+        binary = [BernoulliUnits(torch.zeros(size)) for size in weight.shape]
+        return Problem([4, 64], states, [weight], binary, [None] * 2)
+    state = [torch.zeros(4, 64, 500)] * 3
+    by_row, shared = (
+        Problem([4, 64], state, [weight[:500]] * 2, [GaussianUnits(x, x, x)] * 3, [x > 0] * 3)
+        for x in (torch.ones(4, 1, 500), torch.ones(500))
+    )
+    return by_row if tiles.has_registers(tile, outline(by_row)) else shared
+
+
+def _layered(op: str, tile: tiles.Tile, full: bool) -> Call:
+    problem, betas, parity = _problem(tile, full), torch.linspace(0, 1, 4), torch.tensor(0)
+    two = replace(problem, weights=problem.weights[:1], layers=problem.layers[:2])
+    two = replace(two, state=[problem.state[0], None], clamp=[None] * 2)
+    annealed = replace(problem, base=[replace(layer, scale=None) for layer in problem.layers])
+    ladder = Ladder(betas, parity, torch.zeros(problem.batch, dtype=torch.int64))
+    state = [torch.zeros(4, 3), torch.zeros(4, 3, dtype=torch.bool)]
+    needed = [True] * len(gradients.inputs(two))
+    each: dict[str, Call] = {
+        "gibbs": (problem, _KEY, 3),
+        "mean_field": (problem, 3),
+        "anneal": (annealed, _KEY, betas),
+        "tempered_gibbs": (annealed, _KEY, ladder, 3),
+        "replica_exchange": (Exchange(state, betas[1:].double(), parity, _KEY),),
+        "energy": (problem,),
+        "free_energy": (two, True),
+        "gradients": (two, torch.ones(two.batch), torch.ones(two.shapes()[1]), needed),
+    }
+    return each[op]
+
+
+def _slabs(op: str, tile: tiles.Tile, full: bool) -> Call:
+    """The full form has a modulation, and a bias, a clamp and a β that differ between rows."""
+    weight, visible, hidden = torch.zeros(784, 500), torch.zeros(4, 64, 784), torch.zeros(4, 1, 500)
+    model = Slabs([4, 64], visible, weight, visible[0, 0], hidden[0, 0], hidden[0, 0], None)
+    if full:
+        model = model._replace(spike_bias=hidden, modulation=weight)
+        model = model._replace(clamp=visible[:, :1] > 0, beta=hidden[..., :1])
+    return model, _KEY, torch.linspace(0, 1, 4) if op == "spike_slab_anneal" else 3
+
+
+def _masked(op: str, tile: tiles.Tile, full: bool) -> Call:
+    """The full form has odd sizes, whose values are read singly, if the tile takes those."""
+    n_in, n_out = (783, 501) if full and tile != tiles.LARGE_HALVES else (784, 512)
+    dtype = torch.float32 if tile == tiles.MASKED else torch.float16 if full else torch.bfloat16
+    x, output = (torch.zeros(256, size, dtype=dtype) for size in (n_in, n_out))
+    degrees = torch.arange(n_in), torch.arange(n_out)
+    layer = Masked(x, x.new_zeros(n_out, n_in), output[0], *degrees, False, 1)
+    return (layer,) if op == "masked_linear" else (layer, output, output, [True] * 3)
+
+
+def _gated(op: str, tile: tiles.Tile, full: bool) -> Call:
+    x, pairs = torch.zeros(256, 784 - full), torch.zeros(256, 784 - full, 2)
+    step = Gated(x, pairs[..., 0], pairs[..., 1], True)
+    return (step,) if op == "gated_affine" else (step, x, x[:, 0])
+
+
+def _autoregression(op: str, tile: tiles.Tile, full: bool) -> Call:
+    n, *hidden = (783, 501, 1, 501, 501) if full else (784, 512, 512, 512)
+    weights = [torch.zeros(above, below) for below, above in pairwise([n, *hidden, 2 * n])]
+    biases, degrees = [x[:, 0] for x in weights], [torch.arange(size) for size in hidden]
+    return (Autoregression(torch.zeros(256, n), weights, biases, degrees, 1),)
+
+
+_MAKERS = {"spike": _slabs, "masked": _masked, "gated": _gated, "made": _autoregression}
+
+
+def calls(op: str, tile: tiles.Tile) -> dict[str, Call]:
+    make = _MAKERS.get(op.partition("_")[0], _layered)
+    return {"plain": make(op, tile, False), "full": make(op, tile, True)}
