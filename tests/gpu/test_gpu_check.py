@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from gpu_check import checks
+from gpu_check import checks, flow_speed
 from gpu_check.stages import Stage, run_all
 from native_tools import ROOT, run
 
@@ -61,6 +61,22 @@ def test_a_check_fails_on_a_flawed_sampler(monkeypatch, check, flaw):
         check(torch.device("cpu"))
 
 
+@pytest.mark.parametrize(
+    "op", ["masked_linear", "gated_affine", "made_inverse", "spike_slab_gibbs"]
+)
+def test_a_wrong_op_is_not_passed_as_a_fast_one(monkeypatch, capsys, op):
+    right = getattr(ops, op)
+
+    def wrong(x, *given, **options):
+        return right(x if x.dtype == torch.float64 else x * 1.1, *given, **options)
+
+    monkeypatch.setattr(ops, op, wrong)
+    monkeypatch.setattr(flow_speed, "interleave", lambda runs, rounds: [])
+    assert flow_speed.main("cpu") == 1
+    rows = map(json.loads, capsys.readouterr().out.splitlines())
+    assert op in {row["op"] for row in rows if "agreement" in row["errors"]}
+
+
 def gpu_check(*arguments, **options):
     return run(
         sys.executable, "-m", "gpu_check", *arguments, cwd=ROOT, PYTHONPATH="tools", **options
@@ -90,8 +106,10 @@ def test_without_a_gpu_it_fails_and_says_so(tmp_path):
 def test_a_rehearsal_passes_through_every_stage(tmp_path):
     gpu_check("--rehearse", "--seconds=800", f"--out={tmp_path}")
     stages = report_in(tmp_path)["stages"]
-    assert [x["status"] for x in stages.values()] == ["passed"] * 4 + ["skipped"] * 2 + ["passed"]
+    assert [x["status"] for x in stages.values()] == ["passed"] * 6 + ["skipped"] * 2 + ["passed"]
     assert {"check": "graph_replay", "backend": "triton"} in stages["device"]["results"]
+    assert {"check": "agreement", "backend": "triton"} in stages["flows"]["results"]
+    assert {x["op"] for x in stages["flow-speed"]["results"]} > {"made_inverse", "gated_affine"}
     row, tempering = stages["speed"]["results"]
     assert "tempered_gibbs, triton" in {x["name"] for x in tempering["timings"]}
     assert row["device"] == "cpu"

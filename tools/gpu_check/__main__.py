@@ -40,7 +40,9 @@ def plan(rehearsal: bool) -> list[Stage]:
         "gpu_check.failures",
     ]
     suite += ["--collect-only"] if rehearsal else workers
-    checks, speed = ([python, "-m", f"gpu_check.{name}", device] for name in ("checks", "speed"))
+    checks, speed, flow_speed = (
+        [python, "-m", f"gpu_check.{name}", device] for name in ("checks", "speed", "flow_speed")
+    )
     build = [python, "setup.py", "--quiet", "build_ext", "--help" if rehearsal else "--inplace"]
     sanitizer = find_sanitizer()
     watched = [str(sanitizer), "--error-exitcode=1", "--report-api-errors=no"]
@@ -53,12 +55,17 @@ def plan(rehearsal: bool) -> list[Stage]:
         "swap",
         "weigh_",
         "move_",
+        "masked_",
+        "gated_",
+        "invert_",
     ):
         watched += ["--kernel-name", f"kns={part}"]
     return [
-        Stage("build", build, 0.6, {"FASTRBM_REQUIRE_NATIVE": "1"}),
-        Stage("device", checks, 0.5, variables),
-        Stage("speed", [*speed, "headline"], 0.35, variables),
+        Stage("build", build, 0.67, {"FASTRBM_REQUIRE_NATIVE": "1"}),
+        Stage("device", [*checks, "layers"], 0.55, variables),
+        Stage("speed", [*speed, "headline"], 0.45, variables),
+        Stage("flows", [*checks, "flows"], 0.37, variables),
+        Stage("flow-speed", flow_speed, 0.27, variables),
         Stage(
             "suite",
             suite,
@@ -87,7 +94,7 @@ def plan(rehearsal: bool) -> list[Stage]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="gpu_check", description=__doc__)
-    parser.add_argument("--seconds", type=float, default=460, help="the deadline (default: 460)")
+    parser.add_argument("--seconds", type=float, default=570, help="the deadline (default: 570)")
     parser.add_argument("--out", type=Path, default=Path("out/gpu-check"))
     parser.add_argument("--only", nargs="+", choices=[stage.name for stage in plan(False)])
     parser.add_argument(

@@ -11,6 +11,8 @@ import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
+from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,10 +23,13 @@ from fastrbm import ops
 from fastrbm._backends import choice, dispatch, faults
 from fastrbm.benchmark import machine
 from fastrbm.benchmark.timing import captured
+from gpu_check.made import Made
 
 
 class Job:
     """A Gaussian RBM that is wide enough for a cluster of blocks, and every op on it."""
+
+    variance_name = "layers[0].variance"
 
     def __init__(self, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
         torch.manual_seed(0)
@@ -81,16 +86,43 @@ class Job:
         return torch.cat([self.gibbs(self.key), self.tempering(), means, columns, gradient], 1)
 
 
-def agreement(device: torch.device) -> None:
+class FlowJob(Job):
+    """The same tensors as a spike-and-slab RBM and as a step of a flow, and every op on those."""
+
+    variance_name = "units.precision"
+
+    def _slabs(self) -> tuple[Tensor, Tensor, ops.SpikeSlab]:
+        units = ops.SpikeSlab(self.variance, self.bias, modulation=self.weight.square())
+        return self.visible, self.weight / 8, units
+
+    def gibbs(self, key: Tensor | None = None) -> Tensor:
+        return ops.spike_slab_gibbs(*self._slabs(), steps=3, key=key)[0]
+
+    def all_ops(self) -> Tensor:
+        state, log_weights = ops.spike_slab_anneal(*self._slabs(), betas=self.betas, key=self.key)
+        x, weight = (tensor.detach().requires_grad_() for tensor in (self.visible, self.weight))
+        made = Made(
+            [weight.T, weight.repeat_interleave(2, 0)], [self.bias, self.mean.repeat_interleave(2)]
+        )
+        y, log_det = made.encode(x)
+        of_x, of_weight = torch.autograd.grad(y.square().sum() + log_det.sum(), (x, weight))
+        of_weight = of_weight.flatten()[:20].expand(len(x), -1)
+        sums = torch.stack([log_weights, log_det], 1)
+        return torch.cat(
+            [self.gibbs(self.key), *state, sums, y, of_x, of_weight, made.invert(y)], 1
+        ).detach()
+
+
+def agreement(device: torch.device, make: type[Job] = Job) -> None:
     with fastrbm.backend("reference"):
-        expected = Job(device, torch.float64).all_ops()
-    same = torch.isclose(Job(device).all_ops(), expected, rtol=1e-4, atol=1e-4).all(1)
+        expected = make(device, torch.float64).all_ops()
+    same = torch.isclose(make(device).all_ops(), expected, rtol=1e-4, atol=1e-4).all(1)
     # Rounding may flip a borderline unit in one chain.
     assert same.sum() >= len(same) - 1, f"{int((~same).sum())} chains differ from the reference"
 
 
-def graph_replay(device: torch.device) -> None:
-    job, capture = Job(device), captured if device.type == "cuda" else lambda run: run
+def graph_replay(device: torch.device, make: type[Job] = Job) -> None:
+    job, capture = make(device), captured if device.type == "cuda" else lambda run: run
     sample, everything = capture(job.gibbs), capture(job.all_ops)
     first, second = sample().clone(), sample().clone()
     assert (first != second).float().mean() > 0.99, "a replay repeated its samples"
@@ -103,8 +135,8 @@ def graph_replay(device: torch.device) -> None:
     assert_close(everything(), job.all_ops())
 
 
-def side_stream(device: torch.device) -> None:
-    job, gpu = Job(device), device.type == "cuda"
+def side_stream(device: torch.device, make: type[Job] = Job) -> None:
+    job, gpu = make(device), device.type == "cuda"
     expected, weight = job.all_ops(), job.weight.clone()
     job.weight.zero_()
     faults.wait(device)
@@ -118,8 +150,8 @@ def side_stream(device: torch.device) -> None:
     assert_close(actual, expected)
 
 
-def no_host_reads(device: torch.device) -> None:
-    job = Job(device)
+def no_host_reads(device: torch.device, make: type[Job] = Job) -> None:
+    job = make(device)
     expected = job.all_ops()
     set_mode = torch.cuda.set_sync_debug_mode if device.type == "cuda" else str
     with warnings.catch_warnings(action="ignore"):
@@ -131,8 +163,8 @@ def no_host_reads(device: torch.device) -> None:
     assert_close(actual, expected)
 
 
-def bad_values(device: torch.device) -> None:
-    job = Job(device)
+def bad_values(device: torch.device, make: type[Job] = Job) -> None:
+    job = make(device)
     expected = job.gibbs(job.key)
     job.variance[2] = -1
     try:
@@ -140,7 +172,7 @@ def bad_values(device: torch.device) -> None:
         job.variance[2] = 1
         job.gibbs()
     except ValueError as error:
-        assert "layers[0].variance" in str(error), error
+        assert job.variance_name in str(error), error
     else:
         raise AssertionError("a bad variance was never reported")
     job.variance[2] = 1
@@ -184,21 +216,25 @@ def _report(name: str, backend: str, check: Callable[[], None]) -> bool:
     return "error" not in row
 
 
-def main(device_type: str, *only: str) -> int:
-    device = torch.device("cuda:0" if device_type == "cuda" else "cpu")
-    if not only:
+def main(device_type: str, group: str) -> int:
+    """Check the "layers", the "flows" and slabs, or only the kernels' "agreement" on both."""
+    device = torch.device("cuda:0" if (gpu := device_type == "cuda") else "cpu")
+    if group == "layers":
         print(json.dumps(machine.describe()))
     # On a GPU, a family that is off fails its checks, with the reason.
-    families = [
-        name for name in choice.FAMILIES if device.type == "cuda" or not choice.why_off(name)
-    ]
+    families = [name for name in choice.FAMILIES if gpu or not choice.why_off(name)]
     each = [agreement, graph_replay, side_stream, no_host_reads, bad_values]
-    jobs = [(check, name) for check in each for name in [*families, "reference", "any"]]
-    jobs += [(main_job, "any"), (compiled, "any")]
+    backends = [*families, "reference", "any"]
+    # The interpreter is slow, and the other checks ask nothing more of it.
+    flows = [x for x in product(each, backends) if gpu or x[0] is agreement or x[1] not in families]
+    groups: dict[str, list[tuple[Any, ...]]] = {
+        "layers": [*product(each, backends), (main_job, "any"), (compiled, "any")],
+        "flows": [(*x, FlowJob) for x in flows],
+        "agreement": [*product([agreement], families, [Job, FlowJob])],
+    }
     passed = [
-        _report(check.__name__, name, partial(check, device))
-        for check, name in jobs
-        if not only or (check.__name__ in only and name in families)
+        _report(check.__name__, name, partial(check, device, *make))
+        for check, name, *make in groups[group]
     ]
     return int(not (passed and all(passed)) or bool(dispatch.switched_off))
 

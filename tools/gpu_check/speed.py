@@ -66,10 +66,10 @@ def rivals(workload: Workload, errors: dict[str, str]) -> dict[str, Callable[[],
     for name in choice.FAMILIES:
         if workload.weight.numel() < 10**6 and not choice.why_off(name):
             makers[name] = partial(_forced, name, workload.run_fastrbm)
-    return _working(makers, errors)
+    return working(makers, errors)
 
 
-def _working(
+def working(
     makers: Mapping[str, Callable[[], Callable[[], Tensor]]], errors: dict[str, str]
 ) -> dict[str, Callable[[], Tensor]]:
     runs = {}
@@ -105,7 +105,7 @@ def tempering_rivals(
     for name in choice.FAMILIES:
         if not choice.why_off(name):
             makers[f"tempered_gibbs, {name}"] = partial(_forced, name, tempered)
-    return _working(makers, errors)
+    return working(makers, errors)
 
 
 def units_that_differ(workload: Workload) -> float:
