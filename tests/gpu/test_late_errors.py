@@ -2,6 +2,7 @@
 
 import math
 
+import flow_calls
 import op_calls
 import pytest
 import torch
@@ -12,8 +13,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fastrbm
 from fastrbm import ops
 from fastrbm._backends import choice, faults
+from fastrbm._backends.flows import Autoregression, Gated, Masked
 from fastrbm._backends.problem import Exchange, Ladder, Problem
 from fastrbm._backends.reference import ReferenceBackend
+from fastrbm._backends.slabs import Slabs
 from fastrbm.ops._checks import Arguments
 
 NAMES = ["reference", *(pytest.param(x, marks=pytest.mark.kernels) for x in ("triton", "cuda"))]
@@ -82,6 +85,28 @@ def test_a_bad_call_gives_nan_and_the_next_call_names_the_cause_once(late, op, s
     assert_identical(op(*good), expected)
 
 
+@pytest.mark.parametrize(
+    ("op", "name", "value", "cause"),
+    [
+        (flow_calls.spike_slab_gibbs, "visible", math.inf, "visible must be finite"),
+        (flow_calls.spike_slab_gibbs, "precision", 0, "units.precision must be positive"),
+        (flow_calls.spike_slab_gibbs, "modulation", -1e-3, "units.modulation must be finite and"),
+        (flow_calls.spike_slab_gibbs, "beta", 1.5, "beta must lie in"),
+        (flow_calls.spike_slab_anneal, "betas", -0.5, "betas must lie in"),
+        (flow_calls.spike_slab_anneal, "spike_bias", math.nan, "parameter is not finite"),
+    ],
+)
+def test_a_bad_spike_and_slab_call_gives_nan_and_is_named_later(
+    late, op, name, value, cause, monkeypatch
+):
+    bad = flow_calls.Values(spoiled={name: value})
+    with monkeypatch.context() as patch:
+        patch.setattr(faults, "_take", lambda device: None)
+        assert op(bad, steps=1)[0].isnan().any()
+    with pytest.raises(ValueError, match=f"An earlier fastrbm call.*{cause}"):
+        op(flow_calls.Values(), steps=1)
+
+
 def test_a_swap_with_a_nan_ratio_is_not_made_and_the_next_call_says_so(late, monkeypatch):
     state, log_ratio = torch.arange(4), torch.tensor([math.nan, 0, math.inf])
     with monkeypatch.context() as patch:
@@ -108,6 +133,17 @@ class NoReads(TorchDispatchMode):
         return function(*arguments, **(options or {}))
 
 
+def assert_reads_nothing(run, monkeypatch):
+    expected = run()
+    with NoReads(), monkeypatch.context() as patch:
+        for method in ("tolist", "numpy", "cpu"):
+            patch.setattr(torch.Tensor, method, None)
+        actual = run()
+        with pytest.raises(AssertionError, match="reads back"):
+            bool(torch.ones(()))
+    assert_identical(actual, expected)
+
+
 def test_a_steady_call_reads_nothing_back(late, monkeypatch):
     state, model = example("GB", 4)
     layers = Arguments(model.weights).layers(model.layers)
@@ -130,14 +166,25 @@ def test_a_steady_call_reads_nothing_back(late, monkeypatch):
             gradients,
         )
 
-    expected = run()
-    with NoReads(), monkeypatch.context() as patch:
-        for method in ("tolist", "numpy", "cpu"):
-            patch.setattr(torch.Tensor, method, None)
-        actual = run()
-        with pytest.raises(AssertionError, match="reads back"):
-            bool(key[0])
-    assert_identical(actual, expected)
+    assert_reads_nothing(run, monkeypatch)
+
+
+def test_flows_and_slabs_read_nothing_back(late, monkeypatch):
+    x, weight, degrees = torch.rand(4, 2), torch.rand(2, 2) / 2, torch.tensor([1, 0])
+    model, key = Slabs([4], x, weight, x[0], x, x[1], weight), torch.tensor([1, 0])
+    layer, step = Masked(x, weight, x[0], degrees, degrees, False, 2), Gated(x, x, x, True)
+    network = Autoregression(x, [weight, x], [x[0], x[:, 0]], [degrees], 1)
+
+    def run():
+        return (
+            late.spike_slab_gibbs(model._replace(clamp=x > 0.5, beta=x[:, :1]), key, 1),
+            late.spike_slab_anneal(model, key, x[0]),
+            late.masked_linear_gradients(layer, late.masked_linear(layer), x, [True] * 3),
+            late.gated_affine_gradients(step, *late.gated_affine(step)),
+            late.made_inverse(network),
+        )
+
+    assert_reads_nothing(run, monkeypatch)
 
 
 def test_ais_does_not_return_before_a_late_error(monkeypatch):
