@@ -38,11 +38,15 @@ def disagreement(
     def results(run: Callable[..., Any], move: Callable[[Tensor], Tensor]) -> list[Tensor]:
         return [x.cpu().double() for x in tree_leaves(run(*map_call(move, *call)))]
 
+    def on_device(x: Tensor) -> Tensor:
+        # The strides stay, as Triton compiles other code for a stride of 1.
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device).copy_(x)
+
     expected = results(
         getattr(ReferenceBackend(), op), lambda x: x.double() if x.is_floating_point() else x
     )
     with faults.set_aside(device), precision.fixed(terms):
-        actual = results(run, lambda x: x.to(device))
+        actual = results(run, on_device)
     if [x.shape for x in actual] != [x.shape for x in expected]:
         return "its results have the wrong shapes"
     wrong = [~x.isclose(y, relative, absolute) for x, y in zip(actual, expected, strict=True)]
