@@ -16,7 +16,7 @@ import fastrbm
 
 RANKS = ("Family", "Genus", "Species")
 N_FEATURES, HIDDEN = 5, (128, 128, 128)
-EPOCHS = {"quick": 15, "paper": 100}
+EPOCHS = {"quick": 15, "paper": 40}
 
 
 def load(path: Path) -> tuple[Tensor, dict[str, np.ndarray]]:

@@ -21,16 +21,16 @@ class Setting(NamedTuple):
     n_hidden: int
     width: int  # Of each of a MADE's three hidden layers
     most_rows: int | None
-    epochs: int
+    epochs: int  # Of a flow. Those of an RBM alone cost far less, so it gets three times as many.
     ais_steps: int
 
 
 def setting_for(name: str, n_rows: int, n_pixels: int) -> Setting:
     if name == "quick":
-        return Setting(32, 256, 5000, 4, 500)
+        return Setting(32, 128, 5000, 3, 200)
     # The paper has one size for MNIST and one for the rest, and trains "until convergence".
     n_hidden, width = (100, 512) if n_pixels <= 784 else (200, 1024)
-    return Setting(n_hidden, width, None, min(30, math.ceil(360_000 / n_rows)), 10_000)
+    return Setting(n_hidden, width, None, min(12, math.ceil(180_000 / n_rows)), 3000)
 
 
 def grey(images: np.ndarray, name: str) -> np.ndarray:
@@ -68,9 +68,14 @@ def dequantised(images: np.ndarray, seed: int) -> Tensor:
     return torch.from_numpy(levels + np.random.default_rng(seed).random(levels.shape, "f")) / 256
 
 
+def rmse(images: Tensor, truth: Tensor) -> float:
+    """Clip to the pixels' range first, as the exact inverse can run away on an odd image."""
+    return (images.nan_to_num(0.5).clamp(0, 1) - truth).square().mean().sqrt().item()
+
+
 @torch.no_grad()
 def scores(model: Any, train: Tensor, test: Tensor, ais_steps: int) -> dict[str, float]:
-    estimate = fastrbm.ais(model, n_steps=ais_steps, n_chains=32, data=train[:5000])
+    estimate = fastrbm.ais(model, n_steps=ais_steps, n_chains=24, data=train[:5000])
     nats = model.log_prob(test, log_z=estimate.log_z).double().mean().item()
     bits = test.shape[1] * math.log(2)
     result = {
@@ -78,11 +83,11 @@ def scores(model: Any, train: Tensor, test: Tensor, ais_steps: int) -> dict[str,
         "by reverse AIS": (nats + estimate.log_z - estimate.reverse_log_z) / bits,
         "code length, bits per pixel": 8 - nats / bits,
         "nats per image": nats,
-        "RMSE": (model.reconstruct(test) - test).square().mean().sqrt().item(),
+        "AIS doubts": len(estimate.doubts),
+        "RMSE": rmse(model.reconstruct(test), test),
     }
     if isinstance(model, fastrbm.PIAF):
-        error = model.reconstruct(test, exact=False) - test
-        result["RMSE by the decoder"] = error.square().mean().sqrt().item()
+        result["RMSE by the decoder"] = rmse(model.reconstruct(test, exact=False), test)
     return result
 
 
@@ -137,7 +142,7 @@ def main() -> None:
             fastrbm.fit(
                 model,
                 train,
-                epochs=options.epochs or setting.epochs,
+                epochs=(options.epochs or setting.epochs) * (1 if name.startswith("pIAF") else 3),
                 batch_size=BATCH,
                 sampler=fastrbm.Gibbs(1),
                 persistent=METHODS[method],

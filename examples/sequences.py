@@ -28,11 +28,14 @@ class Setting(NamedTuple):
     window: int  # The frames of a training sequence
     batch: int
     epochs: int
+    weight_decay: float = 0.0
+    min_std: float = 0.01
 
 
+# Held-out motions are often unlike any in training, so those models are kept broad.
 SETTINGS = {
-    ("mocap", "quick"): Setting(8, 64, 64, SEGMENT, 4, 5),
-    ("mocap", "paper"): Setting(200, 500, 250, SEGMENT, 6, 30),
+    ("mocap", "quick"): Setting(8, 64, 64, SEGMENT, 4, 5, 0.03, 0.15),
+    ("mocap", "paper"): Setting(200, 500, 250, SEGMENT, 6, 12, 0.03, 0.15),
     ("gtzan", "quick"): Setting(5, 32, 50, 68, 16, 2),
     ("gtzan", "paper"): Setting(5, 100, 50, 68, 16, 12),
 }
@@ -93,7 +96,7 @@ def scores(model: fastrbm.Recurrent, test: Tensor, ais_steps: int) -> dict[str, 
     if model.n_hidden <= 12:
         result = {NATS: model.log_prob(test, log_z=model.exact_log_z(test)).mean().item()}
     else:
-        estimate = model.ais(test, n_steps=ais_steps, n_chains=2)
+        estimate = model.ais(test, n_steps=ais_steps, n_chains=3)
         both = {NATS: estimate.log_z, "by reverse AIS": estimate.reverse_log_z}
         result = {k: model.log_prob(test, log_z=log_z).mean().item() for k, log_z in both.items()}
     # The paper's RMSE per frame is taken to be the root of a frame's summed squares.
@@ -136,7 +139,7 @@ def main() -> None:
     parser = comparison.parser(__doc__)
     parser.add_argument("name", choices=("mocap", "gtzan"))
     parser.add_argument("data", type=Path, help="has cmu_mocap.npz or gtzan_mfcc_100songs.npz")
-    parser.add_argument("--ais-steps", type=int, default=500)
+    parser.add_argument("--ais-steps", type=int, default=200)
     options = parser.parse_args()
     data = (load_mocap if options.name == "mocap" else load_gtzan)(options.data, options.validate)
     setting = SETTINGS[options.name, options.setting]
@@ -155,7 +158,14 @@ def main() -> None:
             base = comparison.build(name, train.shape[2], setting.n_hidden, [setting.width] * 3)
             model = fastrbm.Recurrent(base, hidden_size=setting.gru)
             epochs = options.epochs or setting.epochs
-            fastrbm.fit(model, windows, epochs=epochs, batch_size=setting.batch)
+            fastrbm.fit(
+                model,
+                windows,
+                epochs=epochs,
+                batch_size=setting.batch,
+                weight_decay=setting.weight_decay,
+                min_std=setting.min_std,
+            )
             row = "-".join([*name.split("-")[:-1], "RNN", name.split("-")[-1]])
             result = scores(model, test, options.ais_steps)
             if data.genres is not None:
