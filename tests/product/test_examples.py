@@ -60,3 +60,46 @@ def test_the_face_example_completes_and_draws_and_a_fold_never_reads_the_test_fa
     assert number("Jointly trained GDBM:", output) < number("Mean face:", output)
     for name in ("ladder", "activities", "learning_rate", "completions"):
         assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_image_example_takes_any_array_and_states_its_units(tmp_path):
+    # Uniform levels have a density of 1, which is 8 bits a pixel.
+    grey = np.random.default_rng(0).integers(256, size=(400, 3, 4, 1), dtype=np.uint8)
+    np.save(tmp_path / "own.npy", grey.repeat(3, axis=3))
+    options = ["--models", "pIAF-ssRBM", "--methods", "PCD-1", "--epochs=2", f"--out={tmp_path}"]
+    output = run("images.py", tmp_path / "own.npy", *options)
+    gaussian = -np.log2(2 * np.pi * np.e / 12) / 2
+    for baseline in ("Diagonal Gaussian", "Full-covariance Gaussian"):
+        assert number(f"{baseline}: log2 density per pixel", output) == pytest.approx(
+            gaussian, abs=0.1
+        )
+    assert 8 < number("code length, bits per pixel", output) < 8.5
+    for name in ("errors", "samples"):
+        assert (tmp_path / f"own_{name}.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_frog_example_tells_two_species_apart(tmp_path):
+    random, kinds = np.random.default_rng(0), np.arange(100) % 2
+    calls = random.normal(size=(100, 6)) + 8 * kinds[:, None]
+    lines = [",".join([*map(str, x), *"ab"[k] * 3]) for x, k in zip(calls, kinds, strict=True)]
+    header = ",".join([*(f"MFCCs_{i}" for i in range(6)), "Family", "Genus", "Species"])
+    (tmp_path / "Frogs_MFCCs.csv").write_text("\n".join([header, *lines]))
+    output = run("anuran.py", tmp_path, "--models", "GRBM", f"--out={tmp_path}")
+    assert number("GRBM, seed 0: .* Species %", output) == 100
+    assert number("GRBM, seed 0: nats", output) > number("Diagonal Gaussian: nats", output)
+
+
+@pytest.mark.parametrize("name", ["mocap", "gtzan"])
+def test_the_sequence_example_predicts_smooth_motion(tmp_path, name):
+    random = np.random.default_rng(0)
+    waves = np.sin(np.arange(50)[:, None] / 9 + random.uniform(0, 7, (50, 1, 3)))
+    waves += 0.1 * random.normal(size=waves.shape)
+    frames = np.pad(waves.reshape(-1, 3), [(0, 0), (0, 1)])
+    np.savez(tmp_path / "cmu_mocap.npz", frames=frames, lengths=[1300, 1200])
+    genres = {"genre": np.arange(50) % 2, "genre_names": ["a", "b"]}
+    np.savez(tmp_path / "gtzan_mfcc_100songs.npz", mfcc=waves, **genres)
+    options = ["--models", "pIAF-GRBM", "--epochs=15", f"--out={tmp_path}"]
+    output = run("sequences.py", name, tmp_path, *options)
+    assert number("seed 0: nats per frame", output) > number("ce Gaussian: .* frame", output) + 1
+    assert ("1 constant channels" in output) == (name == "mocap")
+    assert (tmp_path / "gtzan_features.png").exists() == (name == "gtzan")
