@@ -51,7 +51,7 @@ def main() -> None:
     for seed in comparison.seeds(options):
         for name in options.models:
             torch.manual_seed(seed)
-            model = comparison.build(name, calls.shape[1], N_FEATURES, HIDDEN)
+            model = comparison.build(name, calls.shape[1], N_FEATURES, HIDDEN, options.activation)
             fastrbm.fit(model, calls[train], epochs=options.epochs or EPOCHS[options.setting])
             with torch.no_grad():
                 nats = model.log_prob(calls[test], log_z=fastrbm.exact_log_z(model)).mean().item()

@@ -23,6 +23,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     add("--seeds", type=int, nargs="+", help="by default 0, or for the paper's setting 0 to 4")
     add("--models", nargs="+", choices=MODELS, default=MODELS)
     add("--epochs", type=int, help="in place of the setting's")
+    add("--activation", choices=("relu", "tanh"), help="the flows', in place of the setting's")
     add("--validate", action="store_true", help="score part of the training set, not the test set")
     add("--out", type=Path, default=Path("out"), help="the folder for figures and scores")
     return result
@@ -33,12 +34,12 @@ def seeds(options: argparse.Namespace) -> Sequence[int]:
 
 
 def build(
-    name: str, n_visible: int, n_hidden: int, hidden: Sequence[int]
+    name: str, n_visible: int, n_hidden: int, hidden: Sequence[int], activation: str | None
 ) -> fastrbm.GaussianRBM | fastrbm.SpikeSlabRBM | fastrbm.PIAF:
     kind = fastrbm.SpikeSlabRBM if name.endswith("ssRBM") else fastrbm.GaussianRBM
     base = kind(n_visible, n_hidden)
     if name.startswith("pIAF"):
-        return fastrbm.PIAF(base, hidden=hidden)
+        return fastrbm.PIAF(base, hidden=hidden, activation=activation or "relu")
     return base
 
 
@@ -69,6 +70,9 @@ class Report:
 
     def add_gaussians(self, train: Tensor, test: Tensor, column: str, unit: float = 1) -> None:
         for row, diagonal in (("Diagonal Gaussian", True), ("Full-covariance Gaussian", False)):
+            if not diagonal and len(train) <= train.shape[1]:
+                print(f"{row}: singular, as {len(train)} rows do not outnumber the columns")
+                continue
             self.add(row, {column: gaussian_log_density(train, test, diagonal=diagonal) / unit})
 
     def summary(self, row: str, column: str) -> tuple[float, float]:

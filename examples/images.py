@@ -8,6 +8,7 @@ import comparison
 import numpy as np
 import torch
 from matplotlib.figure import Figure
+from scipy.io import loadmat
 from torch import Tensor
 
 import fastrbm
@@ -35,24 +36,28 @@ def setting_for(name: str, n_rows: int, n_pixels: int) -> Setting:
 
 def grey(images: np.ndarray, name: str) -> np.ndarray:
     """Return ``(n, height, width)`` levels from 0 to 255, from grey or RGB images."""
-    if images.ndim == 4 and images.shape[1] in (1, 3) and images.shape[3] not in (1, 3):
-        images = np.moveaxis(images, 1, 3)
+    if images.ndim == 4 and images.shape[3] not in (1, 3):
+        # Channels come first, or as in SVHN, the images are counted last.
+        images = np.moveaxis(images, *((1, 3) if images.shape[1] in (1, 3) else (3, 0)))
     if not (images.ndim == 3 or (images.ndim == 4 and images.shape[3] in (1, 3))):
         raise SystemExit(f"{name} must be (n, height, width), or RGB too, not {images.shape}.")
-    if not np.array_equal(images, np.nan_to_num(images).clip(0, 255).round()):
-        raise SystemExit(f"{name} must hold whole levels from 0 to 255.")
+    if not (images.min() >= 0 and images.max() <= 255):
+        raise SystemExit(f"{name} must lie in 0..255, not {images.min()}..{images.max()}.")
+    if images.dtype.kind == "f" and images.max() <= 1:
+        images = 255 * images
     if images.ndim == 4:
         images = images @ np.array([1.0] if images.shape[3] == 1 else [0.299, 0.587, 0.114])
     return images.round().astype(np.uint8)
 
 
 def load(path: Path, validate: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Read ``x_train`` and ``x_test``, or hold out a random tenth of a lone array."""
-    file, test = np.load(path), None
+    """Read ``x_train`` and ``x_test``, or hold out a random tenth of the file's only images."""
+    file, test = loadmat(path) if path.suffix == ".mat" else np.load(path), None
     arrays = {"x_train": file} if isinstance(file, np.ndarray) else dict(file)
-    if "x_train" not in arrays and len(arrays) > 1:
-        raise SystemExit(f"{path} must hold x_train or one array, not {', '.join(arrays)}.")
-    train = grey(arrays.get("x_train", next(iter(arrays.values()))), "The training images")
+    names = ["x_train"] if "x_train" in arrays else [k for k, x in arrays.items() if np.ndim(x) > 2]
+    if len(names) != 1:
+        raise SystemExit(f"{path} must hold x_train, or one array of images: {', '.join(arrays)}.")
+    train = grey(arrays[names[0]], "The images")
     if "x_test" in arrays:
         test = grey(arrays["x_test"], "x_test")
     for _ in range((test is None) + validate):
@@ -116,7 +121,7 @@ def draw_samples(samples: dict[str, Tensor], shape: tuple[int, ...], path: Path)
 
 def main() -> None:
     parser = comparison.parser(__doc__)
-    parser.add_argument("images", type=Path, help="an .npz with x_train and x_test, or an .npy")
+    parser.add_argument("images", type=Path, help="an .npy, .npz or .mat file")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--ais-steps", type=int, help="in place of the setting's")
     options = parser.parse_args()
@@ -124,8 +129,6 @@ def main() -> None:
     setting = setting_for(options.setting, len(images), images[0].size)
     train, test = dequantised(images[: setting.most_rows], 0), dequantised(held_out, 1)
     n_pixels, stem = train.shape[1], options.out / options.images.stem
-    if len(train) <= n_pixels:
-        raise SystemExit(f"A full covariance needs over {n_pixels} images, not {len(train)}.")
 
     print(f"{len(train)} training and {len(test)} held-out images, dequantised to [0, 1).")
     report, samples = comparison.Report(Path(f"{stem}.json")), {"Held-out images": test[:12]}
@@ -134,7 +137,9 @@ def main() -> None:
     for seed in comparison.seeds(options):
         for method, name in runs:
             torch.manual_seed(seed)
-            model = comparison.build(name, n_pixels, setting.n_hidden, [setting.width] * 3)
+            model = comparison.build(
+                name, n_pixels, setting.n_hidden, [setting.width] * 3, options.activation
+            )
             if isinstance(model, fastrbm.PIAF):
                 # A scale of its own would magnify a pixel that is almost never lit.
                 model.location.copy_(train.mean(0))

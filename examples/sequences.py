@@ -155,7 +155,9 @@ def main() -> None:
     for seed in comparison.seeds(options):
         for name in options.models:
             torch.manual_seed(seed)
-            base = comparison.build(name, train.shape[2], setting.n_hidden, [setting.width] * 3)
+            base = comparison.build(
+                name, train.shape[2], setting.n_hidden, [setting.width] * 3, options.activation
+            )
             model = fastrbm.Recurrent(base, hidden_size=setting.gru)
             epochs = options.epochs or setting.epochs
             fastrbm.fit(

@@ -10,11 +10,11 @@ BASES = ["binary", *CONTINUOUS]
 _MACHINES = {"binary": fastrbm.RBM, "gaussian": fastrbm.GaussianRBM, "slab": fastrbm.SpikeSlabRBM}
 
 
-def fresh(kind, n_visible=3, n_hidden=2, *, steps=2, hidden=(8, 7), **options):
+def fresh(kind, n_visible=3, n_hidden=2, *, steps=2, hidden=(8, 7), activation="tanh", **options):
     *wrappers, machine = kind.split("-")
     model = _MACHINES[machine](n_visible, n_hidden, **options)
     if "flow" in wrappers:
-        model = fastrbm.PIAF(model, steps=steps, hidden=hidden)
+        model = fastrbm.PIAF(model, steps=steps, hidden=hidden, activation=activation)
     return fastrbm.Recurrent(model, hidden_size=8) if "rnn" in wrappers else model
 
 

@@ -114,15 +114,15 @@ class MADE(nn.Module):
         outputs = outputs.unflatten(-1, (self.n_features, self.n_outputs))
         return outputs if self.ranks is None else outputs.index_select(-2, self.ranks)
 
-    def invert(self, y: Tensor) -> Tensor:
-        """Return the ``x`` that ``gated_affine(x, *self(x).unbind(-1), inverse=True)`` takes to y.
+    def invert_gated(self, y: Tensor) -> Tensor:
+        """Undo ``y = gated_affine(x, *self(x).unbind(-1), inverse=True)``.
 
         It costs about one pass, and carries no gradient.
         """
         if self.n_outputs != 2:
             raise ValueError(
-                f"invert needs 2 outputs for each feature, a shift and a gate's logit, but this "
-                f"MADE has {self.n_outputs}."
+                f"invert_gated needs 2 outputs for each feature, a shift and a gate's logit, but "
+                f"this MADE has {self.n_outputs}."
             )
         layers: list[Any] = list(self.layers)
         x = ops.made_inverse(

@@ -30,16 +30,33 @@ class PairwiseStep(nn.Module):
     """An encoder from the data's side, and a decoder that learns to undo it in one pass."""
 
     def __init__(
-        self, n_features: int, hidden: Sequence[int], *, reverse: bool, like: Tensor
+        self,
+        n_features: int,
+        hidden: Sequence[int],
+        *,
+        activation: str,
+        reverse: bool,
+        like: Tensor,
     ) -> None:
         super().__init__()
         order = range(n_features - 1, -1, -1) if reverse else None
         self.encoder, self.decoder = (
             _near_identity(
-                MADE(n_features, hidden, order=order, device=like.device, dtype=like.dtype)
+                MADE(
+                    n_features,
+                    hidden,
+                    order=order,
+                    activation=activation,
+                    device=like.device,
+                    dtype=like.dtype,
+                )
             )
             for _ in range(2)
         )
+
+    def is_fresh(self) -> bool:
+        *_, bias = self.encoder.parameters()
+        return bool((bias[1::2] == INITIAL_LOGIT).all())
 
     def forward(self, x: Tensor) -> Encoded:
         shift, gate_logit = self.encoder(x).unbind(-1)
@@ -47,7 +64,7 @@ class PairwiseStep(nn.Module):
 
     def decode(self, y: Tensor, *, exact: bool) -> Tensor:
         if exact:
-            return self.encoder.invert(y)
+            return self.encoder.invert_gated(y)
         return ops.gated_affine(y, *self.decoder(y).unbind(-1))[0]
 
     def auxiliary_loss(self, encoded: Encoded) -> Tensor:
@@ -72,8 +89,8 @@ def _near_identity(network: MADE) -> MADE:
         if layer is not hidden[0] and layer.weight.shape[0] == layer.weight.shape[1]:
             latest = own
         layer.weight.mul_(_HIDDEN_GAIN)[own, latest.clamp(min=0)] += (latest >= 0).to(layer.weight)
-    for layer in hidden[:1]:
-        layer.bias.add_(1)  # Most standardised values then pass the ReLU.
+    if hidden and network.activation == "relu":
+        hidden[0].bias.add_(1)  # Most standardised values then pass.
     last.weight.mul_(_OUTPUT_GAIN)
     last.bias[1::2] = INITIAL_LOGIT
     return network

@@ -1,6 +1,5 @@
 """What every model offers, given its view and its free energy."""
 
-import copy
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -27,8 +26,9 @@ _Module = TypeVar("_Module", bound=nn.Module)
 
 def rebound(module: _Module, **attributes: Any) -> _Module:
     """Return a shallow copy in which these stand for the parameters or modules of their names."""
-    other = copy.copy(module)
-    vars(other).update(attributes)
+    # A parametrised module refuses copy.copy.
+    other = object.__new__(type(module))
+    vars(other).update(vars(module), **attributes)
     return other
 
 

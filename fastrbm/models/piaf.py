@@ -6,13 +6,13 @@ from typing import Any, Self, cast
 import torch
 from torch import Tensor, nn
 
-from fastrbm import _data
 from fastrbm._arguments import count
 from fastrbm._backends.choice import without_autocast
 from fastrbm.flows.pairwise import Encoded, PairwiseStep
-from fastrbm.models.model import Model, Reduced, rebound
+from fastrbm.models.model import Model, Reduced, checked_log_z, rebound
 from fastrbm.models.rbm import GaussianRBM
 from fastrbm.models.spike_slab import SpikeSlabRBM
+from fastrbm.ops._library import is_traced
 from fastrbm.sampling import langevin
 from fastrbm.sampling.sampler import Sampler
 from fastrbm.views.encoded import EncodedView
@@ -32,6 +32,8 @@ class PIAF(Model):
         base: A `GaussianRBM` or a `SpikeSlabRBM`. It becomes ``.base``, and is not copied.
         steps: The flow's steps, which take the columns forwards and backwards in turn.
         hidden: The sizes of the hidden layers of each step's two `MADE` networks.
+        activation: Theirs. The paper's is "relu", which lets a gate grow without bound on a row
+            unlike the training data.
         standardise: The flow takes ``(v - location) / scale``, two buffers that start as 0 and 1.
             With this, `fit` sets them from the data for a fresh model. Without, the data's standard
             deviations should be 1 or less, as an encoder can only expand.
@@ -45,6 +47,9 @@ class PIAF(Model):
 
     location: Tensor
     scale: Tensor
+    # These take the flow's result to the units of a base that was trained before it was wrapped.
+    base_location: Tensor
+    base_scale: Tensor
 
     def __init__(
         self,
@@ -52,6 +57,7 @@ class PIAF(Model):
         *,
         steps: int = 1,
         hidden: Sequence[int] = (512, 512, 512),
+        activation: str = "tanh",
         standardise: bool = True,
     ) -> None:
         super().__init__()
@@ -62,34 +68,38 @@ class PIAF(Model):
             )
         self.base, self.n_visible, self.n_hidden = base, base.n_visible, base.n_hidden
         self.standardise, like = bool(standardise), base.visible_bias.detach()
-        self.steps = nn.ModuleList(
-            PairwiseStep(self.n_visible, hidden, reverse=i % 2 == 1, like=like)
-            for i in range(count("steps", steps))
+        self.steps = count("steps", steps)
+        self.flow = nn.ModuleList(
+            PairwiseStep(
+                self.n_visible, hidden, activation=activation, reverse=i % 2 == 1, like=like
+            )
+            for i in range(self.steps)
         )
-        self.register_buffer("location", torch.zeros_like(like))
-        self.register_buffer("scale", torch.ones_like(like))
+        for prefix in ("", "base_"):
+            self.register_buffer(f"{prefix}location", torch.zeros_like(like))
+            self.register_buffer(f"{prefix}scale", torch.ones_like(like))
 
     def _steps(self) -> list[PairwiseStep]:
-        return cast(list[PairwiseStep], list(self.steps))
+        return cast(list[PairwiseStep], list(self.flow))
 
-    def _encoded(self, visible: Any) -> tuple[list[Encoded], Tensor]:
+    def _encoded(self, visible: Any) -> tuple[Tensor, Tensor, list[Encoded]]:
         x, results = (self._visible(visible) - self.location) / self.scale, []
         # Coarser networks would give a density that does not match the exact inverse.
         with without_autocast(x.device):
             for step in self._steps():
                 results.append(step(x))
                 x = results[-1].y
-        start = -self.scale.log().sum(dtype=results[0].log_det.dtype)
-        return results, sum((result.log_det for result in results), start)
+        start = (self.base_scale.log() - self.scale.log()).sum(dtype=results[0].log_det.dtype)
+        log_det = sum((result.log_det for result in results), start)
+        return self.base_location.addcmul(self.base_scale, x), log_det, results
 
     def encode(self, visible: Any) -> tuple[Tensor, Tensor]:
         """Return ``y`` as ``(..., n_visible)``, and ``log |det ∂y/∂v|`` as ``(...)``."""
-        results, log_det = self._encoded(visible)
-        return results[-1].y, log_det
+        return self._encoded(visible)[:2]
 
     def decode(self, y: Any, *, exact: bool = True) -> Tensor:
         """Undo `encode`: exactly, without gradient, or else by the decoders."""
-        x = self._visible(y)
+        x = (self._visible(y) - self.base_location) / self.base_scale
         with without_autocast(x.device):
             for step in reversed(self._steps()):
                 x = step.decode(x, exact=exact)
@@ -98,7 +108,7 @@ class PIAF(Model):
     def auxiliary_loss(self, visible: Any) -> Tensor:
         """Return the decoders' L1 distance from the encoders: ``(..., n_visible) -> (...)``."""
         with torch.no_grad():
-            results, _ = self._encoded(visible)
+            *_, results = self._encoded(visible)
         return self._auxiliary(results)
 
     def _auxiliary(self, results: list[Encoded]) -> Tensor:
@@ -119,10 +129,10 @@ class PIAF(Model):
         return torch.cat([self.encode(chunk.to(self.scale))[0] for chunk in chunks])
 
     def reduce(self, rows: Tensor) -> Reduced:
-        results, log_det = self._encoded(rows)
-        y, auxiliary = results[-1].y, self._auxiliary(results).mean()
-        _data.check_values("The encoded batch", y, y.dtype, binary=False)
-        return Reduced(self.base.snapshot(), y, log_det.mean(), auxiliary)
+        y, log_det, results = self._encoded(rows)
+        if not is_traced() and not y.isfinite().all():
+            raise ValueError("The flow took a row of the batch to inf or NaN.")
+        return Reduced(self.base.snapshot(), y, log_det.mean(), self._auxiliary(results).mean())
 
     def snapshot(self) -> Self:
         return rebound(self, base=self.base.snapshot())
@@ -144,8 +154,15 @@ class PIAF(Model):
         y, log_det = self.encode(self._valid(self._visible(visible)))
         # A row can be so far from the data that the flow takes it past the largest float.
         lost = ~y.isfinite().all(-1)
-        result = self.base.log_prob(y.masked_fill(lost[..., None], 0), log_z=log_z) + log_det
-        return result.masked_fill(lost | result.isnan(), -torch.inf)
+        result = self.base.log_prob(y.masked_fill(lost[..., None], 0), log_z=0.0) + log_det
+        lost = lost | result.isnan()
+        if (
+            not is_traced()
+            and lost.any()
+            and not all(x.isfinite().all() for x in self.parameters())
+        ):
+            raise ValueError("The model has no likelihood, as its parameters are not all finite.")
+        return result.masked_fill(lost, -torch.inf) - checked_log_z(log_z)
 
     def forward(self, visible: Any) -> Tensor:
         """Return the base's features of the encoded rows."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -123,10 +124,10 @@ class Recurrent(nn.Module):
             generator=generator,
         )
 
-    def sample(self, n: int, *, length: int, steps: int, **options: Any) -> Tensor:
-        """Return ``n`` new sequences of ``length`` frames. The options are those of `generate`."""
+    def sample(self, n: int, *, n_frames: int, steps: int, **options: Any) -> Tensor:
+        """Return ``n`` new sequences of ``n_frames``. The options are those of `generate`."""
         nothing = self.scale.new_zeros(count("n", n, least=0), 0, self.n_visible)
-        return self.generate(nothing, length=length, steps=steps, **options)
+        return self.generate(nothing, n_frames=n_frames, steps=steps, **options)
 
     @torch.no_grad()
     def generate(
@@ -134,20 +135,20 @@ class Recurrent(nn.Module):
         prefix: Any,
         lengths: Any = None,
         *,
-        length: int,
+        n_frames: int,
         steps: int,
         sampler: Sampler | None = None,
         exact: bool = True,
         generator: torch.Generator | None = None,
     ) -> Tensor:
-        """Return the ``length`` frames that follow each prefix: ``(batch, length, n_visible)``.
+        """Return the frames that follow each prefix: ``(batch, n_frames, n_visible)``.
 
         Each frame's chain starts at the frame before it, or at random if there is none, and takes
         ``steps`` steps of ``sampler``. ``exact`` is that of `PIAF.decode`.
         """
         sequences, base = self._sequences(prefix, lengths, checked=True), self.base.snapshot()
         (n, _, _), ends = sequences.frames.shape, sequences.lengths
-        result = self.scale.new_empty(n, count("length", length, least=0), self.n_visible)
+        result = self.scale.new_empty(n, count("n_frames", n_frames, least=0), self.n_visible)
         options = {"sampler": sampler, "generator": generator, **self._decoding(exact)}
         if n == 0:
             return result
@@ -155,18 +156,23 @@ class Recurrent(nn.Module):
         state = self._states(sequences.frames)[each, ends]
         frame = base.sample(n, steps=0, generator=generator)
         frame = torch.cat([frame[:, None], sequences.frames], dim=1)[each, ends]
-        for t in range(length):
+        for t in range(n_frames):
             model = base.shifted(*self._read_out(state))
             result[:, t] = frame = model.sample(n, steps=steps, data=frame, **options)
             state = self._states(frame[:, None], state)[:, 1]
         return result
 
+    @torch.inference_mode(False)  # A flow imputes by its gradients.
     @torch.no_grad()
     def impute(self, x: Any, observed: Any, lengths: Any = None, **options: Any) -> Tensor:
         """Fill in each frame in turn, from its observed units and the completed frames before it.
 
         ``observed`` and the options are those of the base's ``impute``.
         """
+        if isinstance(x, np.ma.MaskedArray):
+            x = np.ma.filled(x.astype(float), np.nan)
+        if isinstance(observed, list | tuple) and len(observed) and np.ndim(observed[0]) == 2:
+            observed = _sequences.as_sequences("observed", observed, None, self.n_visible).frames
         sequences, base = self._sequences(x, lengths), self.base.snapshot()
         known, observed = base.partly_observed(sequences.frames, observed)
         result, observed = known.clone(), observed.expand_as(known)

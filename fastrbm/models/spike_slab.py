@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from fastrbm import ops
 from fastrbm._arguments import count
 from fastrbm._backends.choice import without_autocast
 from fastrbm.models.model import Model, rebound
-from fastrbm.ops._library import is_transformed
+from fastrbm.ops._library import is_traced
 from fastrbm.views.spike_slab import SpikeSlabView
 
 # The scaled weights' squared norm stays this far below 1, which float32's rounding cannot bridge.
@@ -33,8 +33,7 @@ class SpikeSlabRBM(Model):
     Args:
         modulated: Whether a spike also raises the visibles' precision, by `modulation`.
         constrained: Whether `weight` is a function of ``free_weight`` that keeps Z finite. If not,
-            it is ``free_weight`` itself, and the model has a likelihood only while it can be
-            certified.
+            it is a parameter, and the model has a likelihood only while it can be certified.
 
     Example:
         >>> model = SpikeSlabRBM(6, 4)
@@ -42,6 +41,7 @@ class SpikeSlabRBM(Model):
         (torch.Size([5, 4]), torch.Size([3, 6]))
     """
 
+    free_weight: Tensor
     log_modulation: Tensor | None
 
     def __init__(
@@ -59,7 +59,7 @@ class SpikeSlabRBM(Model):
         self.constrained = bool(constrained)
         weight = torch.randn(self.n_visible, self.n_hidden, device=device, dtype=dtype)
         std = _INITIAL_NORM / sum(map(math.sqrt, weight.shape))
-        self.free_weight = nn.Parameter(std * weight)
+        self._parameters["free_weight" if constrained else "weight"] = nn.Parameter(std * weight)
         self.visible_bias = nn.Parameter(weight.new_zeros(self.n_visible))
         self.hidden_bias = nn.Parameter(weight.new_zeros(self.n_hidden))
         self.slab_mean = nn.Parameter(weight.new_zeros(self.n_hidden))
@@ -72,7 +72,7 @@ class SpikeSlabRBM(Model):
     def weight(self) -> Tensor:
         """``(n_visible, n_hidden)``. If constrained, its rows over ``√λ`` have a norm below 1."""
         if not self.constrained:
-            return self.free_weight
+            return cast(Tensor, self._parameters["weight"])
         scale = torch.exp(0.5 * self.log_precision.double()) * math.sqrt(1 - _MARGIN)
         return (scale[:, None] * _contracted(self.free_weight.double())).to(self.free_weight)
 
@@ -115,9 +115,15 @@ class SpikeSlabRBM(Model):
 
     def log_prob(self, visible: Any, *, log_z: float | Tensor) -> Tensor:
         """Return ``log p(v)`` in nats per row, or raise if Z may be infinite."""
-        model = self.snapshot()
-        if not (torch.compiler.is_compiling() or is_transformed()):
+        model = self
+        if not is_traced():
+            model = self.snapshot()
             model.view().certify()
+        elif not self.constrained:
+            raise RuntimeError(
+                "With constrained=False, log_prob must check that Z is finite, which it cannot "
+                "under torch.compile or torch.func. Use free_energy there."
+            )
         return Model.log_prob(model, visible, log_z=log_z)
 
     def forward(self, visible: Any) -> Tensor:
@@ -154,7 +160,10 @@ class SpikeSlabRBM(Model):
         return torch.where(observed, visible, filled)
 
     def extra_repr(self) -> str:
-        return f"n_visible={self.n_visible}, n_hidden={self.n_hidden}"
+        return (
+            f"n_visible={self.n_visible}, n_hidden={self.n_hidden}, "
+            f"modulated={self.log_modulation is not None}, constrained={self.constrained}"
+        )
 
 
 def _contracted(free: Tensor) -> Tensor:

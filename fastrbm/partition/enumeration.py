@@ -33,7 +33,7 @@ def summed(view: View, terms: Callable[[Tensor], Tensor], max_units: int, chunk:
     if units > min(count("max_units", max_units), 62):
         raise ValueError(
             f"exact_log_z would sum over the 2^{units} states of {units} units, and max_units is "
-            f"{max_units}. Estimate log Z with fastrbm.ais instead."
+            f"{max_units}. Estimate log Z with fastrbm.ais instead, or a Recurrent model's ais."
         )
     positions = torch.arange(units)
     total = torch.tensor(-math.inf, dtype=torch.float64)

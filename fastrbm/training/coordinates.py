@@ -8,6 +8,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn.functional import softplus
 
 from fastrbm.models.rbm import GaussianRBM
 from fastrbm.models.spike_slab import SpikeSlabRBM
@@ -151,9 +152,14 @@ class SpikeSlabSteps(ScaleFreeSteps):
         return {**self.free, "visible_bias": bias}
 
     def _limit(self) -> None:
-        most = -self.least_log_variance
+        # The precision is highest with every spike on.
+        log_precision = self.free.get("log_precision", self.machine.log_precision)
+        shares = self.free.get("log_modulation", self.machine.log_modulation)
+        room = -self.least_log_variance
         if "log_precision" in self.free:
-            self.free["log_precision"].clamp_(max=most)
-        if "log_modulation" in self.free:
-            room = most - self.free.get("log_precision", self.machine.log_precision)
-            self.free["log_modulation"].clamp_(max=room[:, None])
+            log_precision.clamp_(
+                max=room if shares is None else room - softplus(shares.logsumexp(1))
+            )
+        elif shares is not None and "log_modulation" in self.free:
+            most = (room - log_precision).expm1().clamp(min=1e-6).log()
+            shares -= (shares.logsumexp(1) - most).clamp(min=0)[:, None]

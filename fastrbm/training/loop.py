@@ -158,7 +158,7 @@ def fit(
                     value.backward()
                     assert loss.phases is not None
                     rate, step = steps.take(step, loss.phases), step + 1
-                    reports.append((value.item(), loss.auxiliary, loss.info))
+                    reports.append((value.item(), loss.auxiliary_loss, loss.info))
                     bar.update()
                 _record(history, rate, time.perf_counter() - began, reports)
                 bar.set_postfix(epoch=epoch + 1, loss=f"{history.loss[-1]:.3f}", refresh=False)

@@ -54,7 +54,7 @@ class ContrastiveLoss(nn.Module):
 
     Persistent chains are saved in the ``state_dict``, and stand still in evaluation mode. After a
     call, ``phases`` holds its rows, for `EnhancedGradient` and `AdaptiveRate`, ``info`` is what the
-    sampler reported, and ``auxiliary`` is a flow's auxiliary loss.
+    sampler reported, and ``auxiliary_loss`` is a flow's.
 
     Example:
         >>> model = fastrbm.RBM(6, 4)
@@ -97,7 +97,7 @@ class ContrastiveLoss(nn.Module):
         self._scouts: Tensor | None = None
         self.phases: Phases | None = None
         self.info: Any = None
-        self.auxiliary: Tensor | None = None
+        self.auxiliary_loss: Tensor | None = None
 
     def forward(self, batch: Any, lengths: Any = None) -> Tensor:
         """Return the loss in nats per row, for ``(..., n_visible)`` rows or for sequences."""
@@ -111,7 +111,7 @@ class ContrastiveLoss(nn.Module):
         loss = self._contrast(reduced.machine, reduced.rows)
         if reduced.auxiliary is None:
             return loss
-        self.auxiliary = reduced.auxiliary.detach()
+        self.auxiliary_loss = reduced.auxiliary.detach()
         return loss - reduced.log_det + reduced.auxiliary
 
     def _contrast(self, model: Model, batch: Tensor) -> Tensor:

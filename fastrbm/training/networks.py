@@ -3,12 +3,13 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from fastrbm.flows.made import MADE
-from fastrbm.flows.pairwise import INITIAL_LOGIT
+from fastrbm.flows.pairwise import INITIAL_LOGIT, PairwiseStep
 from fastrbm.models.model import Model
 from fastrbm.models.piaf import PIAF
 from fastrbm.models.recurrent import READOUT_GAIN, Recurrent
@@ -33,16 +34,17 @@ def start(model: Model | Recurrent, rows: Tensor, statistics: Statistics) -> Sta
     """Give fresh wrappers the data's scale, and return the statistics that the machine sees."""
     seen = statistics
     if flow := flow_of(model):
-        biases = flow.base.visible_bias, flow.base.hidden_bias
-        fresh = all(x.requires_grad and not x.any() for x in biases)
+        fresh = all(cast(PairwiseStep, step).is_fresh() for step in flow.flow)
         if flow.standardise and fresh and _is_untouched(flow.location, flow.scale):
             # The encoded rows then start with a standard deviation of 1.
-            expansion = (1 + math.exp(-INITIAL_LOGIT)) ** len(flow.steps)
             flow.location.copy_(statistics.mean)
-            flow.scale.copy_(statistics.spread * expansion)
+            flow.scale.copy_(statistics.spread * (1 + math.exp(-INITIAL_LOGIT)) ** flow.steps)
+            if flow.base.visible_bias.any() or flow.base.hidden_bias.any():
+                flow.base_location.copy_(statistics.mean)
+                flow.base_scale.copy_(statistics.spread)
         seen = Statistics.of(flow.encoded_rows("data", rows), flow.scale)
         # A constant column is encoded as little more than its rounding.
-        least = statistics.spread / flow.scale
+        least = statistics.spread * flow.base_scale / flow.scale
         seen = replace(seen, spread=seen.spread.maximum(least))
     if isinstance(model, Recurrent) and not model.machine.binary:
         small = model.readout.weight.abs().max() <= READOUT_GAIN / math.sqrt(model.hidden_size)

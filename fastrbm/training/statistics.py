@@ -3,6 +3,7 @@
 import math
 import warnings
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -50,8 +51,10 @@ def check_precision(model: Model | Recurrent, statistics: Statistics) -> None:
     machine = model.machine
     if machine.binary:
         return
-    log_variance = getattr(
-        machine, "log_variance" if hasattr(machine, "log_variance") else "log_precision"
+    log_variance = (
+        machine.log_precision
+        if isinstance(machine, SpikeSlabRBM)
+        else cast(Tensor, machine.log_variance)
     )
     dtype, limits = log_variance.dtype, torch.finfo(log_variance.dtype)
     wider = ", or use a float64 model" if dtype == torch.float32 else ""

@@ -39,11 +39,11 @@ def test_a_constant_column_has_a_finite_likelihood_under_the_floor(kind):
     data = shaped(
         kind, torch.cat([torch.randn(128, 1), torch.tensor([0.0, 7.0]).expand(128, 2)], 1)
     )
-    fit(model := fresh(kind, steps=1), data, epochs=25, persistent=False, min_std=0.1)
+    fit(model := fresh(kind, 3, 8, steps=1), data, epochs=25, persistent=False, min_std=0.1)
     assert all(x.isfinite().all() for x in model.parameters())
-    # Each constant column can gain the density of a normal of that floor, and a little more.
+    # Each constant column can gain the density of a normal of that floor.
     at_floor = -1.42 - 2 * math.log(0.1 * math.sqrt(2 * math.pi))
-    assert at_floor - 1 < likelihood(model, data) < at_floor + 1.5
+    assert at_floor - 1 < likelihood(model, data) < at_floor + 0.3
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -97,3 +97,22 @@ def test_options_that_do_not_apply_are_refused():
     ]:
         with pytest.raises(ValueError, match="only to"):
             fit(fresh(kind, 2), banana(16), **options)
+
+
+@pytest.mark.parametrize("kind", ["gaussian", "slab"])
+def test_a_flow_over_a_trained_base_starts_from_its_fit(kind):
+    data = 50 * banana(256) + 1000
+    fit(base := fresh(kind, 2), data, epochs=8)
+    alone, model = likelihood(base, data), fastrbm.PIAF(base, steps=2, hidden=(16, 16))
+    fit(model, data, epochs=0)
+    assert likelihood(model, data) == pytest.approx(alone, abs=0.02)
+    assert_close(model.decode(model.encode(data)[0]), data)
+    fit(model, data, epochs=12)
+    assert likelihood(model, data) > alone + 0.2
+
+
+def test_rows_far_from_the_data_cost_a_flow_no_more_than_their_square():
+    fit(model := fresh("flow-gaussian", 2, steps=1), banana(256).exp(), epochs=10)
+    rows = torch.randn(50, 2) * 1e4
+    near, far = (model.free_energy(x) for x in (rows, 10 * rows))
+    assert far.isfinite().all() and (far / near).max() < 200

@@ -45,7 +45,7 @@ def test_invert_undoes_the_gated_step(activation, order):
     made, x = fastrbm.MADE(5, (9, 6), order=order, activation=activation), torch.randn(2, 3, 5)
     y, _ = ops.gated_affine(x, *made(x).unbind(-1), inverse=True)
     assert (y - x).abs().max() > 1
-    assert_close(made.invert(y), x, atol=1e-4, rtol=1e-4)
+    assert_close(made.invert_gated(y), x, atol=1e-4, rtol=1e-4)
 
 
 def test_a_state_dict_carries_the_order():
@@ -63,7 +63,7 @@ def test_a_state_dict_carries_the_order():
         (lambda: fastrbm.MADE(3, [4], order=[0, 1, 1]), "each of the integers"),
         (lambda: fastrbm.MADE(3, [4], activation="swish"), "relu, tanh"),
         (lambda: fastrbm.MADE(3, [4])(torch.ones(4)), r"\(\.\.\., 3\)"),
-        (lambda: fastrbm.MADE(3, [4], n_outputs=1).invert(torch.ones(3)), "2 outputs"),
+        (lambda: fastrbm.MADE(3, [4], n_outputs=1).invert_gated(torch.ones(3)), "2 outputs"),
     ],
 )
 def test_bad_arguments_are_named(call, message):

@@ -52,8 +52,8 @@ def test_the_encoder_learns_by_the_likelihood_and_the_decoder_by_the_auxiliary_l
     loss = fastrbm.ContrastiveLoss(model, fastrbm.Gibbs(), persistent)
     value, auxiliary = loss(rows), model.auxiliary_loss(rows).mean()
     likelihood = model.log_prob(rows, log_z=0.0).mean()
-    assert_close(loss.auxiliary, auxiliary)
-    for step in model.steps:
+    assert_close(loss.auxiliary_loss, auxiliary)
+    for step in model.flow:
         assert_close(gradients(value, step.encoder), -gradients(likelihood, step.encoder))
         assert_close(gradients(value, step.decoder), gradients(auxiliary, step.decoder))
         assert gradients(value, step.decoder).any()
@@ -63,7 +63,8 @@ def test_the_encoder_learns_by_the_likelihood_and_the_decoder_by_the_auxiliary_l
 
 def test_the_auxiliary_loss_is_the_papers():
     model, rows = scrambled("flow-gaussian", steps=1), torch.randn(4, 3)
-    (step,), y = model.steps, model.encode(rows)[0]
+    (step,), encoded = model.flow, model.encode(rows)[0]
+    y = (encoded - model.base_location) / model.base_scale
     (m_hat, r_hat), (m, r) = (
         network(x).unbind(-1)
         for network, x in ((step.encoder, (rows - model.location) / model.scale), (step.decoder, y))
@@ -71,17 +72,17 @@ def test_the_auxiliary_loss_is_the_papers():
     expected = (r.sigmoid().log() - r_hat.sigmoid().log()).abs() + (m - m_hat).abs()
     assert_close(model.auxiliary_loss(rows), expected.sum(1))
     decoded = r.sigmoid() * y + (1 - r.sigmoid()) * m
-    assert_close(model.decode(y, exact=False), model.location + model.scale * decoded)
+    assert_close(model.decode(encoded, exact=False), model.location + model.scale * decoded)
 
 
 def test_training_teaches_the_decoder_to_undo_the_encoder():
-    model, rows = fresh("flow-gaussian", 2, steps=1, hidden=(32, 32)), banana(512)
-    untaught = copy.deepcopy(model.steps[0].decoder)
+    model = fresh("flow-gaussian", 2, steps=1, hidden=(32, 32), activation="relu")
+    rows, untaught = banana(512), copy.deepcopy(model.flow[0].decoder)
     history = fastrbm.fit(model, rows, epochs=25, batch_size=64, persistent=False, progress=False)
     y = model.encode(rows)[0]
     assert (model.decode(y, exact=False) - rows).abs().mean() < 0.03
     assert history.auxiliary_loss[-1] < max(history.auxiliary_loss) / 3
-    model.steps[0].decoder = untaught
+    model.flow[0].decoder = untaught
     assert (model.decode(y, exact=False) - rows).abs().mean() > 0.15
 
 
@@ -100,7 +101,7 @@ def test_imputation_follows_the_conditional_density():
 
 
 def test_a_row_that_overflows_the_flow_has_no_probability_and_spoils_no_other():
-    model, rows = scrambled("flow-slab", spread=1.0), torch.randn(20, 3) * 1e6
+    model, rows = scrambled("flow-slab", spread=1.0, activation="relu"), torch.randn(20, 3) * 1e6
     rows[0] = model.location
     assert not model.encode(rows)[0].isfinite().all()
     scores = model.log_prob(rows, log_z=0.0)
@@ -119,3 +120,18 @@ def test_autocast_leaves_the_density_as_it_is():
 def test_only_a_continuous_rbm_can_be_the_base(base):
     with pytest.raises(TypeError, match="GaussianRBM or a SpikeSlabRBM"):
         fastrbm.PIAF(fresh(base))
+
+
+def test_a_broken_flow_is_no_flow_of_zero_probability():
+    model, rows = fresh("flow-gaussian"), torch.randn(3, 3)
+    assert model.log_prob(rows, log_z=math.nan).isnan().all()
+    model.flow[0].encoder.layers[0].bias.detach().fill_(math.nan)
+    with pytest.raises(ValueError, match="parameters are not all finite"):
+        model.log_prob(rows, log_z=0.0)
+
+
+@pytest.mark.parametrize("kind", FLOWS)
+def test_log_prob_compiles_whole(kind):
+    model, rows = scrambled(kind, steps=1), torch.randn(3, 3)
+    compiled = torch.compile(model.log_prob, fullgraph=True, backend="eager")
+    assert_close(compiled(rows, log_z=1.0), model.log_prob(rows, log_z=1.0))

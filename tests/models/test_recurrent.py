@@ -80,7 +80,7 @@ def test_padding_changes_nothing(kind):
         return (
             torch.autograd.grad(value, list(model.parameters())),
             trained.state_dict(),
-            model.generate(*x, length=2, steps=2),
+            model.generate(*x, n_frames=2, steps=2),
         )
 
     assert_close(outcomes(padded, lengths), outcomes(parts))
@@ -129,7 +129,7 @@ def test_a_generated_frame_conditions_the_next():
     every = (torch.arange(16)[:, None] >> torch.arange(4) & 1).view(16, 2, 2).float()
     law = model.log_prob(every, log_z=model.exact_log_z(every)).sum(1).exp().detach()
     assert law.sum().item() == pytest.approx(1)
-    drawn = model.sample(20_000, length=2, steps=30)
+    drawn = model.sample(20_000, n_frames=2, steps=30)
     hits = (drawn[:, None] == every).flatten(2).all(2)
     assert z_score(hits[:, law > 0.005], law[law > 0.005]).abs().max() < Z_LIMIT
 
@@ -168,3 +168,19 @@ def test_bad_calls_are_explained():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             call()
+
+
+def test_a_flow_imputes_unequal_sequences_in_inference_mode():
+    parts = [torch.randn(n, 3) for n in (2, 1)]
+    model, observed = scrambled("rnn-flow-slab"), [x > 0 for x in parts]
+    with torch.inference_mode():
+        filled = model.impute([x.where(x > 0, math.nan) for x in parts], observed, steps=2)
+    assert filled.isfinite().all()
+    assert_identical(filled[0][observed[0]], parts[0][observed[0]])
+
+
+def test_the_base_may_be_parametrised():
+    model, x = scrambled("rnn-gaussian"), torch.randn(2, 3, 3)
+    before = model(x)
+    torch.nn.utils.parametrizations.weight_norm(model.base)
+    assert_close(model(x), before)

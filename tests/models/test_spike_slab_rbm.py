@@ -99,7 +99,7 @@ def unconstrained(weight, modulation=None):
     weight = torch.tensor(weight)
     model = fastrbm.SpikeSlabRBM(*weight.shape, modulated=bool(modulation), constrained=False)
     with torch.no_grad():
-        model.free_weight.copy_(weight)
+        model.weight.copy_(weight)
         if modulation:
             model.log_modulation.copy_(torch.tensor(modulation).log())
     return model
@@ -157,3 +157,11 @@ def test_reconstruction_keeps_what_lies_along_the_weights():
         model.hidden_bias += 30
         model.visible_bias += 1
     assert_close(model.reconstruct([5.0, 7.0]), torch.tensor([5.0, 1.0]), atol=1e-3, rtol=0)
+
+
+def test_an_unconstrained_model_is_never_taken_for_a_constrained_one():
+    model = unconstrained([[2.0]])
+    with pytest.raises(RuntimeError, match="must check that Z is finite"):
+        torch.vmap(lambda x: model.log_prob(x, log_z=0.0))(torch.ones(2, 1))
+    with pytest.raises(RuntimeError, match="free_weight"):
+        model.load_state_dict(fastrbm.SpikeSlabRBM(1, 1, modulated=False).state_dict())

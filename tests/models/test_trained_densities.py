@@ -26,7 +26,9 @@ NODES, WIDTHS = (
 def trained(kind):
     torch.manual_seed(1)
     data = wandering(256, 4) if "rnn" in kind else banana(1024)
-    model = fresh(kind, 2, 3, hidden=(16, 16))
+    model = fresh(
+        kind, 2, 3, hidden=(16, 16), activation="relu" if kind.endswith("slab") else "tanh"
+    )
     fastrbm.fit(model, data, epochs=12, batch_size=len(data) // 8, progress=False)
     return model
 
@@ -59,7 +61,7 @@ def test_the_density_integrates_to_1_and_the_samples_follow_it(kind):
     model, table = trained(kind), masses(kind)
     assert table.sum().item() == pytest.approx(1, abs=1e-3)
     if "rnn" in kind:
-        samples = model.generate(PREFIX.expand(6000, 1, 2), length=1, steps=300)[:, 0]
+        samples = model.generate(PREFIX.expand(6000, 1, 2), n_frames=1, steps=300)[:, 0]
     else:
         samples = model.sample(6000, steps=300)
     assert p_value(samples, table) > FALSE_ALARM > p_value(1.15 * samples, table)

@@ -64,8 +64,8 @@ def test_the_face_example_completes_and_draws_and_a_fold_never_reads_the_test_fa
 
 def test_the_image_example_takes_any_array_and_states_its_units(tmp_path):
     # Uniform levels have a density of 1, which is 8 bits a pixel.
-    grey = np.random.default_rng(0).integers(256, size=(400, 3, 4, 1), dtype=np.uint8)
-    np.save(tmp_path / "own.npy", grey.repeat(3, axis=3))
+    grey = np.random.default_rng(0).integers(256, size=(400, 2, 6, 1), dtype=np.uint8)
+    np.save(tmp_path / "own.npy", grey.repeat(3, axis=3).transpose(1, 2, 3, 0) / 255)  # as in SVHN
     options = ["--models", "pIAF-ssRBM", "--methods", "PCD-1", "--epochs=2", f"--out={tmp_path}"]
     output = run("images.py", tmp_path / "own.npy", *options)
     gaussian = -np.log2(2 * np.pi * np.e / 12) / 2
