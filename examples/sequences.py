@@ -30,12 +30,13 @@ class Setting(NamedTuple):
     epochs: int
     weight_decay: float = 0.0
     min_std: float = 0.01
+    activation: str = "relu"
 
 
 # Held-out motions are often unlike any in training, so those models are kept broad.
 SETTINGS = {
-    ("mocap", "quick"): Setting(8, 64, 64, SEGMENT, 4, 5, 0.03, 0.15),
-    ("mocap", "paper"): Setting(200, 500, 250, SEGMENT, 6, 12, 0.03, 0.15),
+    ("mocap", "quick"): Setting(8, 64, 64, SEGMENT, 4, 5, 0.03, 0.15, "tanh"),
+    ("mocap", "paper"): Setting(200, 500, 250, SEGMENT, 6, 12, 0.03, 0.15, "tanh"),
     ("gtzan", "quick"): Setting(5, 32, 50, 68, 16, 2),
     ("gtzan", "paper"): Setting(5, 100, 50, 68, 16, 12),
 }
@@ -155,9 +156,8 @@ def main() -> None:
     for seed in comparison.seeds(options):
         for name in options.models:
             torch.manual_seed(seed)
-            base = comparison.build(
-                name, train.shape[2], setting.n_hidden, [setting.width] * 3, options.activation
-            )
+            hidden, activation = [setting.width] * 3, options.activation or setting.activation
+            base = comparison.build(name, train.shape[2], setting.n_hidden, hidden, activation)
             model = fastrbm.Recurrent(base, hidden_size=setting.gru)
             epochs = options.epochs or setting.epochs
             fastrbm.fit(

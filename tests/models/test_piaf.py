@@ -78,7 +78,7 @@ def test_the_auxiliary_loss_is_the_papers():
 def test_training_teaches_the_decoder_to_undo_the_encoder():
     model = fresh("flow-gaussian", 2, steps=1, hidden=(32, 32), activation="relu")
     rows, untaught = banana(512), copy.deepcopy(model.flow[0].decoder)
-    history = fastrbm.fit(model, rows, epochs=25, batch_size=64, persistent=False, progress=False)
+    history = fastrbm.fit(model, rows, epochs=70, batch_size=64, persistent=False, progress=False)
     y = model.encode(rows)[0]
     assert (model.decode(y, exact=False) - rows).abs().mean() < 0.03
     assert history.auxiliary_loss[-1] < max(history.auxiliary_loss) / 3
