@@ -7,6 +7,7 @@ from fastrbm.models.dbm import DBM, GaussianDBM
 from fastrbm.models.piaf import PIAF
 from fastrbm.models.rbm import RBM, GaussianRBM
 from fastrbm.models.recurrent import Recurrent
+from fastrbm.models.scaled import Scaled
 from fastrbm.models.spike_slab import SpikeSlabRBM
 from fastrbm.partition.annealing import AISResult, AISWarning, ais
 from fastrbm.partition.enumeration import exact_log_z
@@ -14,6 +15,7 @@ from fastrbm.partition.frames import FrameAISResult
 from fastrbm.sampling.gibbs import Gibbs
 from fastrbm.sampling.mixing import autocorrelation_time, effective_sample_size
 from fastrbm.sampling.tempering import ParallelTempering, TemperingWarning
+from fastrbm.storage.files import load, load_metadata, save
 from fastrbm.training.adaptive import AdaptiveRate
 from fastrbm.training.centring import EnhancedGradient
 from fastrbm.training.loop import History, fit
@@ -41,6 +43,7 @@ __all__ = [
     "ParallelTempering",
     "Phases",
     "Recurrent",
+    "Scaled",
     "SpikeSlabRBM",
     "TemperingWarning",
     "ais",
@@ -49,6 +52,9 @@ __all__ = [
     "effective_sample_size",
     "exact_log_z",
     "fit",
+    "load",
+    "load_metadata",
     "ops",
     "pretrain",
+    "save",
 ]

@@ -39,3 +39,12 @@ def generator_device(generator: torch.Generator | None, default: torch.device) -
     if not isinstance(generator, torch.Generator):
         raise TypeError(f"generator must be a torch.Generator, not {type(generator).__name__}.")
     return generator.device
+
+
+def usable_device(name: str, device: torch.device | str) -> torch.device:
+    """Return the device, if a tensor can live there."""
+    try:
+        torch.ones(1, device=device).item()
+    except (AssertionError, ImportError, RuntimeError) as error:
+        raise ValueError(f"{name} {device} cannot be used: {str(error).splitlines()[0]}") from None
+    return torch.device(device)

@@ -35,6 +35,11 @@ def as_real(name: str, data: Any) -> Tensor:
     return tensor
 
 
+def with_gaps(data: Any) -> Any:
+    """Return a masked array with NaN for its masked entries, and anything else as it is."""
+    return np.ma.filled(data.astype(float), np.nan) if isinstance(data, np.ma.MaskedArray) else data
+
+
 def as_tensor(name: str, data: Any, n_columns: int) -> Tensor:
     """As `as_real`, for a shape of ``(..., n_columns)``."""
     tensor = as_real(name, data)

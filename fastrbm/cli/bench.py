@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from fastrbm._arguments import usable_device
 from fastrbm._backends import cpu
 from fastrbm._backends.choice import backend, choose
 from fastrbm.benchmark import machine
@@ -39,19 +40,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
 
-def _device(name: str) -> torch.device:
-    try:
-        torch.ones(1, device=name).item()
-    except (AssertionError, ImportError, RuntimeError) as error:
-        raise ValueError(f"--device {name} cannot be used: {str(error).splitlines()[0]}") from None
-    return torch.device(name)
-
-
 def _measure(options: argparse.Namespace) -> dict[str, Any]:
     if options.threads:
         torch.set_num_threads(options.threads)
     sizes = {name: getattr(options, name) for name in ("visible", "hidden", "chains", "steps")}
-    device = _device(options.device)
+    device = usable_device("--device", options.device)
     workload = Workload.random(*sizes.values(), gaussian=options.gaussian, device=device)
     forced = options.backend or ("cpu" if options.instruction_set else None)
     with backend(forced, instruction_set=options.instruction_set) if forced else nullcontext():

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple, Self, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -123,9 +122,8 @@ class Model(nn.Module, ABC):
 
     def partly_observed(self, visible: Any, observed: Any) -> tuple[Tensor, Tensor]:
         """Return checked rows with zeros in their gaps, and the mask. This is no public API."""
-        if isinstance(visible, np.ma.MaskedArray):
-            visible = np.ma.filled(visible.astype(float), np.nan)
-        visible, observed = self._visible(visible), _data.as_real("observed", observed)
+        visible = self._visible(_data.with_gaps(visible))
+        observed = _data.as_real("observed", observed)
         if observed.dtype != torch.bool:
             raise TypeError(
                 f"observed must be a boolean mask that is true where a value is known, not of "

@@ -75,6 +75,8 @@ class PIAF(Model):
             )
             for i in range(self.steps)
         )
+        first = self._steps()[0].encoder
+        self.hidden, self.activation = first.hidden, first.activation
         for prefix in ("", "base_"):
             self.register_buffer(f"{prefix}location", torch.zeros_like(like))
             self.register_buffer(f"{prefix}scale", torch.ones_like(like))

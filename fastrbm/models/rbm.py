@@ -5,7 +5,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from fastrbm import ops
+from fastrbm import _data, ops
 from fastrbm._arguments import count
 from fastrbm._backends.choice import without_autocast
 from fastrbm.models.layered import INITIAL_STD, LayeredModel, Tensors
@@ -69,6 +69,18 @@ class RBM(RestrictedModel):
         >>> model(torch.ones(5, 6)).shape, model.sample(3, steps=10).shape
         (torch.Size([5, 4]), torch.Size([3, 6]))
     """
+
+    @classmethod
+    def from_sklearn(cls, estimator: Any) -> Self:
+        """Return a copy of a fitted scikit-learn ``BernoulliRBM``, in its dtype."""
+        names = "components_", "intercept_visible_", "intercept_hidden_"
+        if not all(hasattr(estimator, name) for name in names):
+            raise TypeError(f"estimator must be a fitted BernoulliRBM, not {estimator!r}.")
+        weight, visible, hidden = (_data.as_real(x, getattr(estimator, x)) for x in names)
+        with torch.random.fork_rng([]):
+            model = cls(len(visible), len(hidden), device="cpu", dtype=weight.dtype)
+        model.load_state_dict({"weight": weight.T, "visible_bias": visible, "hidden_bias": hidden})
+        return model
 
 
 class GaussianRBM(RestrictedModel):

@@ -169,11 +169,9 @@ class Recurrent(nn.Module):
 
         ``observed`` and the options are those of the base's ``impute``.
         """
-        if isinstance(x, np.ma.MaskedArray):
-            x = np.ma.filled(x.astype(float), np.nan)
         if isinstance(observed, list | tuple) and len(observed) and np.ndim(observed[0]) == 2:
             observed = _sequences.as_sequences("observed", observed, None, self.n_visible).frames
-        sequences, base = self._sequences(x, lengths), self.base.snapshot()
+        sequences, base = self._sequences(_data.with_gaps(x), lengths), self.base.snapshot()
         known, observed = base.partly_observed(sequences.frames, observed)
         result, observed = known.clone(), observed.expand_as(known)
         state = self.scale.new_zeros(len(known), self.hidden_size)

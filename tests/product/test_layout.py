@@ -10,6 +10,8 @@ ORDER = [
     "_arguments",
     "_data",
     "_sequences",
+    "_memory",
+    "_ranks",
     "_backends",
     "ops",
     "views",
@@ -17,8 +19,12 @@ ORDER = [
     "sampling",
     "partition",
     "models",
+    "storage",
     "training",
     "__init__",
+    "io",
+    "sklearn",
+    "plots",
     "benchmark",
     "cli",
     "__main__",
@@ -46,4 +52,4 @@ def test_importing_loads_no_optional_library():
     script = "import fastrbm.cli, sys; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "fastrbm._cpu" in loaded
-    assert not {"matplotlib", "sklearn", "scipy"} & set(loaded)
+    assert not {"matplotlib", "sklearn", "scipy", "pandas"} & set(loaded)

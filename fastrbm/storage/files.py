@@ -1,0 +1,147 @@
+"""The model file, whose format docs/files.md describes."""
+
+import json
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from fastrbm._arguments import usable_device
+from fastrbm.storage import atomic, configuration, trees
+from fastrbm.storage.atomic import PathLike
+
+FORMAT_VERSION = 1
+
+# What a header can set off, once it is something other than what `write` wrote.
+_MALFORMED = ValueError, TypeError, LookupError, AttributeError, RecursionError, OverflowError
+
+
+class Contents(NamedTuple):
+    model: nn.Module
+    training: Any  # None, unless the file is a checkpoint
+
+
+def save(model: nn.Module, path: PathLike, *, metadata: Mapping[str, Any] | None = None) -> None:
+    """Write a model to one safetensors file. If that fails, any earlier file stays as it was.
+
+    Args:
+        metadata: Anything that JSON can hold, for `load_metadata`.
+    """
+    write(model, path, metadata=metadata)
+
+
+def load(path: PathLike, *, device: torch.device | str = "cpu") -> Any:
+    """Return the model in a file from `save`, or in a checkpoint of `fit`. No code in it is run.
+
+    Raises:
+        ValueError: If the file is damaged, foreign, or from a newer release.
+    """
+    device = usable_device("device", device)
+    return read(path).model.to(device)
+
+
+def load_metadata(path: PathLike) -> dict[str, Any]:
+    """Return the ``metadata`` that was given to `save`, without reading the tensors."""
+    with _opened(path) as (_, header):
+        return dict(json.loads(header["metadata"]))
+
+
+def write(
+    model: nn.Module,
+    path: PathLike,
+    *,
+    metadata: Mapping[str, Any] | None = None,
+    training: Any = None,
+) -> None:
+    described, tensors = configuration.describe(model), dict(model.state_dict())
+    try:
+        configuration.skeleton(described, tensors)
+    except ValueError as error:
+        raise ValueError(
+            f"model has been altered so that load could not build it: {error}."
+        ) from None
+    try:
+        notes = json.dumps({**({} if metadata is None else metadata)})
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"metadata must be a dict that JSON can hold: {error}.") from None
+    state: list[Tensor] = []
+    header = {
+        "format": "fastrbm",
+        "format_version": str(FORMAT_VERSION),
+        "model": json.dumps(described),
+        "frozen": json.dumps([name for name, x in model.named_parameters() if not x.requires_grad]),
+        "metadata": notes,
+        "training": json.dumps(trees.flatten(training, state)),
+    }
+    tensors |= {f"training/{i}": x for i, x in enumerate(state)}
+    # safetensors takes neither strides nor shared storage.
+    tensors = {
+        name: x.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, x in tensors.items()
+    }
+    header["crc32"] = _checksum(header, tensors)
+    with atomic.replacing(path) as file:
+        file.write(safetensors.torch.save(tensors, header))
+
+
+def read(path: PathLike) -> Contents:
+    with _opened(path) as (file, header):
+        # safetensors has checked every shape against the file's length, and maps it into memory.
+        names = file.keys()
+        mapped = {name: file.get_tensor(name) for name in names}
+        own = {name: x for name, x in mapped.items() if not name.startswith("training/")}
+        model = configuration.skeleton(json.loads(header["model"]), own)
+        if header.pop("crc32") != _checksum(header, mapped):
+            raise ValueError("its contents do not match its checksum")
+        # Copies stay as they are if the file changes.
+        model.load_state_dict({name: x.clone() for name, x in own.items()}, assign=True)
+        for name in json.loads(header["frozen"]):
+            model.get_parameter(name).requires_grad_(False)
+        state = [mapped[f"training/{i}"].clone() for i in range(len(mapped) - len(own))]
+        return Contents(model, trees.unflatten(json.loads(header["training"]), state))
+
+
+@contextmanager
+def _opened(path: PathLike) -> Iterator[tuple[Any, dict[str, str]]]:
+    with Path(path).open("rb") as raw:
+        start = raw.read(9)
+    try:
+        file = safetensors.safe_open(path, "pt")
+    except safetensors.SafetensorError as error:
+        if start[8:] == b"{" or len(start) < 9:
+            raise ValueError(f"{path} is truncated or damaged: {error}.") from None
+        hint = " It may be a pickle, which load never opens." * start.startswith((b"PK", b"\x80"))
+        raise ValueError(f"{path} is not a fastrbm model file, nor safetensors.{hint}") from None
+    with file:
+        header = dict(file.metadata() or {})
+        if header.get("format") != "fastrbm":
+            raise ValueError(f"{path} is a safetensors file, but not a fastrbm model file.")
+        version = header.get("format_version", "")
+        if version.isdecimal() and float(version) > FORMAT_VERSION:
+            raise ValueError(
+                f"{path} has format version {version}, which is newer than this release's "
+                f"{FORMAT_VERSION}. Upgrade fastrbm."
+            )
+        try:
+            if version != str(FORMAT_VERSION):
+                raise ValueError(f"its format version is {version!r}")
+            yield file, header
+        except (*_MALFORMED, safetensors.SafetensorError) as error:
+            reason = f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+            raise ValueError(f"{path} is damaged: {reason}.") from None
+
+
+def _checksum(header: Mapping[str, str], tensors: Mapping[str, Tensor]) -> str:
+    total = 0
+    for name in sorted(header):
+        total = zlib.crc32(header[name].encode(), total)
+    for name in sorted(tensors):
+        if tensors[name].numel():
+            total = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, total)
+    return f"{total:08x}"
