@@ -18,7 +18,8 @@ from fastrbm.sampling.tempering import ParallelTempering, TemperingWarning
 from fastrbm.storage.files import load, load_metadata, save
 from fastrbm.training.adaptive import AdaptiveRate
 from fastrbm.training.centring import EnhancedGradient
-from fastrbm.training.loop import History, fit
+from fastrbm.training.history import History
+from fastrbm.training.loop import fit
 from fastrbm.training.loss import ContrastiveLoss
 from fastrbm.training.phases import Phases
 from fastrbm.training.pretraining import pretrain

@@ -48,3 +48,9 @@ def usable_device(name: str, device: torch.device | str) -> torch.device:
     except (AssertionError, ImportError, RuntimeError) as error:
         raise ValueError(f"{name} {device} cannot be used: {str(error).splitlines()[0]}") from None
     return torch.device(device)
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    if device.type == "cuda":
+        return torch.cuda.default_generators[device.index]
+    return torch.default_generator

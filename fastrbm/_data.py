@@ -1,6 +1,8 @@
 """Turning what users pass as data into tensors, and describing it."""
 
-from typing import Any
+import zlib
+from collections.abc import Iterable
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -43,12 +45,16 @@ def with_gaps(data: Any) -> Any:
 def as_tensor(name: str, data: Any, n_columns: int) -> Tensor:
     """As `as_real`, for a shape of ``(..., n_columns)``."""
     tensor = as_real(name, data)
-    if tensor.ndim == 0 or tensor.shape[-1] != n_columns:
+    check_columns(name, tensor.shape, n_columns)
+    return tensor
+
+
+def check_columns(name: str, shape: tuple[int, ...], n_columns: int) -> None:
+    if not shape or shape[-1] != n_columns:
         raise ValueError(
             f"{name} must have a column for each of the {n_columns} visible units, but its shape "
-            f"is {tuple(tensor.shape)}." + (" Flatten each example." if tensor.ndim > 2 else "")
+            f"is {tuple(shape)}." + (" Flatten each example." if len(shape) > 2 else "")
         )
-    return tensor
 
 
 def as_rows(name: str, data: Any, n_columns: int) -> Tensor:
@@ -82,28 +88,37 @@ def check_values(
     """
     if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
         return  # A traced function cannot branch on values.
-    first = 0
-    for chunk in chunks(rows.detach()):
-        low, high = torch.stack(chunk.to(dtype).aminmax()).tolist()
-        if not (np.isfinite(low) and np.isfinite(high)):
-            row, column = (~chunk.to(dtype).isfinite()).nonzero()[0].tolist()
-            place, whole = f"row {first + row}", "row"
-            if period:
-                sequence, frame = divmod(first + row, period)
-                place, whole = f"sequence {sequence}, frame {frame}", "sequence"
-            raise ValueError(
-                f"{name} must be finite as {dtype}, but {place}, column {column} is "
-                f"{chunk[row, column].item()}. Drop that {whole}, or fill in the value."
-            )
+    first, pieces = 0, chunks(rows.detach())
+    for chunk in pieces:
+        low, high = finite_bounds(name, chunk, dtype, first=first, period=period)
         if binary and (low < 0 or high > 1):
-            _refuse_range(name, rows.detach())
+            refuse_range(name, pieces)
         first += len(chunk)
 
 
-def _refuse_range(name: str, rows: Tensor) -> None:
-    bounds = [chunk.double().nan_to_num(0, 0, 0).aminmax(dim=0) for chunk in chunks(rows)]
-    lows = torch.stack([bound.min for bound in bounds]).amin(0)
-    highs = torch.stack([bound.max for bound in bounds]).amax(0)
+def finite_bounds(
+    name: str, rows: Tensor, dtype: torch.dtype, *, first: int, period: int | None = None
+) -> tuple[float, float]:
+    """Return the least and the greatest value, or name one that is not finite as ``dtype``."""
+    low, high = torch.stack(rows.to(dtype).aminmax()).tolist()
+    if not (np.isfinite(low) and np.isfinite(high)):
+        row, column = (~rows.to(dtype).isfinite()).nonzero()[0].tolist()
+        place, whole = f"row {first + row}", "row"
+        if period:
+            sequence, frame = divmod(first + row, period)
+            place, whole = f"sequence {sequence}, frame {frame}", "sequence"
+        raise ValueError(
+            f"{name} must be finite as {dtype}, but {place}, column {column} is "
+            f"{rows[row, column].item()}. Drop that {whole}, or fill in the value."
+        )
+    return low, high
+
+
+def refuse_range(name: str, pieces: Iterable[Tensor]) -> NoReturn:
+    lows, highs = torch.tensor(np.inf), torch.tensor(-np.inf)
+    for piece in pieces:
+        bounds = piece.double().nan_to_num(0, 0, 0).aminmax(dim=0)
+        lows, highs = bounds.min.cpu().minimum(lows), bounds.max.cpu().maximum(highs)
     low, high = lows.min().item(), highs.max().item()
     column, value = (lows.argmin(), low) if low < 0 else (highs.argmax(), high)
     remedy = "Rescale it" if low < 0 else f"Divide by {high:.8g}"
@@ -114,14 +129,51 @@ def _refuse_range(name: str, rows: Tensor) -> None:
     )
 
 
-def moments(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each column's mean and variance, in float64."""
-    pieces = chunks(rows.detach())
-    mean = torch.stack([piece.double().sum(0) for piece in pieces]).sum(0) / len(rows)
-    squares = [(piece.double() - mean).square().sum(0) for piece in pieces]
-    return mean, torch.stack(squares).sum(0) / len(rows)
+class Moments(NamedTuple):
+    """Each column's mean and variance in float64, over rows of this total weight."""
+
+    weight: float
+    mean: Tensor
+    variance: Tensor
+
+    @classmethod
+    def of(cls, rows: Tensor, weights: Tensor | None = None) -> "Moments":
+        weights = torch.ones(len(rows), device=rows.device) if weights is None else weights
+        pieces, result = chunks(rows.detach()), NO_MOMENTS
+        for piece, own in zip(pieces, weights.split(len(pieces[0])), strict=True):
+            piece, own = piece.double(), own.to(piece.device, torch.float64)
+            if total := own.sum().item():
+                mean = own @ piece / total
+                result = result.merged(cls(total, mean, own @ (piece - mean).square_() / total))
+        return result
+
+    def merged(self, other: "Moments") -> "Moments":
+        if not (self.weight and other.weight):
+            return self if self.weight else other
+        total = self.weight + other.weight
+        share, gap = other.weight / total, other.mean - self.mean
+        variance = self.variance.lerp(other.variance, share) + share * (1 - share) * gap.square()
+        return Moments(total, self.mean + share * gap, variance)
+
+    def is_near(self, other: "Moments") -> bool:
+        """Whether these may be of the same rows, computed in float32 on another processor."""
+        spread = self.variance.sqrt()
+        gaps = (other.mean - self.mean).abs() + (other.variance.sqrt() - spread).abs()
+        return bool((gaps <= 1e-6 * spread + 1e-9 * self.mean.abs()).all())
+
+
+NO_MOMENTS = Moments(0.0, torch.zeros((), device="cpu"), torch.zeros((), device="cpu"))
 
 
 def smoothed_logit(mean: Tensor, n_rows: int) -> Tensor:
     """Return the log-odds of each column, finite even if it is all 0 or all 1 (Laplace's rule)."""
     return torch.logit((mean * n_rows + 1) / (n_rows + 2))
+
+
+def checksum(tensors: Iterable[Tensor], start: int = 0) -> int:
+    """Return the CRC-32 of the tensors' bytes."""
+    for tensor in tensors:
+        if tensor.numel():
+            flat = tensor.detach().cpu().contiguous().view(-1)
+            start = zlib.crc32(flat.view(torch.uint8).numpy().data, start)
+    return start

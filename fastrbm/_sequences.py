@@ -20,6 +20,10 @@ class Sequences(NamedTuple):
         """Return the frames that are present, one sequence after another."""
         return self.frames[self.present]
 
+    def unpadded(self) -> list[Tensor]:
+        pairs = zip(self.frames.detach(), self.lengths.tolist(), strict=True)
+        return [sequence[:length] for sequence, length in pairs]
+
     def spread(self, rows: Tensor) -> Tensor:
         """Undo `rows` for a result of any trailing shape, with zeros for padding."""
         padded = rows.new_zeros(*self.present.shape, *rows.shape[1:])
@@ -53,12 +57,12 @@ def as_sequences(name: str, data: Any, lengths: Any, n_columns: int) -> Sequence
     n, time = frames.shape[:2]
     if lengths is None:
         return Sequences(frames, frames.new_ones((n, time), dtype=torch.bool))
-    lengths = _checked_lengths(lengths, n, time).to(frames.device)
+    lengths = checked_lengths(lengths, n, time).to(frames.device)
     present = torch.arange(time, device=frames.device) < lengths[:, None]
     return Sequences(torch.where(present[..., None], frames, frames.new_zeros(())), present)
 
 
-def _checked_lengths(lengths: Any, n: int, time: int) -> Tensor:
+def checked_lengths(lengths: Any, n: int, time: int) -> Tensor:
     tensor = _data.as_real("lengths", lengths)
     if n and (tensor.is_floating_point() or tensor.dtype == torch.bool):
         raise TypeError(f"lengths must hold integers, not {tensor.dtype}.")

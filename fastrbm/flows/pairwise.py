@@ -59,7 +59,7 @@ class PairwiseStep(nn.Module):
         return bool((bias[1::2] == INITIAL_LOGIT).all())
 
     def forward(self, x: Tensor) -> Encoded:
-        shift, gate_logit = self.encoder(x).unbind(-1)
+        shift, gate_logit = self.encoder(x).to(x.dtype).unbind(-1)
         return Encoded(*ops.gated_affine(x, shift, gate_logit, inverse=True), shift, gate_logit)
 
     def decode(self, y: Tensor, *, exact: bool) -> Tensor:

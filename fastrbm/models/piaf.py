@@ -1,6 +1,7 @@
 """A pairwise inverse autoregressive flow over a continuous RBM (Liu, Xie and Wang, 2019)."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, Self, cast
 
 import torch
@@ -84,10 +85,12 @@ class PIAF(Model):
     def _steps(self) -> list[PairwiseStep]:
         return cast(list[PairwiseStep], list(self.flow))
 
-    def _encoded(self, visible: Any) -> tuple[Tensor, Tensor, list[Encoded]]:
+    def _encoded(
+        self, visible: Any, *, precise: bool = True
+    ) -> tuple[Tensor, Tensor, list[Encoded]]:
         x, results = (self._visible(visible) - self.location) / self.scale, []
         # Coarser networks would give a density that does not match the exact inverse.
-        with without_autocast(x.device):
+        with without_autocast(x.device) if precise else nullcontext():
             for step in self._steps():
                 results.append(step(x))
                 x = results[-1].y
@@ -111,12 +114,12 @@ class PIAF(Model):
         """Return the decoders' L1 distance from the encoders: ``(..., n_visible) -> (...)``."""
         with torch.no_grad():
             *_, results = self._encoded(visible)
-        return self._auxiliary(results)
+        with without_autocast(self.scale.device):
+            return self._auxiliary(results)
 
     def _auxiliary(self, results: list[Encoded]) -> Tensor:
         pairs = zip(self._steps(), results, strict=True)
-        with without_autocast(self.scale.device):
-            return torch.stack([step.auxiliary_loss(result) for step, result in pairs]).sum(0)
+        return torch.stack([step.auxiliary_loss(result) for step, result in pairs]).sum(0)
 
     @property
     def machine(self) -> Model:
@@ -131,7 +134,7 @@ class PIAF(Model):
         return torch.cat([self.encode(chunk.to(self.scale))[0] for chunk in chunks])
 
     def reduce(self, rows: Tensor) -> Reduced:
-        y, log_det, results = self._encoded(rows)
+        y, log_det, results = self._encoded(rows, precise=False)
         if not is_traced() and not y.isfinite().all():
             raise ValueError("The flow took a row of the batch to inf or NaN.")
         return Reduced(self.base.snapshot(), y, log_det.mean(), self._auxiliary(results).mean())

@@ -1,13 +1,14 @@
 """An RBM for each frame of a sequence, with biases that a GRU sets from the frames before it."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastrbm import _data, _sequences
+from fastrbm import _data, _memory, _sequences
 from fastrbm._arguments import count
 from fastrbm._backends.choice import without_autocast
 from fastrbm._sequences import Sequences
@@ -113,6 +114,7 @@ class Recurrent(nn.Module):
     ) -> FrameAISResult:
         """Estimate each frame's log Z with ``n_chains`` chains of its own. See `fastrbm.ais`."""
         sequences, machine = self._sequences(x, lengths, checked=True), self.machine.snapshot()
+        machine.view().require_chains(count("n_chains", n_chains, least=2))
         shifts, rows = self._shifts(sequences), sequences.rows()
         return frames.ais(
             lambda part: machine.shifted(*(shift[part] for shift in shifts)).view().row_path(),
@@ -126,7 +128,8 @@ class Recurrent(nn.Module):
 
     def sample(self, n: int, *, n_frames: int, steps: int, **options: Any) -> Tensor:
         """Return ``n`` new sequences of ``n_frames``. The options are those of `generate`."""
-        nothing = self.scale.new_zeros(count("n", n, least=0), 0, self.n_visible)
+        self.base.view().require_chains(count("n", n, least=0))
+        nothing = self.scale.new_zeros(n, 0, self.n_visible)
         return self.generate(nothing, n_frames=n_frames, steps=steps, **options)
 
     @torch.no_grad()
@@ -148,7 +151,10 @@ class Recurrent(nn.Module):
         """
         sequences, base = self._sequences(prefix, lengths, checked=True), self.base.snapshot()
         (n, _, _), ends = sequences.frames.shape, sequences.lengths
-        result = self.scale.new_empty(n, count("n_frames", n_frames, least=0), self.n_visible)
+        n_frames = count("n_frames", n_frames, least=0)
+        n_bytes, what = n * n_frames * self.scale.nbytes, f"{n:,} x {n_frames:,} frames"
+        _memory.require(n_bytes, self.scale.device, what, "Generate fewer at a time.")
+        result = self.scale.new_empty(n, n_frames, self.n_visible)
         options = {"sampler": sampler, "generator": generator, **self._decoding(exact)}
         if n == 0:
             return result
@@ -197,7 +203,8 @@ class Recurrent(nn.Module):
         """Return a batch's frames as the rows of one machine. This is no public API."""
         sequences = self._sequences(batch, lengths, checked=True, name="batch")
         reduced = self.base.reduce(_data.as_rows("batch", sequences.rows(), self.n_visible))
-        return reduced._replace(machine=reduced.machine.shifted(*self._shifts(sequences)))
+        shifts = self._shifts(sequences, precise=False)
+        return reduced._replace(machine=reduced.machine.shifted(*shifts))
 
     def _decoding(self, exact: bool) -> dict[str, Any]:
         return {"exact": exact} if isinstance(self.base, PIAF) else {}
@@ -212,23 +219,24 @@ class Recurrent(nn.Module):
             _sequences.check_values(name, sequences, self.scale.dtype, binary=self.base.binary)
         return Sequences(sequences.frames.to(self.scale), sequences.present.to(self.scale.device))
 
-    def _states(self, x: Tensor, first: Tensor | None = None) -> Tensor:
+    def _states(self, x: Tensor, first: Tensor | None = None, *, precise: bool = True) -> Tensor:
         """Return the GRU's output before each frame, and after the last."""
         first = x.new_zeros(len(x), self.hidden_size) if first is None else first
         if x.numel() == 0:
             return first[:, None].expand(-1, x.shape[1] + 1, -1)
-        with without_autocast(x.device):
+        with without_autocast(x.device) if precise else nullcontext():
             outputs, _ = self.rnn((x - self.location) / self.scale, first[None].contiguous())
-        return torch.cat([first[:, None], outputs], dim=1)
+        return torch.cat([first[:, None], outputs.to(first)], dim=1)
 
     def _read_out(self, states: Tensor) -> tuple[Tensor, ...]:
         with without_autocast(states.device):
             shifts = self.shift_scale * self.readout(states)
         return torch.split(shifts, list(self.base.shift_sizes), dim=-1)
 
-    def _shifts(self, sequences: Sequences) -> tuple[Tensor, ...]:
+    def _shifts(self, sequences: Sequences, *, precise: bool = True) -> tuple[Tensor, ...]:
         """Return the shifts of the hidden biases and of any visible ones, a row for each frame."""
-        return self._read_out(self._states(sequences.frames)[:, :-1][sequences.present])
+        states = self._states(sequences.frames, precise=precise)
+        return self._read_out(states[:, :-1][sequences.present])
 
     def _each(self, sequences: Sequences, method: Callable[[Any, Tensor], Tensor]) -> Tensor:
         model = self.base.shifted(*self._shifts(sequences))

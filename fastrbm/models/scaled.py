@@ -67,14 +67,15 @@ class Scaled(nn.Module):
     def decode(self, rows: Any) -> Tensor:
         """Undo `encode`."""
         rows = _data.as_tensor("rows", rows, self.n_visible).to(self.scale)
-        return self.location + self.scale * rows
+        return self.location.addcmul(self.scale, rows)
 
     def view(self) -> View:
         """Return what samplers and estimators see. This is no part of the public API."""
         like = next(self.parameters())
         return cast(View, EncodedView(self.base.view(), lambda _, x: self.encode(x).to(like)))
 
-    def _log_jacobians(self) -> Tensor:
+    def log_jacobians(self) -> Tensor:
+        """Return what each column adds to a log-density. This is no part of the public API."""
         return torch.zeros_like(self.scale) if self.base.binary else -self.scale.log()
 
     def forward(self, visible: Any, **options: Any) -> Tensor:
@@ -84,17 +85,17 @@ class Scaled(nn.Module):
 
     def free_energy(self, visible: Any) -> Tensor:
         """Return the base's free energy less the log-Jacobian: ``(..., n_visible) -> (...)``."""
-        return self.base.free_energy(self.encode(visible)) - self._log_jacobians().sum()
+        return self.base.free_energy(self.encode(visible)) - self.log_jacobians().sum()
 
     def log_prob(self, visible: Any, *, log_z: float | Tensor) -> Tensor:
         """Return ``log p(v)`` in nats per row, given log Z from `exact_log_z` or `ais`."""
-        return self.base.log_prob(self.encode(visible), log_z=log_z) + self._log_jacobians().sum()
+        return self.base.log_prob(self.encode(visible), log_z=log_z) + self.log_jacobians().sum()
 
     def elbo(self, visible: Any, *, log_z: float | Tensor, observed: Any = None) -> Tensor:
         """Return a deep base's lower bound on ``log p(v)``. See `DBM.elbo`."""
         if not isinstance(self.base, DeepModel):
             raise NotImplementedError("Only a deep machine needs a bound. Use log_prob.")
-        rows, jacobians = self.encode(_data.with_gaps(visible)), self._log_jacobians()
+        rows, jacobians = self.encode(_data.with_gaps(visible)), self.log_jacobians()
         bound = self.base.elbo(rows, log_z=log_z, observed=observed)
         if observed is not None:
             jacobians = jacobians * _data.as_real("observed", observed).to(jacobians)

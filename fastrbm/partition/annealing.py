@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastrbm import _data, _memory
 from fastrbm._arguments import count, generator_device
 from fastrbm._backends import faults
+from fastrbm._ranks import Ranks
 from fastrbm.views.protocol import Viewable, view_of
 
 # Without data, this many chains and sweeps of the model's own stand in for it.
@@ -64,6 +66,7 @@ def ais(
     data: Any = None,
     reverse: bool = True,
     generator: torch.Generator | None = None,
+    distributed: bool | None = None,
 ) -> AISResult:
     """Estimate log Z, and give an `AISWarning` if the estimate should not be trusted.
 
@@ -74,6 +77,8 @@ def ais(
             and the reverse run starts from them. Without, the model's own chains stand in.
         reverse: Whether to anneal back as well. That more than doubles the time, and is the one
             check that can reveal a mode which every forward chain missed.
+        distributed: Whether all ranks make this call with the same model, and divide the chains
+            among them. By default they do, under torchrun or in a process group.
 
     Example:
         >>> model = fastrbm.RBM(20, 10)
@@ -84,18 +89,28 @@ def ais(
     n_steps, n_chains = count("n_steps", n_steps), count("n_chains", n_chains, least=2)
     view = view_of(model)
     view.certify()
+    ranks, generator = _join(model, distributed, generator, n_steps, n_chains, reverse)
+    n_own = len(range(ranks.rank, n_chains, ranks.size))
+    view.require_chains(n_own)
     if data is None:
         rows = view.sweep(view.random_start(_PILOT_CHAINS, generator), _PILOT_SWEEPS, generator)[0]
     else:
         rows = view.rows("data", data)
     path, betas = view.path(rows), schedule(n_steps)
-    base_log_z = path.base_log_z.item()
+    bases = ranks.gather(path.base_log_z.item())
+    base_log_z = bases[0]
+
+    def pooled(log_weights: Tensor, sign: int) -> Tensor:
+        """Each rank has fitted a base of its own, so the weights are referred to rank 0's."""
+        parts = ranks.gather(log_weights + sign * (bases[ranks.rank] - base_log_z))
+        return torch.cat(parts).to(log_weights.device)
+
     device = generator_device(generator, rows.device)
-    picks = torch.randint(len(rows), (n_chains,), generator=generator, device=device)
+    picks = torch.randint(len(rows), (n_own,), generator=generator, device=device)
     start = path.start(rows[picks.to(rows.device)])
 
     # The first sweep, at β = 0, forgets the start.
-    _, log_weights = path.anneal(start, betas, generator)
+    log_weights = pooled(path.anneal(start, betas, generator)[1], 1)
     log_ratio, stderr, ess = summarise(log_weights).tolist()
     log_z, doubts = base_log_z + log_ratio, []
     more_would_help = n_chains <= _LEAST_ESS or ess < max(_LEAST_ESS, n_chains / 10)
@@ -109,7 +124,8 @@ def ais(
         starts = view.random_start, view.scattered_start
         scouts = path.start(torch.cat([draw(_SCOUTS // 2, generator)[0] for draw in starts]))
         together = tuple(torch.cat(pair) for pair in zip(start, scouts, strict=True))
-        _, reverse_weights = path.anneal(together, reversed_schedule(betas), generator)
+        _, own = path.anneal(together, reversed_schedule(betas), generator)
+        reverse_weights = torch.cat([pooled(own[:n_own], -1), pooled(own[n_own:], -1)])
         log_ratio, reverse_stderr, _ = summarise(reverse_weights[:n_chains]).tolist()
         reverse_log_z = base_log_z - log_ratio
         gap = abs(reverse_log_z - log_z)
@@ -144,11 +160,39 @@ def ais(
     )
 
 
+def _join(
+    model: Viewable,
+    distributed: bool | None,
+    generator: torch.Generator | None,
+    n_steps: int,
+    n_chains: int,
+    reverse: bool,
+) -> tuple[Ranks, torch.Generator | None]:
+    """Return the ranks that share the chains, and this one's generator."""
+    parameters = list(model.parameters()) if isinstance(model, torch.nn.Module) else []
+    device = parameters[0].device if parameters else torch.device("cpu")
+    ranks = Ranks.join(distributed, device)
+    if ranks.size == 1:
+        return ranks, generator
+    ranks.agree(
+        "ais",
+        {
+            "n_steps": n_steps,
+            "n_chains": n_chains,
+            "reverse": bool(reverse),
+            "the checksum of the model's parameters": _data.checksum(parameters),
+        },
+    )
+    count("With this many ranks, n_chains", n_chains, least=ranks.size)
+    return ranks, ranks.stream(generator, device)
+
+
 def schedule(n_steps: int) -> Tensor:
     """Return ``n_steps + 1`` inverse temperatures from 0 to 1.
 
     They crowd towards 1, where a trained model's modes part and its chains slow down.
     """
+    _memory.require(32 * n_steps, torch.device("cpu"), f"{n_steps:,} steps", "Lower n_steps.")
     return 1 - torch.linspace(1, 0, n_steps + 1, dtype=torch.float64).square()
 
 

@@ -11,6 +11,9 @@ from fastrbm.views.protocol import View, Viewable, view_of
 
 _CHUNK = 2**12
 
+# At a million states a second, this many units take a fortnight.
+_MOST_UNITS = 40
+
 
 def exact_log_z(model: Viewable, *, max_units: int = 25) -> float:
     """Return log Z in nats, summed in float64 over every state of the odd or the even layers.
@@ -30,10 +33,13 @@ def exact_log_z(model: Viewable, *, max_units: int = 25) -> float:
 def summed(view: View, terms: Callable[[Tensor], Tensor], max_units: int, chunk: int) -> Tensor:
     """Return the log of the sum of ``exp(terms(bits))`` over the states of ``view``."""
     units, chunk = view.n_enumerated, max(chunk, 1)
-    if units > min(count("max_units", max_units), 62):
+    if units > min(count("max_units", max_units), _MOST_UNITS):
+        limit = f"max_units is {max_units}"
+        if units > _MOST_UNITS:
+            limit += f", which counts only up to {_MOST_UNITS}"
         raise ValueError(
-            f"exact_log_z would sum over the 2^{units} states of {units} units, and max_units is "
-            f"{max_units}. Estimate log Z with fastrbm.ais instead, or a Recurrent model's ais."
+            f"exact_log_z would sum over the 2^{units} states of {units} units, and "
+            f"{limit}. Estimate log Z with fastrbm.ais instead, or a Recurrent model's ais."
         )
     positions = torch.arange(units)
     total = torch.tensor(-math.inf, dtype=torch.float64)

@@ -45,6 +45,7 @@ class Gibbs:
     ) -> State:
         """Start chains at random, or at the rows of ``data`` in turn."""
         view, n_chains = view_of(model), count("n_chains", n_chains, least=0)
+        view.require_chains(n_chains)
         if data is None:
             return view.random_start(n_chains, generator)
         rows = view.rows("data", data)

@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from fastrbm import _data
 from fastrbm._arguments import usable_device
 from fastrbm.storage import atomic, configuration, trees
 from fastrbm.storage.atomic import PathLike
@@ -138,10 +139,5 @@ def _opened(path: PathLike) -> Iterator[tuple[Any, dict[str, str]]]:
 
 
 def _checksum(header: Mapping[str, str], tensors: Mapping[str, Tensor]) -> str:
-    total = 0
-    for name in sorted(header):
-        total = zlib.crc32(header[name].encode(), total)
-    for name in sorted(tensors):
-        if tensors[name].numel():
-            total = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, total)
-    return f"{total:08x}"
+    of_text = zlib.crc32("".join(header[name] for name in sorted(header)).encode())
+    return f"{_data.checksum((tensors[name] for name in sorted(tensors)), of_text):08x}"

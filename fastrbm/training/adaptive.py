@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fastrbm._arguments import amount
 from fastrbm._backends.choice import without_autocast
+from fastrbm._ranks import ALONE, Ranks
 from fastrbm.models.layered import LayeredModel, Tensors
 from fastrbm.training.centring import PlainGradient, trained_by
 from fastrbm.training.phases import Phases, check_layered, checked, joined
@@ -26,6 +27,7 @@ class AdaptiveRate:
         optimiser: A torch optimiser or an `EnhancedGradient`. The rate starts from its own.
         upper_bound: The largest rate of any of its groups.
         change: The rates tried are the last one, and those that differ by this fraction.
+        distributed: As for `EnhancedGradient`. The scores are then those of all ranks' rows.
 
     Example:
         >>> model = fastrbm.RBM(6, 4)
@@ -43,6 +45,7 @@ class AdaptiveRate:
         *,
         upper_bound: float,
         change: float = 0.01,
+        distributed: bool | None = None,
     ) -> None:
         inner = optimiser.optimiser if isinstance(optimiser, PlainGradient) else optimiser
         if not isinstance(inner, torch.optim.Optimizer):
@@ -56,6 +59,7 @@ class AdaptiveRate:
         if self.change >= 1:
             raise ValueError(f"change must be below 1, not {change}.")
         amount("The optimiser's rate", self.rate)
+        self._ranks = Ranks.join(distributed, model.tensors().weights[0].device)
 
     @property
     def rate(self) -> float:
@@ -91,7 +95,8 @@ class AdaptiveRate:
             most = min(1 + self.change, self.upper_bound / self.rate)
             # A tie keeps the rate.
             factors = [1.0, 1 - self.change, *([most] if most > 1 else [])]
-            best = factors[int(scores(before, model.tensors(), factors, data, phases).argmax())]
+            found = scores(before, model.tensors(), factors, data, phases, self._ranks)
+            best = factors[int(found.argmax())]
             if best != 1:
                 _map(model.tensors(), before, lambda new, old: new.lerp_(old, 1 - best))
                 self._multiply(best)
@@ -99,7 +104,12 @@ class AdaptiveRate:
 
 
 def scores(
-    before: Tensors, after: Tensors, factors: list[float], data: Partial, phases: Phases
+    before: Tensors,
+    after: Tensors,
+    factors: list[float],
+    data: Partial,
+    phases: Phases,
+    ranks: Ranks = ALONE,
 ) -> Tensor:
     """Return the data's mean log-probability after each multiple of a step, less a constant."""
     assert phases.log_weights is not None
@@ -109,8 +119,9 @@ def scores(
     for factor in factors:
         moved = after if factor == 1 else _map(before, after, partial(torch.lerp, weight=factor))
         mass = moved.view().log_mass(0, rows)
-        results.append(mass[:-n_chains].mean() - (start + mass[-n_chains:]).logsumexp(0))
-    return torch.stack(results).nan_to_num(-math.inf)
+        results += [mass[:-n_chains].mean(), (start + mass[-n_chains:]).logsumexp(0)]
+    of_data, log_z = ranks.stack(torch.stack(results).view(-1, 2)).unbind(-1)
+    return (of_data.mean(0) - log_z.logsumexp(0) + math.log(ranks.size)).nan_to_num(-math.inf)
 
 
 def _map(first: Tensors, second: Tensors, function: Callable[[Tensor, Tensor], Tensor]) -> Tensors:

@@ -1,86 +1,165 @@
-"""Shuffled batches of a data set."""
+"""Shuffled batches of a data set, and each rank's share of them."""
 
+import functools
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from fastrbm import _data, _sequences
-from fastrbm._arguments import count, generator_device
+from fastrbm._arguments import count
+from fastrbm._ranks import Ranks, draw_seed
 from fastrbm.models.model import Model
 from fastrbm.models.recurrent import Recurrent
+from fastrbm.training import orders
+from fastrbm.training.items import Items
+from fastrbm.training.sources import Source
+from fastrbm.training.statistics import Statistics
+from fastrbm.training.survey import Survey, survey
 
 # By default a batch of sequences has about a 32nd of the frames, but at most this many.
 _MOST_FRAMES = 1024
 
+# The arguments of a loss: rows, or padded sequences and their lengths.
+Batch = tuple[Tensor, ...]
+
 
 class Batches:
-    """One epoch each time it is iterated, as the arguments of a loss.
+    """Ranks with the same data divide each batch. Ranks with different data each add a part.
 
-    The data stays in its own dtype and on its device. ``rows`` has all its rows or frames.
+    ``size`` counts a batch over all ranks, and ``sample`` is some of this rank's rows.
     """
 
     def __init__(
         self,
         model: Model | Recurrent,
-        data: Any,
-        lengths: Any,
+        source: Source,
         batch_size: int | None,
-        generator: torch.Generator | None,
+        generator: torch.Generator,
+        ranks: Ranks,
     ) -> None:
-        self.like, self.generator = next(model.parameters()), generator
-        self.device, binary = generator_device(generator, self.like.device), model.machine.binary
-        self.lengths: Tensor | None = None
-        if isinstance(model, Recurrent):
-            sequences = _sequences.as_sequences("data", data, lengths, model.n_visible)
-            _sequences.check_values("data", sequences, self.like.dtype, binary=binary)
-            self.rows = _data.as_rows("data", sequences.rows(), model.n_visible).detach()
-            used = sequences.lengths > 0
-            self.items, self.lengths = sequences.frames.detach()[used], sequences.lengths[used]
-            frames = min(_MOST_FRAMES, max(16, len(self.rows) // 32))
-            default = math.ceil(frames * len(self.items) / len(self.rows))
-        elif lengths is not None:
-            raise ValueError("lengths applies only to a Recurrent model.")
-        else:
-            self.items = self.rows = model.checked_rows("data", data).detach()
-            default = min(128, max(16, len(self.rows) // 32))
-        self.size = count("batch_size", default if batch_size is None else batch_size)
+        self.source, self.generator, self.ranks = source, generator, ranks
+        self.like = next(model.parameters())
+        own, self.sample = survey(source, self.like.dtype, binary=model.machine.binary)
+        surveys = ranks.gather(own)
+        self.shared = all(_are_alike(surveys[0], other) for other in surveys[1:])
+        self.survey, self.n_items = self._whole(surveys), own.n_items
+        self.statistics = self._statistics(self.survey)
+        # What one of this rank's rows counts for, as each rank draws by its own weights alone.
+        self.importance = (own.weight / own.n_items) / (self.survey.weight / self.survey.n_items)
+        self.edges = None if source.weights is None else source.weights.cumsum(0)
+
+        self.size = count("batch_size", self._default_size() if batch_size is None else batch_size)
+        fewest = min(x.n_items for x in surveys) // (ranks.size if self.shared else 1)
+        if not fewest:
+            raise ValueError(f"{source.name} has fewer rows than there are ranks, {ranks.size}.")
         # Even sizes, because a last batch of one row would count as much as a full one.
-        self.count = math.ceil(len(self.items) / self.size)
-        self.probabilities = binary and any(
-            ((chunk != 0) & (chunk != 1)).any() for chunk in _data.chunks(self.rows)
-        )
+        self.count = min(math.ceil(self.survey.n_items / self.size), fewest)
         self.noise: Tensor | None = None  # A standard deviation to add to each column
+        self.plan: dict[str, Any] = {}  # All that is random in the epoch's order
+
+    def _whole(self, surveys: list[Survey]) -> Survey:
+        return surveys[0] if self.shared else functools.reduce(Survey.merged, surveys)
+
+    def _statistics(self, whole: Survey) -> Statistics:
+        return Statistics.from_moments(whole.moments, whole.n_rows, whole.dtype, self.like)
+
+    def _default_size(self) -> int:
+        n_items, n_rows = self.survey.n_items, self.survey.n_rows
+        if size := getattr(self.source.iterable, "batch_size", None):
+            return int(size) * (1 if self.shared else self.ranks.size)
+        if self.source.sequential:
+            return math.ceil(min(_MOST_FRAMES, max(16, n_rows // 32)) * n_items / n_rows)
+        return min(128, max(16, n_rows // 32))
+
+    def measure(self, function: Callable[[Tensor], Tensor]) -> Statistics:
+        """Return the statistics of a function of the rows."""
+        source = self.source.mapped(function, self.source.n_columns)
+        own, _ = survey(source, self.like.dtype, binary=False)
+        return self._statistics(self._whole(self.ranks.gather(own)))
 
     def __len__(self) -> int:
         return self.count
 
-    def __iter__(self) -> Iterator[tuple[Tensor, ...]]:
-        order = torch.randperm(len(self.items), generator=self.generator, device=self.device)
-        return map(self._take, order.tensor_split(self.count))
+    def shuffle(self) -> None:
+        """Plan the next epoch."""
+        self.plan = self.ranks.first(self._draw_plan) if self.shared else self._draw_plan()
 
-    def another(self) -> tuple[Tensor, ...]:
+    def _draw_plan(self) -> dict[str, Any]:
+        if self.source.n_items is None:
+            return {"seed": draw_seed(self.generator)}
+        order = orders.draw(self.n_items, self.generator)
+        return {"order": order, "offset": None if self.edges is None else self._uniform(1).item()}
+
+    def epoch(self, number: int, first: int) -> Iterator[Batch]:
+        """Yield the planned epoch's batches, from batch ``first`` on."""
+        own = slice(self.ranks.rank, None, self.ranks.size) if self.shared else slice(None)
+        if self.source.n_items is None:
+            for batch in itertools.islice(self._streamed(number), first, None):
+                yield self._prepared(self.source.converted(batch[own]))
+        else:
+            for i in range(first, self.count):
+                indices = orders.look_up(self.plan["order"], self.n_items, self._places(i)[own])
+                yield self._take(indices, self.plan["offset"])
+
+    def _places(self, batch: int) -> range:
+        size, longer = divmod(self.n_items, self.count)
+        return range(*(i * size + min(i, longer) for i in (batch, batch + 1)))
+
+    def _streamed(self, number: int) -> Iterator[Items]:
+        """A pass that is shorter than the first one is made up from another."""
+        done, seed = 0, self.plan["seed"]
+        while done < self.count:
+            sizes, before = (len(self._places(i)) for i in range(done, self.count)), done
+            for batch in self.source.stream(sizes, seed=seed + done, epoch=number + 1):
+                if len(batch) >= (self.ranks.size if self.shared else 1):
+                    done += 1
+                    yield batch
+            if done == before:
+                raise ValueError(
+                    f"{self.source.name} gave {self.n_items} examples when first read, but now "
+                    "gives none. Its __iter__ must start afresh each time."
+                )
+
+    def another(self) -> Batch:
         """Return a batch that is drawn independently of the epoch's."""
-        shape = (min(self.size, len(self.items)),)
-        return self._take(
-            torch.randint(len(self.items), shape, generator=self.generator, device=self.device)
-        )
+        n = len(self.sample) if self.source.n_items is None else self.n_items
+        shape = (min(math.ceil(self.size / self.ranks.size), n),)
+        picks = torch.randint(n, shape, generator=self.generator, device=self.generator.device)
+        if self.source.n_items is None:
+            return self._prepared(self.sample[picks.cpu()])
+        return self._take(picks.cpu(), None if self.edges is None else self._uniform(1).item())
 
-    def _take(self, indices: Tensor) -> tuple[Tensor, ...]:
-        indices = indices.to(self.items.device)
-        if self.lengths is None:
-            return (self._drawn(self.items[indices]),)
-        lengths = self.lengths[indices]
-        return self._drawn(self.items[indices, : int(lengths.max())]), lengths
+    def _take(self, indices: Tensor, offset: float | None) -> Batch:
+        if self.edges is not None and offset is not None:
+            # Evenly spaced points, so an epoch has each row its expected number of times, ± 1.
+            points = (indices.double() + offset) * (self.edges[-1] / self.n_items)
+            last = torch.searchsorted(self.edges, self.edges[-1])
+            indices = torch.searchsorted(self.edges, points, right=True).minimum(last)
+        return self._prepared(self.source.take(indices))
+
+    def _prepared(self, batch: Items) -> Batch:
+        if isinstance(batch, Tensor):
+            return (self._drawn(batch.to(self.like)),)
+        padded = pad_sequence([x.to(self.like) for x in batch], batch_first=True)
+        return self._drawn(padded), torch.tensor([*map(len, batch)], device="cpu")
+
+    def _uniform(self, *shape: int) -> Tensor:
+        return torch.rand(shape, generator=self.generator, device=self.generator.device)
 
     def _drawn(self, batch: Tensor) -> Tensor:
-        batch = batch.to(self.like)
-        if self.probabilities:
-            uniform = torch.rand(batch.shape, generator=self.generator, device=self.device)
-            return (uniform.to(batch.device) < batch).to(batch)
+        if self.survey.probabilities:
+            return (self._uniform(*batch.shape).to(batch.device) < batch).to(batch)
         if self.noise is not None:
-            normal = torch.randn(batch.shape, generator=self.generator, device=self.device)
+            device = self.generator.device
+            normal = torch.randn(batch.shape, generator=self.generator, device=device)
             return batch.addcmul(normal.to(batch), self.noise.to(batch))
         return batch
+
+
+def _are_alike(first: Survey, second: Survey) -> bool:
+    """Whether two ranks seem to hold the same data, up to the rounding of their processors."""
+    return first.n_items == second.n_items and first.moments.is_near(second.moments)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fastrbm._arguments import amount, one_of
 from fastrbm._backends.choice import without_autocast
+from fastrbm._ranks import ALONE, Ranks
 from fastrbm.models.layered import LayeredModel
 from fastrbm.training.phases import Phases, check_layered, checked, joined
 from fastrbm.training.statistics import Statistics
@@ -50,13 +51,19 @@ class PlainGradient:
     """Wraps an elementwise torch optimiser over a model's parameters. Its offsets are zero."""
 
     def __init__(
-        self, model: LayeredModel, optimiser: torch.optim.Optimizer, *, weight_decay: float = 0.0
+        self,
+        model: LayeredModel,
+        optimiser: torch.optim.Optimizer,
+        *,
+        weight_decay: float = 0.0,
+        distributed: bool | None = None,
     ) -> None:
         if not isinstance(optimiser, torch.optim.Optimizer):
             raise TypeError(f"optimiser must be a torch optimiser, not {type(optimiser).__name__}.")
         self.model, self.optimiser = check_layered(model), optimiser
         trained_by(optimiser, model)
         self.weight_decay = amount("weight_decay", weight_decay, zero=True)
+        self._ranks = Ranks.join(distributed, model.tensors().weights[0].device)
         self._lengths: list[tuple[Tensor, Tensor]] = []
         self._floor: Tensor | None = None
 
@@ -148,8 +155,9 @@ class CentredGradient(PlainGradient):
     def _means(self, phases: Phases) -> list[Tensor]:
         if self.steps % _OFFSET_INTERVAL == 0:
             features = self.model.view().means(1, phases.data)[1:]
-            for mean, x in zip(self.running[1:], features, strict=True):
-                mean.lerp_(x.mean(0), _OFFSET_RATE if self.steps else 1.0)
+            latest = self._ranks.mean([x.mean(0) for x in features])
+            for mean, x in zip(self.running[1:], latest, strict=True):
+                mean.lerp_(x, _OFFSET_RATE if self.steps else 1.0)
         self.steps += 1
         return self.running
 
@@ -166,6 +174,8 @@ class EnhancedGradient(PlainGradient):
             it does not hold count as frozen.
         weight_decay: Adds this times half the sum of the squared weights to the loss. Unlike the
             optimiser's own, it keeps those invariances.
+        distributed: Whether the means are taken over all ranks, which then step together. By
+            default they are, under torchrun or in a process group.
 
     Example:
         >>> model = fastrbm.DBM([6, 5, 4])
@@ -182,7 +192,7 @@ class EnhancedGradient(PlainGradient):
             [phases.data[0].new_full((n_rows,), 1 / n_rows), phases.log_weights.exp()]
         )
         state = self.model.view().means(1, joined(phases.data, phases.model))
-        return [0.5 * shares.to(x) @ x for x in state]
+        return self._ranks.mean([0.5 * shares.to(x) @ x for x in state])
 
 
 GRADIENTS = {"centred": CentredGradient, "enhanced": EnhancedGradient, "plain": PlainGradient}
@@ -196,9 +206,10 @@ def for_data(
     *,
     weight_decay: float,
     min_std: float,
+    ranks: Ranks = ALONE,
 ) -> PlainGradient:
     """Return the named wrapper, with steps and a floor that suit the data's columns."""
     kind = GRADIENTS[one_of("gradient", gradient, GRADIENTS)]
-    wrapper = kind(model, optimiser, weight_decay=weight_decay)
+    wrapper = kind(model, optimiser, weight_decay=weight_decay, distributed=ranks.size > 1)
     wrapper._adjust_to(statistics, amount("min_std", min_std))
     return wrapper

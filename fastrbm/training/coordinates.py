@@ -5,11 +5,13 @@ learn. Its weights are therefore measured in its own standard deviations, and fo
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from fastrbm._ranks import Ranks
 from fastrbm.models.rbm import GaussianRBM
 from fastrbm.models.spike_slab import SpikeSlabRBM
 from fastrbm.training.phases import Phases
@@ -24,6 +26,8 @@ class ScaleFreeSteps:
     """Subclasses map ``free`` to the parameters. A frozen parameter is its own coordinate."""
 
     weight_name: str
+    origin: Tensor
+    offset: Tensor | float = 0.5
 
     def __init__(
         self,
@@ -34,8 +38,9 @@ class ScaleFreeSteps:
         variance_peak: float,
         weight_decay: float,
         min_std: float,
+        ranks: Ranks,
     ) -> None:
-        self.machine, self.peak = machine, peak
+        self.machine, self.peak, self.ranks = machine, peak, ranks
         self.learned = {name: x for name, x in machine.named_parameters() if x.requires_grad}
         self.spread = statistics.spread.to(machine.visible_bias)
         self.least_log_variance = 2 * (self.spread.log() + math.log(min_std))
@@ -84,6 +89,20 @@ class ScaleFreeSteps:
                 parameter.grad = None
         return self.peak * share
 
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "optimiser": self.adam.state_dict(),
+            "free": {name: x.detach() for name, x in self.free.items()},
+            "origin": self.origin,
+            "offset": self.offset,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.adam.load_state_dict(state["optimiser"])
+        self.origin, self.offset = state["origin"], state["offset"]
+        for name, x in self.free.items():
+            x.detach().copy_(state["free"][name])
+
 
 class GaussianSteps(ScaleFreeSteps):
     """Its coordinates are ``W / σ``, and the biases about a running mean of the data's features.
@@ -94,12 +113,12 @@ class GaussianSteps(ScaleFreeSteps):
 
     machine: GaussianRBM
     weight_name = "weight"
-    offset: Tensor | float = 0.5
 
     def step(self, phases: Phases, share: float) -> float:
         assert phases.data[1] is not None
         with torch.no_grad():
-            self.offset = self.offset + _OFFSET_RATE * (phases.data[1].mean(0) - self.offset)
+            (features,) = self.ranks.mean([phases.data[1].mean(0)])
+            self.offset = self.offset + _OFFSET_RATE * (features - self.offset)
             free = self._coordinates()
             for name in {"visible_bias", "hidden_bias"} & self.free.keys():
                 self.free[name].copy_(free[name])

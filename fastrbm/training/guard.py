@@ -1,7 +1,8 @@
 """Noticing that training has diverged, and going back to before it did."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import TracebackType
 
 import torch
@@ -23,13 +24,22 @@ class Guard:
         self.good, self.spare = ([x.clone() for x in self.parameters] for _ in range(2))
         self.limit = _ABSURD_WEIGHT + 2 * largest_weight()
 
+    def check(self) -> None:
+        """Raise if the parameters are bad, as far as that shows without a loss."""
+        self._check_weights()
+        if not all(x.isfinite().all() for x in self.parameters):
+            raise ValueError("A parameter is no longer finite.")
+
+    def _check_weights(self) -> None:
+        if not (largest := self._largest_weight()) < self.limit:
+            raise ValueError(f"A weight has reached {largest:.3g}.")
+
     def approve(self, step: int, loss: float) -> None:
         """Keep the parameters that gave this loss after ``step`` steps, unless they are bad."""
         faults.raise_reported(self.good[0].device)
         if not math.isfinite(loss):
             raise ValueError(f"The loss is {loss}.")
-        if not (largest := self._largest_weight()) < self.limit:
-            raise ValueError(f"A weight has reached {largest:.3g}.")
+        self._check_weights()
         self.step = step + 1
         # An interrupt during the copy must find a whole set.
         torch._foreach_copy_(self.spare, self.parameters)
@@ -50,8 +60,15 @@ class Guard:
         with torch.no_grad():
             for parameter, good in zip(self.model.parameters(), self.good, strict=True):
                 parameter.copy_(good)
-        # The data was checked beforehand, so after the first step only the parameters can be bad.
-        if isinstance(error, ValueError) and self.step > 0:
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """The data was checked beforehand, so after the first step a bad value means divergence."""
+        try:
+            yield
+        except ValueError as error:
+            if self.step == 0:
+                raise
             raise RuntimeError(
                 f"Training diverged at step {self.step}. {error} The model keeps its parameters "
                 "from before that step. Lower learning_rate."

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from fastrbm._ranks import Ranks
 from fastrbm.models.layered import LayeredModel
 from fastrbm.training import centring, trust
 from fastrbm.training.adaptive import AdaptiveRate
@@ -26,15 +28,26 @@ class LayeredSteps:
         another: Callable[[], tuple[Tensor, ...]] | None,
         weight_decay: float,
         min_std: float,
+        ranks: Ranks,
     ) -> None:
-        self.model, self.peak, self.another = model, peak, another
+        self.model, self.peak, self.another, self.ranks = model, peak, another, ranks
         self.spread = None if model.binary else statistics.spread
         learned = [x for x in model.parameters() if x.requires_grad]
         self.inner = (torch.optim.SGD if another else torch.optim.Adam)(learned, peak, fused=True)
         self.optimiser = centring.for_data(
-            gradient, model, self.inner, statistics, weight_decay=weight_decay, min_std=min_std
+            gradient,
+            model,
+            self.inner,
+            statistics,
+            weight_decay=weight_decay,
+            min_std=min_std,
+            ranks=ranks,
         )
-        self.adaptive = AdaptiveRate(model, self.optimiser, upper_bound=peak) if another else None
+        self.adaptive = (
+            AdaptiveRate(model, self.optimiser, upper_bound=peak, distributed=ranks.size > 1)
+            if another
+            else None
+        )
         limited = len(model.tensors().weights) > 1 or gradient == "enhanced" or another
         self.limit = trust.default_limit(model) if limited else None
 
@@ -48,9 +61,24 @@ class LayeredSteps:
 
     def step(self, phases: Phases, share: float) -> float:
         """Take a step, at this share of the peak unless adaptive, and return its rate."""
-        with trust.region(self.model, phases, self.limit) if self.limit else nullcontext():
+        with (
+            trust.region(self.model, phases, self.limit, self.ranks)
+            if self.limit
+            else nullcontext()
+        ):
             if self.adaptive and self.another:
                 return self.adaptive.step(phases, *self.another())
             self.inner.param_groups[0]["lr"] = rate = self.peak * share
             self.optimiser.step(phases)
         return rate
+
+    def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = {"optimiser": self.inner.state_dict()}
+        if isinstance(self.optimiser, centring.CentredGradient):
+            state |= {"offsets": self.optimiser.running, "steps": self.optimiser.steps}
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.inner.load_state_dict(state["optimiser"])
+        if isinstance(self.optimiser, centring.CentredGradient):
+            self.optimiser.running, self.optimiser.steps = state["offsets"], state["steps"]

@@ -1,62 +1,46 @@
 """A training loop that needs no tuning."""
 
-import sys
-import time
-from dataclasses import dataclass, field
+import dataclasses
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal, cast
 
 import torch
-from torch import Tensor
-from tqdm.auto import tqdm
+from torch import nn
 
-from fastrbm._arguments import count
+from fastrbm._arguments import count, default_generator, generator_device
 from fastrbm._backends.choice import without_autocast
+from fastrbm._ranks import Ranks
 from fastrbm.models.dbm import DeepModel
 from fastrbm.models.model import Model
 from fastrbm.models.rbm import RestrictedModel
 from fastrbm.models.recurrent import Recurrent
+from fastrbm.models.scaled import Scaled
 from fastrbm.sampling.gibbs import Gibbs
-from fastrbm.sampling.sampler import Sampler
+from fastrbm.sampling.sampler import Sampler, check_sampler
+from fastrbm.storage.atomic import PathLike
 from fastrbm.training import jumps
 from fastrbm.training.batches import Batches
-from fastrbm.training.guard import Guard
+from fastrbm.training.checkpoints import Checkpoints
+from fastrbm.training.history import History
 from fastrbm.training.loss import ContrastiveLoss, can_jump, is_persistent_gibbs, resolve_persistent
 from fastrbm.training.pretraining import pretrain
+from fastrbm.training.run import Callback, Run
+from fastrbm.training.sources import Source, as_source
 from fastrbm.training.statistics import is_fresh
-from fastrbm.training.steps import Options, Steps
-
-
-@dataclass
-class History:
-    """One entry for each epoch.
-
-    Attributes:
-        loss: The mean contrastive loss in nats per row. It is no likelihood: it hovers near zero
-            while the chains keep up with the model, unless a flow adds its own terms.
-        learning_rate: The rate of the epoch's last step, before any shortening.
-        seconds: The time since training began, pretraining included.
-        betas: With parallel tempering, the ladder of the epoch's last step.
-        swap_rates: With parallel tempering, the epoch's mean swap rate for each pair of rungs.
-        auxiliary_loss: With a flow, the part of ``loss`` that trains its decoders.
-        pretraining: Not by epoch, but the history of each RBM that a deep model started from.
-    """
-
-    loss: list[float] = field(default_factory=list)
-    learning_rate: list[float] = field(default_factory=list)
-    seconds: list[float] = field(default_factory=list)
-    betas: list[list[float]] = field(default_factory=list)
-    swap_rates: list[list[float]] = field(default_factory=list)
-    auxiliary_loss: list[float] = field(default_factory=list)
-    pretraining: list["History"] = field(default_factory=list)
+from fastrbm.training.steps import Options
+from fastrbm.training.validation import Likelihood, Validation
+from fastrbm.training.validation import check as check_validation
 
 
 @torch.inference_mode(False)
 def fit(
-    model: Model | Recurrent,
+    model: Model | Recurrent | Scaled,
     data: Any,
     *,
     epochs: int,
     lengths: Any = None,
+    sample_weight: Any = None,
     batch_size: int | None = None,
     learning_rate: float | None = None,
     network_rate: float | None = None,
@@ -70,6 +54,14 @@ def fit(
     pretrain_epochs: int | None = None,
     weight_decay: float = 0.0,
     min_std: float = 0.01,
+    validation: Any = None,
+    validate_every: int = 1,
+    patience: int | None = None,
+    callbacks: Sequence[Callback] = (),
+    checkpoint: PathLike | None = None,
+    checkpoint_seconds: float = 300.0,
+    autocast: torch.dtype | None = None,
+    distributed: bool | None = None,
     generator: torch.Generator | None = None,
     progress: bool = True,
 ) -> History:
@@ -81,10 +73,12 @@ def fit(
     would change the model faster than the chains can follow is shortened.
 
     Args:
-        data: A tensor, array or sparse matrix of ``(rows, n_visible)``. For Bernoulli visibles, a
-            value between 0 and 1 is a probability, and is drawn afresh in each epoch. A `Recurrent`
-            model takes sequences, as its methods do.
+        data: A tensor, array, memory map or sparse matrix of ``(rows, n_visible)``, a Dataset or a
+            DataLoader. Labels are ignored. For Bernoulli visibles, a value between 0 and 1 is a
+            probability, and is drawn afresh in each epoch. A `Recurrent` model takes sequences, as
+            its methods do.
         lengths: Those of padded sequences.
+        sample_weight: One for each row or sequence, which an epoch then holds in that proportion.
         batch_size: The most rows or sequences in a batch. Each epoch is shuffled and divided
             evenly. By default a 32nd of the rows, but from 16 to 128, or to 1,024 frames.
         learning_rate: The peak rate, reached a fifth of the way through; it then falls linearly
@@ -108,6 +102,16 @@ def fit(
         weight_decay: Adds this times half the sum of the squared weights to the loss.
         min_std: The floor of a learned standard deviation, as a fraction of its column's. A flow
             is trained on its data plus noise of that size.
+        validation: Held-out data, scored by its log-likelihood, or a function of the model whose
+            higher values are better. It runs every ``validate_every`` epochs, and after the last.
+        patience: Stop after this many validations without a gain, and end with the best parameters.
+        callbacks: Each is called as ``callback(model, history)`` after every epoch, and can stop
+            training by returning True.
+        checkpoint: A file that takes the whole state every ``checkpoint_seconds``, on SIGINT or
+            SIGTERM, and at the end. If it exists, the same call goes on from it.
+        autocast: ``torch.bfloat16`` runs a flow's networks and a GRU in that dtype.
+        distributed: Whether all ranks make this call, and divide each batch among them. By default
+            they do, under torchrun or in a process group.
         progress: Whether to show a progress bar on standard error.
 
     Example:
@@ -115,20 +119,70 @@ def fit(
         >>> len(fit(model, data, epochs=3, progress=False).loss)
         3
     """
-    _check_trainable(model)
+    inner = model.base if isinstance(model, Scaled) else model
+    _check_trainable(inner)
     options = Options(learning_rate, network_rate, gradient, adaptive_rate, weight_decay, min_std)
-    options.check(model)
-    epochs = count("epochs", epochs, least=0)
-    if pretrain_epochs is None:
-        fresh = isinstance(model, DeepModel) and len(model.weights) > 1 and is_fresh(model)
-        pretrain_epochs = epochs if fresh else 0
-    if count("pretrain_epochs", pretrain_epochs, least=0) and not isinstance(model, DeepModel):
+    options.check(inner)
+    check_validation(validation, validate_every, patience)
+    epochs, callbacks = count("epochs", epochs, least=0), _checked_callbacks(callbacks)
+    if autocast not in (None, torch.bfloat16):
+        raise ValueError(f"autocast must be torch.bfloat16 or None, not {autocast!r}.")
+    deep = isinstance(inner, DeepModel)
+    if (
+        pretrain_epochs is not None
+        and count("pretrain_epochs", pretrain_epochs, least=0)
+        and not deep
+    ):
         raise ValueError("pretrain_epochs applies only to a DBM or a GaussianDBM.")
-    batches = Batches(model, data, lengths, batch_size, generator)
-    loss = _loss(model, batches, sampler, persistent, n_chains, reweight, jump)
-    history, began, step, total = History(), time.perf_counter(), 0, epochs * len(batches)
+    sampler = Gibbs(steps=10) if sampler is None else check_sampler(sampler)
+    chains = {"persistent": persistent, "n_chains": n_chains, "reweight": reweight, "jump": jump}
+    settings = _settings(
+        model,
+        sampler,
+        epochs=epochs,
+        pretrain_epochs=pretrain_epochs,
+        validation=validation is not None,
+        validate_every=validate_every,
+        **chains,
+        **vars(options),
+    )
 
-    def train_layer(machine: RestrictedModel, rows: Tensor) -> None:
+    device = next(model.parameters()).device
+    generator_device(generator, device)
+    ranks = Ranks.join(distributed, device)
+    alike = {"batch_size": batch_size, "patience": patience, "checkpoint": checkpoint is not None}
+    ranks.agree("fit", settings | alike)
+    generator = generator if ranks.size == 1 else ranks.stream(generator, device)
+    checkpoints = (
+        None if checkpoint is None else Checkpoints(model, checkpoint, checkpoint_seconds, ranks)
+    )
+    saved = checkpoints.read() if checkpoints else None
+
+    source = _source("data", data, model, lengths=lengths, sample_weight=sample_weight)
+    batches = Batches(inner, source, batch_size, generator or default_generator(device), ranks)
+    if validation is not None and not callable(validation):
+        log_jacobian = model.log_jacobians().sum().item() if isinstance(model, Scaled) else 0.0
+        validation = Likelihood(
+            inner, _source("validation", validation, model), log_jacobian, ranks
+        )
+    run = Run(
+        model,
+        _loss(inner, batches, sampler, persistent, n_chains, reweight, jump),
+        batches,
+        options,
+        epochs,
+        autocast,
+        Validation(model, validation, validate_every, patience, ranks),
+        callbacks,
+        checkpoints,
+        settings | {"whether there is patience": patience is not None},
+    )
+    if pretrain_epochs is None:
+        fresh = isinstance(inner, DeepModel) and len(inner.weights) > 1 and is_fresh(inner)
+        pretrain_epochs = ranks.first(lambda: epochs if fresh else 0)
+
+    def train_layer(machine: RestrictedModel, rows: Any) -> None:
+        layer = len(run.history.pretraining)
         layer_history = fit(
             machine,
             rows,
@@ -138,33 +192,55 @@ def fit(
             adaptive_rate=adaptive_rate,
             weight_decay=weight_decay,
             min_std=min_std,
+            checkpoint=checkpoints.of_layer(layer) if checkpoints else None,
+            checkpoint_seconds=checkpoint_seconds,
+            distributed=ranks.size > 1,
             generator=generator,
             progress=progress,
         )
-        history.pretraining.append(layer_history)
+        run.history.pretraining.append(layer_history)
 
-    def train_layers() -> None:
-        pretrain(cast(DeepModel, model), batches.rows, train_layer, generator=generator)
+    train_layers: Callable[[], Any] = partial(
+        pretrain, cast(DeepModel, inner), source, train_layer, generator=generator
+    )
+    with torch.enable_grad(), without_autocast(device):
+        if saved:
+            run.resume(saved)
+        else:
+            run.start(train_layers if pretrain_epochs else None)
+        del saved
+        return run.train(progress)
 
-    with torch.enable_grad(), without_autocast(batches.like.device):
-        steps = Steps(model, batches, total, options, train_layers if pretrain_epochs else None)
-        model.zero_grad()
-        with Guard(model, steps.largest_weight) as guard, _progress_bar(total, progress) as bar:
-            for epoch in range(epochs):
-                reports = []
-                for batch in batches:
-                    value = loss(*batch)
-                    guard.approve(step, value.item())
-                    value.backward()
-                    assert loss.phases is not None
-                    rate, step = steps.take(step, loss.phases), step + 1
-                    reports.append((value.item(), loss.auxiliary_loss, loss.info))
-                    bar.update()
-                _record(history, rate, time.perf_counter() - began, reports)
-                bar.set_postfix(epoch=epoch + 1, loss=f"{history.loss[-1]:.3f}", refresh=False)
-            if total:
-                guard.approve(step, loss(*batch).item())
-    return history
+
+def _source(name: str, data: Any, model: Model | Recurrent | Scaled, **options: Any) -> Source:
+    if isinstance(model, Scaled):
+        return as_source(name, data, model.base, **options).mapped(model.encode, model.n_visible)
+    return as_source(name, data, model, **options)
+
+
+def _checked_callbacks(callbacks: Sequence[Callback]) -> tuple[Callback, ...]:
+    if not (isinstance(callbacks, list | tuple) and all(map(callable, callbacks))):
+        raise TypeError(f"callbacks must be a list of functions, not {callbacks!r}.")
+    return tuple(callbacks)
+
+
+def _settings(model: nn.Module, sampler: Sampler, **options: Any) -> dict[str, Any]:
+    """Return, as plain values, what ranks and resumed runs must have in common."""
+    fields: dict[str, Any] = vars(sampler) if dataclasses.is_dataclass(sampler) else {}
+    settings = {
+        "the model's dtype": str(next(model.parameters()).dtype),
+        "the shapes of the trained parameters": {
+            name: tuple(x.shape) for name, x in model.named_parameters() if x.requires_grad
+        },
+        "sampler": type(sampler).__name__,
+        **{
+            f"sampler.{name}": x
+            for name, x in fields.items()
+            if isinstance(x, int | float | str | tuple)
+        },
+        **options,
+    }
+    return {name: x.item() if hasattr(x, "item") else x for name, x in settings.items()}
 
 
 def _check_trainable(model: Model | Recurrent) -> None:
@@ -182,25 +258,24 @@ def _check_trainable(model: Model | Recurrent) -> None:
 def _loss(
     model: Model | Recurrent,
     batches: Batches,
-    sampler: Sampler | None,
+    sampler: Sampler,
     persistent: bool | None,
     n_chains: int | None,
     reweight: bool | None,
     jump: bool | None,
 ) -> ContrastiveLoss:
     """Return the loss, with a default for each option that is None."""
-    sampler = Gibbs(steps=10) if sampler is None else sampler
     persistent, machine = resolve_persistent(model, persistent), model.machine
     applies, view = is_persistent_gibbs(sampler, persistent), cast(jumps.Jumpable, machine.view())
     if jump is None:
         jump = can_jump(sampler, persistent) and jumps.are_worthwhile(
-            view, batches.rows, tempered=not applies
+            view, batches.sample, tempered=not applies
         )
     if n_chains is None and applies:
         # More chains weigh the modes better, and in a small model they cost next to nothing.
         # Chains that jump share a pool of proposals, so they gain little by outnumbering it.
         most, n_weights = jumps.POOL if jump else 1024, view.n_weights
-        n_chains = max(batches.size, 128, min(most, 2**22 // n_weights))
+        n_chains = max(batches.size // batches.ranks.size, 128, min(most, 2**22 // n_weights))
     return ContrastiveLoss(
         model,
         sampler,
@@ -210,21 +285,3 @@ def _loss(
         jump=jump,
         generator=batches.generator,
     )
-
-
-def _record(history: History, rate: float, seconds: float, reports: list[Any]) -> None:
-    losses, auxiliaries, infos = zip(*reports, strict=True)
-    history.loss.append(sum(losses) / len(losses))
-    if auxiliaries[-1] is not None:
-        history.auxiliary_loss.append(torch.stack(auxiliaries).mean().item())
-    history.learning_rate.append(rate)
-    history.seconds.append(seconds)
-    if hasattr(infos[-1], "swap_rates"):
-        history.betas.append(infos[-1].betas.tolist())
-        history.swap_rates.append(torch.stack([x.swap_rates for x in infos]).mean(0).tolist())
-
-
-def _progress_bar(total: int, shown: bool) -> "tqdm[Any]":
-    # A log file keeps every redraw, so it gets fewer.
-    interval = 0.1 if sys.stderr is not None and sys.stderr.isatty() else 2.0
-    return tqdm(total=total, unit="step", disable=not shown, mininterval=interval)

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from fastrbm import _ranks
 from fastrbm._arguments import count
+from fastrbm._backends.choice import without_autocast
 from fastrbm.models.dbm import DeepModel
 from fastrbm.models.model import Model
 from fastrbm.models.recurrent import Recurrent
@@ -16,6 +18,11 @@ from fastrbm.sampling.tempering import ParallelTempering
 from fastrbm.training import jumps, population
 from fastrbm.training.phases import Phases, joined
 from fastrbm.views.stack import Partial
+
+_HINTS = {
+    "DistributedDataParallel": " Wrap the loss in DistributedDataParallel, and not the model.",
+    "Scaled": " Pass model.base, and call the loss on model.encode(batch).",
+}
 
 
 def is_persistent_gibbs(sampler: Sampler, persistent: bool) -> bool:
@@ -51,6 +58,8 @@ class ContrastiveLoss(nn.Module):
             can fail badly on clustered data without it.
         jump: Let persistent chains jump between modes, both those of the batch and those far from
             any data. Without it, well-separated clusters can defeat reweighting and tempering.
+        generator: By default torch's global one, from which each rank of a process group derives
+            a stream of its own.
 
     Persistent chains are saved in the ``state_dict``, and stand still in evaluation mode. After a
     call, ``phases`` holds its rows, for `EnhancedGradient` and `AdaptiveRate`, ``info`` is what the
@@ -77,7 +86,8 @@ class ContrastiveLoss(nn.Module):
     ) -> None:
         super().__init__()
         if not isinstance(model, Model | Recurrent):
-            raise TypeError(f"model must be a fastrbm model, not {type(model).__name__}.")
+            name = type(model).__name__
+            raise TypeError(f"model must be a fastrbm model, not {name}.{_HINTS.get(name, '')}")
         self.model, self.sampler = model, check_sampler(sampler)
         if isinstance(model, DeepModel) and not hasattr(sampler, "joint"):
             raise TypeError("The sampler of a deep model needs a method joint(state).")
@@ -86,6 +96,8 @@ class ContrastiveLoss(nn.Module):
             raise ValueError("A Recurrent model takes no n_chains: it has one for each frame.")
         self.persistent, self.generator = persistent, generator
         self.n_chains = None if n_chains is None else count("n_chains", n_chains)
+        if self.n_chains:
+            model.view().require_chains(self.n_chains * getattr(sampler, "n_temperatures", 1))
         if reweight and not is_persistent_gibbs(sampler, persistent):
             raise ValueError("reweight needs persistent chains and the Gibbs sampler.")
         if jump and not can_jump(sampler, persistent):
@@ -108,17 +120,20 @@ class ContrastiveLoss(nn.Module):
         else:
             like = next(self.model.parameters())
             reduced = self.model.reduce(self.model.checked_rows("batch", batch).to(like))
-        loss = self._contrast(reduced.machine, reduced.rows)
+        device = reduced.rows.device
+        with without_autocast(device):
+            generator = self.generator or _ranks.own_stream(device)
+            loss = self._contrast(reduced.machine, reduced.rows, generator)
         if reduced.auxiliary is None:
             return loss
         self.auxiliary_loss = reduced.auxiliary.detach()
         return loss - reduced.log_det + reduced.auxiliary
 
-    def _contrast(self, model: Model, batch: Tensor) -> Tensor:
+    def _contrast(self, model: Model, batch: Tensor, generator: torch.Generator | None) -> Tensor:
         sampler, like = self.sampler, next(model.parameters())
 
         def fresh(n_chains: int) -> Any:
-            return sampler.init(model, n_chains, data=batch, generator=self.generator)
+            return sampler.init(model, n_chains, data=batch, generator=generator)
 
         if self.persistent and self.chains is not None:
             # A sampler's tallies and temperatures keep their own dtypes.
@@ -135,12 +150,12 @@ class ContrastiveLoss(nn.Module):
                 now = model.state_energy(state)
             log_weights, before = (x.to(now) for x in self._weighing)
             state, log_weights = population.follow(
-                state, log_weights, before - now, lambda: fresh(n_chains), self.generator
+                state, log_weights, before - now, lambda: fresh(n_chains), generator
             )
         data, scouts = model.data_state(batch), None
         if self.jump:
-            state, scouts = self._jump(model, state, data)
-        state, self.info = sampler.step(model, state, generator=self.generator)
+            state, scouts = self._jump(model, state, data, generator)
+        state, self.info = sampler.step(model, state, generator=generator)
 
         samples = sampler.joint(state) if len(data) > 1 else (sampler.visible(state),)  # type: ignore[attr-defined]
         with torch.no_grad():
@@ -162,14 +177,14 @@ class ContrastiveLoss(nn.Module):
             self._weighing = (log_weights, of_samples.detach()) if self.reweight else None
         return of_data.mean() - (log_weights.softmax(0) * of_samples).sum()
 
-    def _jump(self, model: Model, state: Any, data: Partial) -> tuple[Any, Tensor]:
+    def _jump(
+        self, model: Model, state: Any, data: Partial, generator: torch.Generator | None
+    ) -> tuple[Any, Tensor]:
         view = cast(jumps.Jumpable, model.view())
         if not isinstance(self.sampler, ParallelTempering):
-            return jumps.jump(view, state, data, self._scouts, self.generator)
+            return jumps.jump(view, state, data, self._scouts, generator)
         # Only the coldest rung has the model's law.
-        cold, scouts = jumps.jump(
-            view, self.sampler.joint(state), data, self._scouts, self.generator
-        )
+        cold, scouts = jumps.jump(view, self.sampler.joint(state), data, self._scouts, generator)
         rungs = zip(state["chains"], cold, strict=True)
         return {**state, "chains": tuple(torch.cat([x[:-1], y[None]]) for x, y in rungs)}, scouts
 

@@ -1,9 +1,10 @@
 """Starting and stepping the networks that wrap an RBM: a flow's MADEs, and a GRU."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import cast
+from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -30,8 +31,15 @@ def _is_untouched(location: Tensor, scale: Tensor) -> bool:
 
 
 @torch.no_grad()
-def start(model: Model | Recurrent, rows: Tensor, statistics: Statistics) -> Statistics:
-    """Give fresh wrappers the data's scale, and return the statistics that the machine sees."""
+def start(
+    model: Model | Recurrent,
+    statistics: Statistics,
+    measure: Callable[[Callable[[Tensor], Tensor]], Statistics],
+) -> Statistics:
+    """Give fresh wrappers the data's scale, and return the statistics that the machine sees.
+
+    ``measure`` gives the statistics of a function of the data's rows.
+    """
     seen = statistics
     if flow := flow_of(model):
         fresh = all(cast(PairwiseStep, step).is_fresh() for step in flow.flow)
@@ -42,7 +50,7 @@ def start(model: Model | Recurrent, rows: Tensor, statistics: Statistics) -> Sta
             if flow.base.visible_bias.any() or flow.base.hidden_bias.any():
                 flow.base_location.copy_(statistics.mean)
                 flow.base_scale.copy_(statistics.spread)
-        seen = Statistics.of(flow.encoded_rows("data", rows), flow.scale)
+        seen = measure(partial(flow.encoded_rows, "data"))
         # A constant column is encoded as little more than its rounding.
         least = statistics.spread * flow.base_scale / flow.scale
         seen = replace(seen, spread=seen.spread.maximum(least))
@@ -101,3 +109,11 @@ class NetworkSteps:
             group["lr"] = group["peak"] * share
         self.adam.step()
         self.adam.zero_grad()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"optimiser": self.adam and self.adam.state_dict(), "norms": self.usual}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self.adam:
+            self.adam.load_state_dict(state["optimiser"])
+        self.usual = state["norms"]

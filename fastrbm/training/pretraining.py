@@ -14,13 +14,14 @@ from fastrbm._arguments import generator_device
 from fastrbm.models.dbm import DeepModel
 from fastrbm.models.layered import INITIAL_STD
 from fastrbm.models.rbm import RBM, GaussianRBM, RestrictedModel
+from fastrbm.training.sources import Source, as_source, is_lazy
 
 
 @torch.inference_mode(False)
 def pretrain(
     model: DeepModel,
     data: Any,
-    train: Callable[[RestrictedModel, Tensor], object],
+    train: Callable[[RestrictedModel, Any], object],
     *,
     generator: torch.Generator | None = None,
 ) -> list[RestrictedModel]:
@@ -32,7 +33,8 @@ def pretrain(
 
     Args:
         train: Called as ``train(rbm, rows)`` from the bottom up, to train a fresh RBM in place.
-            Above the first, the rows are the features from the RBM below.
+            Above the first, the rows are the features from the RBM below. If ``data`` is sparse, a
+            memory map, a Dataset or a DataLoader, they are no tensor, but a source for `fit`.
         generator: The source of the RBMs' first weights.
 
     Returns:
@@ -51,18 +53,22 @@ def pretrain(
     weights, biases, log_variance = model.tensors()
     if not all(x.requires_grad for x in (*weights, *biases)):
         raise ValueError("Pretraining sets every weight and bias, but some of them are frozen.")
-    rows, like = model.view().rows("data", data).detach(), weights[0]
+    like = weights[0]
+    rows = (
+        as_source("data", data, model)
+        if is_lazy(data)
+        else model.view().rows("data", data).detach()
+    )
     copies = min(len(weights), 2)  # A lone RBM is the model, and needs no doubling.
     machines: list[RestrictedModel] = []
     for lower, upper in pairwise(model.sizes):
         machine: RestrictedModel
         if machines:
-            with torch.no_grad():
-                features = [machines[-1](x.to(like)).to(x.device) for x in _data.chunks(rows)]
-            machine, rows = _fresh(RBM, lower, upper, like, generator), torch.cat(features)
+            machine = _fresh(RBM, lower, upper, like, generator)
+            rows = _mapped(rows, partial(_features, machines[-1]), lower)
         elif log_variance is None:
             machine = _fresh(RBM, copies * lower, upper, like, generator)
-            rows = rows.repeat(1, copies)
+            rows = _mapped(rows, lambda x: x.repeat(1, copies), copies * lower)
         else:
             learned = log_variance.requires_grad
             machine = _fresh(
@@ -76,6 +82,20 @@ def pretrain(
         machines.append(machine)
     _combine(model, machines, copies)
     return machines
+
+
+def _features(machine: RestrictedModel, rows: Tensor) -> Tensor:
+    features: Tensor = machine(rows.to(machine.weight))
+    return features
+
+
+@torch.no_grad()
+def _mapped(
+    rows: Tensor | Source, function: Callable[[Tensor], Tensor], n_columns: int
+) -> Tensor | Source:
+    if isinstance(rows, Source):
+        return rows.mapped(function, n_columns)
+    return torch.cat([function(x).to(x.device) for x in _data.chunks(rows)])
 
 
 def _fresh(

@@ -33,17 +33,22 @@ class Statistics:
 
     @classmethod
     def of(cls, rows: Tensor, like: Tensor) -> "Statistics":
-        mean, variance = _data.moments(rows)
-        spread = variance.sqrt()
+        return cls.from_moments(_data.Moments.of(rows), len(rows), rows.dtype, like)
+
+    @classmethod
+    def from_moments(
+        cls, moments: _data.Moments, n_rows: int, dtype: torch.dtype, like: Tensor
+    ) -> "Statistics":
+        mean, spread = moments.mean, moments.variance.sqrt()
         distinct = spread > 1e-12 * mean.abs()
         offset = torch.where(distinct, mean.abs() / spread, 0)
         # A column that varies by no more than rounding has no scale, so it borrows the others'.
         varies = spread > 10 * torch.finfo(torch.float32).eps * mean.abs()
-        if rows.dtype == like.dtype == torch.float64:
+        if dtype == like.dtype == torch.float64:
             varies = distinct
         typical = spread[varies].median() if varies.any() else spread.new_ones(())
         spread = torch.where(varies, spread, typical.maximum(0.01 * mean.abs()))
-        return cls(len(rows), *(x.to(like.device) for x in (mean, spread, offset)))
+        return cls(n_rows, *(x.to(like.device) for x in (mean, spread, offset)))
 
 
 def check_precision(model: Model | Recurrent, statistics: Statistics) -> None:
@@ -73,7 +78,7 @@ def check_precision(model: Model | Recurrent, statistics: Statistics) -> None:
             f"Column {int(furthest)} of data lies {offset:.2g} standard deviations from zero, "
             f"which is too far to train well in {dtype}. Subtract the data's mean{wider}.",
             RuntimeWarning,
-            stacklevel=5,
+            stacklevel=6,
         )
 
 
@@ -120,7 +125,7 @@ def _initialise_layers(model: LayeredModel, statistics: Statistics) -> None:
                 f"{' and '.join(untouched.values())} at zero instead of starting from the data. "
                 "That suits only standardised data.",
                 RuntimeWarning,
-                stacklevel=7,
+                stacklevel=8,
             )
         return
 

@@ -52,35 +52,48 @@ class Options:
             )
 
 
+def start(
+    model: Model | Recurrent, batches: Batches, pretrain: Callable[[], None] | None
+) -> Statistics:
+    """Start a model from its data, or by ``pretrain``, and return what its machine sees."""
+    check_precision(model, batches.statistics)
+    statistics = networks.start(model, batches.statistics, batches.measure)
+    if pretrain:
+        pretrain()
+    else:
+        initialise(model.machine, statistics)
+    return statistics
+
+
 class Steps:
-    """Starts a model from its data, or by ``pretrain`` if given, and then takes its steps."""
+    """The optimisers of a model's machine and of its networks."""
 
     def __init__(
         self,
         model: Model | Recurrent,
         batches: Batches,
+        statistics: Statistics,
         n_steps: int,
         options: Options,
-        pretrain: Callable[[], None] | None,
     ) -> None:
-        machine, self.n_steps = model.machine, n_steps
-        statistics = Statistics.of(batches.rows, batches.like)
-        check_precision(model, statistics)
+        machine, self.n_steps, self.statistics = model.machine, n_steps, statistics
         if networks.flow_of(model):
             # A flow has no variance to put a floor under, so its data gets one.
-            batches.noise = options.min_std * statistics.spread
-        statistics = networks.start(model, batches.rows, statistics)
-        if pretrain:
-            pretrain()
-        else:
-            initialise(machine, statistics)
+            batches.noise = options.min_std * batches.statistics.spread
         rate = options.learning_rate if options.network_rate is None else options.network_rate
         self.networks = networks.NetworkSteps(model, rate, options.weight_decay)
 
         default = _default_peak(model, n_steps, options)
         self.peak = peak = options.learning_rate or default
-        shared: dict[str, Any] = {"weight_decay": options.weight_decay, "min_std": options.min_std}
-        scale_free = {"peak": peak, "variance_peak": peak * rates.variance_boost(default, n_steps)}
+        shared: dict[str, Any] = {
+            "weight_decay": options.weight_decay,
+            "min_std": options.min_std,
+            "ranks": batches.ranks,
+        }
+        scale_free: dict[str, Any] = {
+            "peak": peak,
+            "variance_peak": peak * rates.variance_boost(default, n_steps),
+        }
         self.machine: LayeredSteps | ScaleFreeSteps | None = None
         if not any(x.requires_grad for x in machine.parameters()):
             return
@@ -103,6 +116,18 @@ class Steps:
         share = rates.fraction(step, self.n_steps)
         self.networks.step(share)
         return self.machine.step(phases, share) if self.machine else self.peak * share
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "statistics": vars(self.statistics),
+            "networks": self.networks.state_dict(),
+            "machine": self.machine and self.machine.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.networks.load_state_dict(state["networks"])
+        if self.machine:
+            self.machine.load_state_dict(state["machine"])
 
 
 def _default_peak(model: Model | Recurrent, n_steps: int, options: Options) -> float:

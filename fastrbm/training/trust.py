@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 import torch
 
+from fastrbm._ranks import ALONE, Ranks
 from fastrbm.models.layered import LayeredModel
 from fastrbm.training import rates
 from fastrbm.training.phases import Phases, checked, joined
@@ -26,7 +27,9 @@ def default_limit(model: LayeredModel) -> float:
 
 
 @contextmanager
-def region(model: LayeredModel, phases: Phases, limit: float) -> Iterator[None]:
+def region(
+    model: LayeredModel, phases: Phases, limit: float, ranks: Ranks = ALONE
+) -> Iterator[None]:
     """Shorten the step that the ``with`` block takes, to about ``limit`` nats at most.
 
     A step is measured by the standard deviation of the change in log-mass, over the batch and the
@@ -39,7 +42,8 @@ def region(model: LayeredModel, phases: Phases, limit: float) -> Iterator[None]:
         before, mass = [x.clone() for x in learned], model.view().log_mass(0, rows)
     yield
     with torch.no_grad():
-        spread = (model.view().log_mass(0, rows) - mass).std().item()
+        (variance,) = ranks.mean([(model.view().log_mass(0, rows) - mass).var()])
+        spread = variance.sqrt().item()
         if spread > limit:
             for new, old in zip(learned, before, strict=True):
                 new.lerp_(old, 1 - max(limit / spread, _SHORTEST))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastrbm import _data, ops
+from fastrbm import _data, _memory, ops
 from fastrbm.views.paths import LayeredLadder, LayeredPath, centred_path, fitted_path
 from fastrbm.views.protocol import State
 from fastrbm.views.stack import Partial, Stack
@@ -18,6 +18,9 @@ class LayeredView(Stack):
     def rows(self, name: str, data: Any) -> Tensor:
         dtype = self.weights[0].dtype
         return _data.checked_rows(name, data, self.sizes[0], dtype, binary=self.binary)
+
+    def require_chains(self, n_chains: int) -> None:
+        _memory.require_chains(n_chains, sum(self.sizes), self.weights[0])
 
     def _blank(self, n_chains: int) -> State:
         return tuple(self.weights[0].new_zeros(n_chains, size) for size in self.sizes)

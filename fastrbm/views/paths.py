@@ -56,7 +56,7 @@ def fitted_path(stack: Stack, visible: Tensor) -> "LayeredPath":
     Gaussian visibles are measured from the rows' mean. That leaves Z as it is, and keeps the path
     from depending on where the data's origin lies.
     """
-    mean, variance = (x.to(stack.weights[0].device) for x in _data.moments(visible))
+    mean, variance = (x.to(stack.weights[0].device) for x in _data.Moments.of(visible)[1:])
     path = LayeredPath(*_measured_from(stack, mean), ())
     logit = _data.smoothed_logit(mean, len(visible))
     some = path.shifted(visible[:: math.ceil(len(visible) / _FEATURE_ROWS)])

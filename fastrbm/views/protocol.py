@@ -53,6 +53,9 @@ class View(Protocol):
     def start(self, visible: Tensor) -> State:
         """Return chains that stand at these visible rows."""
 
+    def require_chains(self, n_chains: int) -> None:
+        """Raise if that many chains cannot fit in memory."""
+
     def random_start(self, n_chains: int, generator: torch.Generator | None) -> State: ...
 
     def scattered_start(self, n_chains: int, generator: torch.Generator | None) -> State:

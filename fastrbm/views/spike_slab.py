@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastrbm import _data, ops
+from fastrbm import _data, _memory, ops
 from fastrbm._arguments import generator_device
 from fastrbm._backends import slabs, swaps
 from fastrbm._backends.choice import without_autocast
@@ -63,6 +63,9 @@ class SpikeSlabView:
     def start(self, visible: Tensor) -> State:
         visible = visible.detach().to(self.weight)
         return visible, *(visible.new_zeros(len(visible), len(self.slab_mean)) for _ in range(2))
+
+    def require_chains(self, n_chains: int) -> None:
+        _memory.require_chains(n_chains, len(self.weight) + 2 * len(self.slab_mean), self.weight)
 
     def random_start(self, n_chains: int, generator: torch.Generator | None) -> State:
         blank = self.weight.new_zeros(n_chains, len(self.weight))

@@ -1,0 +1,117 @@
+"""Where and when `fit` saves its state, and whether a saved state belongs to this run."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from fastrbm._arguments import amount
+from fastrbm._data import Moments
+from fastrbm._ranks import Ranks
+from fastrbm.storage import atomic, configuration, files
+from fastrbm.storage.atomic import PathLike
+
+_WAYS_OUT = (
+    "To resume, repeat the first call. To start afresh, choose another path or delete the file. To "
+    "go on with other settings, train fastrbm.load of it, with another path."
+)
+
+
+class Checkpoints:
+    """Only rank 0 touches the file, so the ranks need no common disk."""
+
+    def __init__(self, model: nn.Module, path: PathLike, seconds: float, ranks: Ranks) -> None:
+        self.model, self.path, self.ranks = model, Path(path), ranks
+        self.seconds = amount("checkpoint_seconds", seconds, zero=True)
+        self.configuration = configuration.describe(model)
+        self.last, self.signal = time.monotonic(), 0
+        self.handlers: dict[int, Any] = {}
+
+    def of_layer(self, layer: int) -> Path:
+        """Return the checkpoint of an RBM in pretraining."""
+        return self.path.with_name(f"{self.path.name}.layer{layer}")
+
+    def read(self) -> dict[str, Any] | None:
+        """Return the saved state with the model's under "model", or None if there is no file."""
+        return self.ranks.first(self._read)
+
+    def _read(self) -> dict[str, Any] | None:
+        atomic.check_writable(self.path)
+        atomic.remove_partial(self.path)
+        if not self.path.exists():
+            return None
+        model, state = files.read(self.path)
+        if state is None:
+            raise ValueError(
+                f"{self.path} is a saved model and no checkpoint, so fit neither resumes from it "
+                "nor overwrites it. Choose another path."
+            )
+        self.check({"model": configuration.describe(model)}, {"model": self.configuration})
+        return {**state, "model": dict(model.state_dict())}
+
+    def check(self, saved: dict[str, Any], given: dict[str, Any]) -> None:
+        """Settings that a later release adds are not compared."""
+        for name, value in saved.items():
+            if given.get(name) != value:
+                raise ValueError(
+                    f"{self.path} is the checkpoint of another run: there {name} is {value}, and "
+                    f"here {given.get(name)}. {_WAYS_OUT}"
+                )
+
+    def check_data(self, saved: Moments, given: Moments) -> None:
+        if not saved.is_near(given):
+            raise ValueError(f"{self.path} is the checkpoint of a run on other data. {_WAYS_OUT}")
+
+    def is_due(self) -> bool:
+        return bool(self.signal) or time.monotonic() - self.last >= self.seconds
+
+    def write(self, state: dict[str, Any], n_layers: int) -> None:
+        """Save the state, which supersedes those of ``n_layers`` pretrained RBMs."""
+
+        def write() -> None:
+            files.write(self.model, self.path, training=state)
+            for layer in range(n_layers):
+                self.of_layer(layer).unlink(missing_ok=True)
+
+        self.ranks.first(write)
+        self.last = time.monotonic()
+        if number := max(self.ranks.gather(self.signal)):
+            self.signal = 0
+            self._disarm()
+            signal.raise_signal(number)
+            self._arm()  # The program's own handler has let training go on.
+
+    @contextmanager
+    def deferring_signals(self) -> Iterator[None]:
+        """Hold back SIGINT and SIGTERM until after the next write. A second one acts at once."""
+        self._arm()
+        try:
+            yield
+        finally:
+            self._disarm()
+            if self.signal:
+                signal.raise_signal(self.signal)
+
+    def _arm(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if signal.getsignal(number) not in (None, signal.SIG_IGN):
+                    self.handlers[number] = signal.signal(number, self._note)
+
+    def _disarm(self) -> None:
+        while self.handlers:
+            signal.signal(*self.handlers.popitem())
+
+    def _note(self, number: int, _: object) -> None:
+        # torchrun passes on a signal that its workers have had already, which is no second one.
+        if self.signal and self.ranks.size == 1:
+            self.signal = 0
+            self._disarm()
+            signal.raise_signal(number)
+        else:
+            self.signal = number

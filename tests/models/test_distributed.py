@@ -1,0 +1,92 @@
+"""Two gloo processes on loopback, under torchrun."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+import two_ranks
+from oracle import assert_identical
+from rbms import likelihood, two_clusters
+from torch.utils.data import DataLoader
+
+import fastrbm
+from fastrbm.storage import files
+
+pytestmark = pytest.mark.slow
+
+
+def launch(folder):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    command = [sys.executable, "-m", "torch.distributed.run", *options, two_ranks.__file__, folder]
+    variables = {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run(command, env=os.environ | variables, check=True, timeout=900)
+    return [torch.load(folder / f"rank{rank}") for rank in range(2)]
+
+
+def test_two_ranks(tmp_path, subtests):
+    first, second = launch(tmp_path)
+
+    for kind in two_ranks.RUNS:
+        with subtests.test(
+            "they keep identical parameters and histories, also on resuming", kind=kind
+        ):
+            for other in (second[kind], first["resumed"][kind], second["resumed"][kind]):
+                assert_identical(other, first[kind])
+            assert not (tmp_path / f"{kind}.1").exists()
+
+    with subtests.test("they reach the likelihood of one process"):
+        model, rows = fastrbm.RBM(12, 4), two_ranks.seeded(two_clusters, 500)
+        held_out = two_clusters(20_000)
+        model.load_state_dict(two_ranks.long_run(rows))
+        alone = likelihood(model, held_out)
+        for name in ("own shards", "same data"):
+            assert_identical(first[name], second[name])
+            model.load_state_dict(first[name])
+            assert likelihood(model, held_out) == pytest.approx(alone, abs=0.05)
+
+    for name in ("dataset", "loader"):
+        with subtests.test("they divide each epoch's rows and draw different chains", name=name):
+            assert sorted(first[name][10:] + second[name][10:]) == list(range(20))
+            assert sorted(first[name][:10]) != sorted(first[name][10:])
+            ours, theirs = (
+                x["chains"]["chains"][0] for x in files.read(tmp_path / name).training["ranks"]
+            )
+            assert (ours != theirs).float().mean() > 0.2
+
+    with subtests.test("ais pools chains from different streams and bases"):
+        ours, theirs = first["ais"], second["ais"]
+        assert ours.pop("doubts") == theirs.pop("doubts") == ()
+        assert_identical(ours, theirs)
+        assert len(ours["log_weights"].unique()) == 201
+        for prefix in ("", "reverse_"):
+            error = ours[f"{prefix}log_z"] - fastrbm.exact_log_z(model)
+            assert abs(error) < 5 * ours[f"{prefix}stderr"] < 0.2
+
+    with subtests.test("a call with distributed=False is that of a plain process"):
+        assert_identical(first["alone"], two_ranks.short_run("binary", 0))
+
+    for kind, (parameters, chains) in first["own loop"].items():
+        with subtests.test("the loss works in DistributedDataParallel", kind=kind):
+            assert_identical(parameters, second["own loop"][kind][0])
+            assert not torch.equal(chains, second["own loop"][kind][1])
+
+    with subtests.test("both raise, and both stop"):
+        assert first["errors"] == second["errors"] and first["stopped"] == second["stopped"] == 1
+        causes = "checksum", "epochs is 1 on rank 0 and 2", "fewer rows", "not exist", "diverged"
+        assert all(map(re.search, causes, first["errors"])), first["errors"]
+
+    with subtests.test("one process takes over their checkpoint, unless they held shards"):
+        _, history = two_ranks.short_run("binary", 5, checkpoint=tmp_path / "binary.0")
+        assert history == first["binary"][1]
+        loader = DataLoader(rows[:20], 5)
+        with pytest.raises(ValueError, match="number of shards is 2"):
+            fastrbm.fit(
+                fastrbm.RBM(12, 2), loader, checkpoint=tmp_path / "loader", **two_ranks.SHORT
+            )

@@ -1,0 +1,132 @@
+"""What each of two ranks does for test_distributed.py, which judges the results."""
+
+import os
+import sys
+from pathlib import Path
+
+import torch
+from every_model import build, data_for
+from rbms import two_clusters
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+
+import fastrbm
+from fastrbm.training.steps import Steps
+
+SHORT = {"epochs": 2, "batch_size": 7, "progress": False}
+RECIPE = {"gradient": "enhanced", "adaptive_rate": True}
+RUNS = {
+    "binary": {"sample_weight": torch.arange(13), "sampler": fastrbm.ParallelTempering(3)},
+    "deep-gaussian": {**RECIPE, "epochs": 1},
+    "scaled-flow-gaussian": {},
+    "rnn-flow-slab": {},
+}
+
+
+class Recording(Dataset):
+    def __init__(self, rows):
+        self.rows, self.read = rows, []
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        self.read.append(index)
+        return self.rows[index]
+
+
+def seeded(function, *arguments, seed=0):
+    torch.manual_seed(seed)
+    return function(*arguments)
+
+
+def short_run(kind, seed, **options):
+    data, model = seeded(data_for, kind, 13), seeded(build, kind, seed=seed)
+    history = fastrbm.fit(model, data, **{**SHORT, "validation": data, **RUNS[kind], **options})
+    return model.state_dict(), [history.loss, history.validation, history.swap_rates]
+
+
+def long_run(data):
+    model = seeded(fastrbm.RBM, 12, 4)
+    fastrbm.fit(model, data, epochs=20, batch_size=100, progress=False)
+    return model.state_dict()
+
+
+def resumed(kind, path):
+    take = Steps.take
+    Steps.take = lambda self, step, phases: 1 / 0 if step == 1 else take(self, step, phases)
+    assert "division" in error_of(short_run, kind, 0, checkpoint=path, checkpoint_seconds=0)
+    Steps.take = take
+    return short_run(kind, 0, checkpoint=path)
+
+
+def own_loop(kind, rank):
+    """The ranks have one seed and, at first, one batch."""
+    model = seeded(build, kind)
+    loss = fastrbm.ContrastiveLoss(model, fastrbm.Gibbs())
+    wrapped, optimiser = DistributedDataParallel(loss), torch.optim.SGD(model.parameters(), 0.02)
+    for step in range(3):
+        batch = seeded(data_for, kind, 32, seed=step * (1 + rank))
+        wrapped(batch).backward()
+        if step == 0:
+            first = loss.phases.model[0]
+        if "deep" in kind:
+            enhanced = fastrbm.EnhancedGradient(model, optimiser)
+            fastrbm.AdaptiveRate(model, enhanced, upper_bound=1).step(loss.phases, batch)
+        else:
+            optimiser.step()
+            optimiser.zero_grad()
+    return model.state_dict(), first
+
+
+def error_of(function, *arguments, **options):
+    try:
+        function(*arguments, **options)
+    except Exception as error:
+        return str(error)
+
+
+def main(folder, rank):
+    results = {kind: short_run(kind, seed=rank) for kind in RUNS}
+    results["resumed"] = {kind: resumed(kind, folder / f"{kind}.{rank}") for kind in RUNS}
+
+    rows = seeded(two_clusters, 500)
+    ordered = rows[rows[:, 0].argsort(stable=True)]
+    results["same data"] = long_run(rows)
+    results["own shards"] = long_run(ordered.split([150, 350])[rank])
+
+    for name in ("dataset", "loader"):
+        dataset = Recording(rows[:20])
+        data = (
+            dataset
+            if name == "dataset"
+            else DataLoader(dataset, 5, sampler=DistributedSampler(dataset))
+        )
+        fastrbm.fit(fastrbm.RBM(12, 2), data, checkpoint=folder / name, **SHORT)
+        results[name] = dataset.read[-20:]
+
+    model = fastrbm.RBM(12, 4)
+    model.load_state_dict(results["same data"])
+    torch.manual_seed(0)
+    estimate = fastrbm.ais(model, n_steps=300, n_chains=201, data=rows[rank::2][: 50 + 200 * rank])
+    results["ais"] = vars(estimate)
+    if rank == 0:
+        results["alone"] = short_run("binary", 0, distributed=False)
+
+    results["own loop"] = {
+        x: own_loop(x, rank) for x in ("deep-binary", "flow-slab", "rnn-gaussian")
+    }
+    results["errors"] = [
+        error_of(fastrbm.ais, seeded(fastrbm.RBM, 3, 2, seed=rank)),
+        error_of(fastrbm.fit, model, rows, epochs=1 + rank),
+        error_of(fastrbm.fit, model, rows[:1], epochs=1),
+        error_of(fastrbm.fit, model, rows, epochs=1, checkpoint=folder / "absent" / "run"),
+        error_of(fastrbm.fit, model, rows, epochs=1, learning_rate=1e8, progress=False),
+    ]
+    stopped = fastrbm.fit(model, rows[:8], **SHORT, callbacks=[lambda *_: rank == 1])
+    results["stopped"] = len(stopped.loss)
+    torch.save(results, folder / f"rank{rank}")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(os.environ["RANK"]))
