@@ -53,8 +53,8 @@ def test_two_ranks(tmp_path, subtests):
 
     for name in ("dataset", "loader"):
         with subtests.test("they divide each epoch's rows and draw different chains", name=name):
-            assert sorted(first[name][10:] + second[name][10:]) == list(range(20))
-            assert sorted(first[name][:10]) != sorted(first[name][10:])
+            assert sorted(first[name] + second[name]) == sorted(2 * [*range(20)])
+            assert 10 < len(set(first[name])) < 20
             ours, theirs = (
                 x["chains"]["chains"][0] for x in files.read(tmp_path / name).training["ranks"]
             )

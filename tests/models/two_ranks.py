@@ -103,7 +103,7 @@ def main(folder, rank):
             else DataLoader(dataset, 5, sampler=DistributedSampler(dataset))
         )
         fastrbm.fit(fastrbm.RBM(12, 2), data, checkpoint=folder / name, **SHORT)
-        results[name] = dataset.read[-20:]
+        results[name] = dataset.read[20 if name == "dataset" else 10 :]  # After the first pass
 
     model = fastrbm.RBM(12, 4)
     model.load_state_dict(results["same data"])
