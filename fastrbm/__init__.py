@@ -1,5 +1,8 @@
 """Fast, checked kernels and models for Boltzmann machines."""
 
+import importlib as _importlib
+from types import ModuleType as _ModuleType
+
 from fastrbm import ops
 from fastrbm._backends.choice import backend
 from fastrbm.flows.made import MADE
@@ -59,3 +62,10 @@ __all__ = [
     "pretrain",
     "save",
 ]
+
+
+def __getattr__(name: str) -> _ModuleType:
+    # These need optional libraries, so they load on first use.
+    if name in ("plots", "sklearn"):
+        return _importlib.import_module(f"fastrbm.{name}")
+    raise AttributeError(f"module 'fastrbm' has no attribute {name!r}")
