@@ -1,0 +1,86 @@
+"""The model that a transformer's parameters describe, and the rates that suit it."""
+
+import math
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from sklearn.preprocessing import StandardScaler
+
+from fastrbm import DBM, PIAF, RBM, GaussianDBM, GaussianRBM, Scaled, SpikeSlabRBM
+from fastrbm._arguments import count, one_of, usable_device
+from fastrbm.models.model import Model
+from fastrbm.sklearn import _rows
+
+_VISIBLES = "auto", "bernoulli", "gaussian", "spike-slab"
+
+# Models draw their first weights from torch's global generator, which joblib's threads share.
+_BUILDING = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Design:
+    hidden: tuple[int, ...]
+    visible: str
+    flow: tuple[int, ...] | None
+    device: torch.device
+
+    @classmethod
+    def of(cls, n_components: Any, visible: str, flow: Any, device: Any, rows: Any) -> "Design":
+        hidden = _sizes("n_components", n_components)
+        flow = None if flow is None else _sizes("flow", flow)
+        if one_of("visible", visible, _VISIBLES) == "auto":
+            binary = flow is None and _rows.are_probabilities(*_rows.span(rows))
+            visible = "bernoulli" if binary else "gaussian"
+        if len(hidden) > 1 and (flow or visible == "spike-slab"):
+            raise ValueError(
+                f"A flow or a spike-and-slab RBM takes one n_components, not {hidden}."
+            )
+        if flow and visible == "bernoulli":
+            raise ValueError('A flow needs real visibles: visible="gaussian" or "spike-slab".')
+        return cls(hidden, visible, flow, usable_device("device", device))
+
+    def build(self, rows: Any, seed: int) -> Scaled:
+        """Return an untrained model, which standardises real rows."""
+        with _BUILDING, torch.random.fork_rng([]), torch.device("cpu"):
+            torch.default_generator.manual_seed(seed)
+            base = self._base(rows.shape[1]).to(self.device)
+        if base.binary:
+            return Scaled(base)
+        scaler = StandardScaler()
+        for piece in _rows.pieces(rows):
+            scaler.partial_fit(piece)
+        return Scaled(base, location=scaler.mean_, scale=scaler.scale_)
+
+    def _base(self, n_visible: int) -> Model:
+        binary, dtype = self.visible == "bernoulli", torch.float32
+        if len(self.hidden) > 1:
+            return (DBM if binary else GaussianDBM)([n_visible, *self.hidden], dtype=dtype)
+        if binary:
+            return RBM(n_visible, self.hidden[0], dtype=dtype)
+        kind = GaussianRBM if self.visible == "gaussian" else SpikeSlabRBM
+        machine = kind(n_visible, self.hidden[0], dtype=dtype)
+        return PIAF(machine, hidden=self.flow) if self.flow else machine
+
+
+def _sizes(name: str, sizes: Any) -> tuple[int, ...]:
+    if isinstance(sizes, str) or not hasattr(sizes, "__len__"):
+        return (count(name, sizes),)
+    if not len(sizes):
+        raise ValueError(f"{name} must list at least one layer's size.")
+    return tuple(count(f"{name}[{i}]", size) for i, size in enumerate(sizes))
+
+
+def machine_rate(model: Model, n_steps: float) -> float:
+    """Return the highest rate at which Adam trains the machine well, as `fit` documents it."""
+    machine = model.machine
+    width = math.sqrt(max(x.numel() for x in machine.parameters()))
+    ceiling = 0.15 if machine.binary else 0.05 if isinstance(machine, SpikeSlabRBM) else 0.08
+    return min(ceiling, (6 if machine.binary else 1.2) / width, 1.5 / math.sqrt(max(n_steps, 1)))
+
+
+def network_rate(n_visible: int, hidden: Sequence[int]) -> float:
+    """Return the same for a flow's networks."""
+    return min(0.01, 1.5 / max(n_visible, *hidden))
