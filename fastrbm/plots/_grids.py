@@ -57,16 +57,17 @@ def filters(
     largest = weights.nan_to_num().abs().amax(1, keepdim=True).clamp(min=1e-30)
     if (images := _images.as_images(weights / largest, shape)) is not None:
         key = "red positive, blue negative" if images.shape[-1] == 1 else "grey is zero"
-        ax = _grid(ax, images, "RdBu_r", -1, 1, f"{title}\n{key}, each to its own scale")
+        ax = _grid(ax, images, "RdBu_r", -1, 1, f"{key}; each to its own scale")
     else:
         limit, key = (
             largest.max().item(),
             "weight" if model.binary else "weight, in standard deviations",
         )
         ax = _heat_map(ax, weights, columns, "RdBu_r", -limit, limit, key)
-        ax.set(title=title, ylabel="hidden unit")
+        ax.set_ylabel("hidden unit")
         stride = -(-len(order) // (_MOST_LABELS // 2))
         ax.set_yticks(range(0, len(order), stride), map(str, order[::stride].tolist()))
+    ax.set_title(title)
     return _figures.saved(_root(ax), path)
 
 
@@ -105,13 +106,14 @@ def samples(
         low, high = 0.0, 1.0
     if (images := _images.as_images(rows, shape)) is not None:
         low, high = (min(low, 0.0), max(high, 0.0)) if low == high else (low, high)
-        ax = _grid(ax, images, "gray", low, high, f"Samples\nblack is {low:.3g}, white {high:.3g}")
+        ax = _grid(ax, images, "gray", low, high, f"black is {low:.3g}, white {high:.3g}")
     else:
         if not in_unit_range:
             rows = (rows - lows) / (highs - lows).clamp(min=1e-300)
         key = "value" if in_unit_range else "0 is a column's least, 1 its greatest"
         ax = _heat_map(ax, rows, columns, "viridis", 0, 1, key)
-        ax.set(title="Samples", ylabel="row")
+        ax.set_ylabel("row")
+    ax.set_title("Samples")
     return _figures.saved(_root(ax), path)
 
 
@@ -130,9 +132,7 @@ def _first_weights(model: Any) -> Tensor:
     return rows if log_variance is None else rows * torch.exp(-0.5 * log_variance.cpu().double())
 
 
-def _grid(
-    ax: Axes | None, images: Tensor, colours: str, low: float, high: float, title: str
-) -> Axes:
+def _grid(ax: Axes | None, images: Tensor, colours: str, low: float, high: float, key: str) -> Axes:
     picture = _images.mosaic(images)
     if ax is None:
         aspect = min(max(picture.shape[0] / picture.shape[1], 0.15), 1.3)
@@ -146,7 +146,7 @@ def _grid(
         ax.imshow(torch.cat([shades, opaque], -1).numpy(), interpolation="nearest")
     # Between grey images, the gaps have a colour that none of them has.
     grey = colours == "gray" and picture.shape[-1] == 1
-    ax.set(title=title, xticks=[], yticks=[], facecolor="#7f9db5" if grey else "0.2")
+    ax.set(xlabel=key, xticks=[], yticks=[], facecolor="#7f9db5" if grey else "0.2")
     return ax
 
 
@@ -177,4 +177,4 @@ def _heat_map(
 
 
 def _root(ax: Axes) -> Figure:
-    return cast(Figure, ax.figure.figure)
+    return ax.figure.figure

@@ -56,7 +56,7 @@ def mosaic(images: Tensor) -> Tensor:
     n, height, width, channels = images.shape
     across = min(n, math.ceil(math.sqrt(n * height / width)))
     down, gap = math.ceil(n / across), 1 + max(height, width) // 64
-    tiles = pad(images, (0, 0, 0, gap, 0, gap, 0, down * across - n), value=math.nan)
+    tiles: Tensor = pad(images, (0, 0, 0, gap, 0, gap, 0, down * across - n), value=math.nan)
     tiles = tiles.unflatten(0, (down, across)).transpose(1, 2)
     return tiles.reshape(down * (height + gap), -1, channels)[:-gap, :-gap]
 

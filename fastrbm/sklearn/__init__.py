@@ -12,6 +12,3 @@ except ImportError as error:
 from fastrbm.sklearn._transformer import RBMTransformer
 
 __all__ = ["RBMTransformer"]
-
-# Pickles then name the public module.
-RBMTransformer.__module__ = __name__

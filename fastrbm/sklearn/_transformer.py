@@ -64,6 +64,9 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         ('bernoulli', (60, 4))
     """
 
+    _kept: Tensor
+    _stream: Stream | None
+
     def __init__(
         self,
         n_components: int | Sequence[int] = 256,
@@ -234,8 +237,7 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         model.columns = tuple(map(str, names)) if len(set(names)) == model.n_visible else None
         self.model_, self.visible_, self._n_features_out = model, design.visible, design.hidden[-1]
         self._design, self._seed, self._generator, self._kept = design, seed, generator, kept
-        self._stream: Stream | None = None
-        self._age = 0
+        self._stream, self._age = None, 0
         self._known_log_z: dict[tuple[int, str], float] = {}
 
     @torch.no_grad()

@@ -3,6 +3,7 @@ import functools
 import itertools
 import math
 import pickle
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from sklearn.neural_network import BernoulliRBM
 from sklearn.utils import estimator_checks
 
 import fastrbm
+from fastrbm import _ranks
 from fastrbm.sklearn import RBMTransformer
 
 KINDS = {
@@ -203,6 +205,21 @@ def test_a_stream_is_pickled_whole_and_leaves_torchs_random_state_alone(kind):
     assert start != first.score(rows) == second.score(rows)
     assert clone(first).fit(rows).score(rows) == second.fit(rows).score(rows)
     assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.filterwarnings("ignore::fastrbm.AISWarning")
+def test_under_torchrun_each_process_works_alone(monkeypatch):
+    def results():
+        estimator = made(n_components=(21, 2), n_iter=1, ais_options={"n_steps": 20})
+        return estimator.fit(rows).partial_fit(rows).score_samples(rows)
+
+    rows = rows_for("gaussian", 16)
+    expected = results()
+    monkeypatch.setattr(_ranks, "launched", lambda: (1, 2, 1))
+    monkeypatch.setattr(torch.distributed, "init_process_group", Mock(side_effect=EOFError))
+    with pytest.raises(EOFError):
+        fastrbm.fit(fastrbm.GaussianRBM(3, 2), rows, epochs=1)
+    assert_array_equal(results(), expected)
 
 
 def test_a_stream_goes_on_from_a_fitted_model_and_survives_a_wild_batch():
