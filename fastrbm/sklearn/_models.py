@@ -1,8 +1,6 @@
-"""The model that a transformer's parameters describe, and the rates that suit it."""
+"""The model that a transformer's parameters describe."""
 
-import math
 import threading
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,16 +69,3 @@ def _sizes(name: str, sizes: Any) -> tuple[int, ...]:
     if not len(sizes):
         raise ValueError(f"{name} must list at least one layer's size.")
     return tuple(count(f"{name}[{i}]", size) for i, size in enumerate(sizes))
-
-
-def machine_rate(model: Model, n_steps: float) -> float:
-    """Return the highest rate at which Adam trains the machine well, as `fit` documents it."""
-    machine = model.machine
-    width = math.sqrt(max(x.numel() for x in machine.parameters()))
-    ceiling = 0.15 if machine.binary else 0.05 if isinstance(machine, SpikeSlabRBM) else 0.08
-    return min(ceiling, (6 if machine.binary else 1.2) / width, 1.5 / math.sqrt(max(n_steps, 1)))
-
-
-def network_rate(n_visible: int, hidden: Sequence[int]) -> float:
-    """Return the same for a flow's networks."""
-    return min(0.01, 1.5 / max(n_visible, *hidden))

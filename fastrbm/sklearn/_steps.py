@@ -8,6 +8,7 @@ from torch import Tensor
 from fastrbm import Phases
 from fastrbm.models.layered import LayeredModel
 from fastrbm.models.model import Model
+from fastrbm.training import trust
 
 # The layers' running means move at this pace.
 _PACE = 0.1
@@ -15,11 +16,6 @@ _PACE = 0.1
 # Adam would otherwise give full steps to the weights of a column that hardly ever changes, which
 # grow a mode far from the data.
 _EPSILON = 1e-3
-
-# A step is shortened to change the log-probabilities of the batch and the chains by a standard
-# deviation of this many nats, or more in a machine wider than this. Chains cannot follow a longer
-# one, and each step after it would overshoot further.
-_NATS, _NARROW = 0.5, 50
 
 
 class MachineSteps:
@@ -29,7 +25,7 @@ class MachineSteps:
         self.machine, self.means = machine, list[Tensor]()
         self.moves = [torch.zeros_like(x, requires_grad=True) for x in self._parameters()]
         self.adam = torch.optim.Adam(self.moves, betas=(0.9, 0.99), eps=_EPSILON, fused=True)
-        self.limit = _NATS * max(1, max(x.numel() for x in self.moves) ** 0.5 / _NARROW)
+        self.limit = trust.default_limit(machine)
 
     def step(self, phases: Phases, rate: float) -> None:
         """Take a step from the gradients that the machine's parameters hold."""

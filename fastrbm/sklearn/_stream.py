@@ -1,14 +1,14 @@
 """Training on batches that arrive one by one, with no end known."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from fastrbm import PIAF, ContrastiveLoss, Gibbs, Scaled, SpikeSlabRBM
-from fastrbm.sklearn import _models
+from fastrbm import PIAF, ContrastiveLoss, Gibbs, Scaled
 from fastrbm.sklearn._steps import MachineSteps
+from fastrbm.training import jumps, networks, rates
 
 # A smaller batch is filled up with recent rows. The chains jump to the modes of the batch, so it
 # must show them all.
@@ -21,8 +21,6 @@ _WARM_UP, _SHARE = 30, 0.4
 # Real rows get noise of this many standard deviations, as a floor under what is learned.
 _NOISE = 0.01
 
-_LARGEST_JUMPING, _LARGEST_JUMPING_SLAB = 2**18, 32
-
 
 class Stream:
     """The chains and the optimiser of a model.
@@ -31,13 +29,13 @@ class Stream:
         age: The steps that the model has had already.
     """
 
-    def __init__(self, scaled: Scaled, generator: torch.Generator, age: int) -> None:
+    def __init__(
+        self, scaled: Scaled, generator: torch.Generator, age: int, recent: Tensor
+    ) -> None:
         self.scaled, self.generator, self.age, self.steps = scaled, generator, age, 0
         model, machine = scaled.base, scaled.base.machine
-        if isinstance(machine, SpikeSlabRBM):
-            jump = machine.n_hidden <= _LARGEST_JUMPING_SLAB
-        else:
-            jump = max(x.numel() for x in machine.parameters()) <= _LARGEST_JUMPING
+        view = cast(jumps.Jumpable, machine.view())
+        jump = jumps.are_worthwhile(view, recent, tempered=False)
         self.loss = ContrastiveLoss(
             model, Gibbs(_SWEEPS), n_chains=_CHAINS, reweight=True, jump=jump, generator=generator
         )
@@ -61,10 +59,10 @@ class Stream:
         self.steps += 1
         rise = min(1.0, self.steps / _WARM_UP) ** 2
         assert self.loss.phases is not None
-        rate = min(ceiling, _SHARE * _models.machine_rate(model, age))
+        rate = min(ceiling, _SHARE * rates.default_peak(model.machine, age))
         self.machine.step(self.loss.phases, rise * rate)
         if isinstance(model, PIAF) and self.networks is not None:
-            rate = _SHARE * _models.network_rate(model.n_visible, model.hidden)
+            rate = _SHARE * networks.default_peak(max((model.n_visible, *model.hidden)))
             self.networks.param_groups[0]["lr"] = rise * min(ceiling, rate, 0.1 / math.sqrt(age))
             self.networks.step()
         model.zero_grad()

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, cast
 
@@ -16,11 +15,13 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 import fastrbm
+from fastrbm import _data
 from fastrbm._arguments import amount, count
 from fastrbm._backends.choice import without_autocast
 from fastrbm.models.rbm import RestrictedModel
 from fastrbm.sklearn import _models, _rows
 from fastrbm.sklearn._stream import Stream
+from fastrbm.training import batches, networks, rates
 
 # This many training rows are kept, for annealing to start from and to fill up small batches.
 _KEPT_ROWS = 1024
@@ -101,10 +102,10 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         model, generator = design.build(rows, seed), torch.Generator().manual_seed(seed)
         n_steps = count("n_iter", self.n_iter, least=0) * self._n_batches(rows)
         options: dict[str, Any] = {"epochs": self.n_iter, "batch_size": self.batch_size}
-        if self._ceiling() < _models.machine_rate(model.base, n_steps):
+        if self._ceiling() < rates.default_peak(model.base.machine, n_steps):
             options["learning_rate"] = self._ceiling()
         if design.flow:
-            suitable = _models.network_rate(model.n_visible, design.flow)
+            suitable = networks.default_peak(max(model.n_visible, *design.flow))
             options["network_rate"] = min(suitable, self._ceiling())
         options |= {"progress": bool(self.verbose), **(self.fit_options or {})}
         history = fastrbm.fit(model, rows, generator=generator, distributed=False, **options)
@@ -138,7 +139,7 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
                 validate_data(self, X, skip_check_array=True)
             self._adopt(model, design, seed, generator, recent)
         if self._stream is None:
-            self._stream = Stream(self.model_, generator, self._age)
+            self._stream = Stream(self.model_, generator, self._age, recent)
         with without_autocast(design.device):
             for part in np.array_split(order, n_batches):
                 self._stream.step(torch.from_numpy(_rows.dense(rows[part])), recent, ceiling)
@@ -212,7 +213,7 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
 
     def _n_batches(self, rows: Any) -> int:
         n_rows, size = rows.shape[0], self.batch_size
-        size = min(128, max(16, n_rows // 32)) if size is None else count("batch_size", size)
+        size = batches.default_size(n_rows) if size is None else count("batch_size", size)
         return math.ceil(int(n_rows) / size)
 
     def _first_rows(self, X: Any) -> tuple[Any, _models.Design, int]:
@@ -249,10 +250,8 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
 
     def _log_z(self) -> float:
         """Return the same value for as long as the model and the options stay the same."""
-        checksum, options = 0, dict(self.ais_options or {})
-        for parameter in self.model_.parameters():
-            checksum = zlib.crc32(parameter.detach().cpu().contiguous().numpy().data, checksum)
-        key = checksum, repr(options)
+        options = dict(self.ais_options or {})
+        key = _data.checksum(self.model_.parameters()), repr(options)
         if key not in self._known_log_z:
             if self.model_.view().n_enumerated <= _MOST_ENUMERATED:
                 log_z = fastrbm.exact_log_z(self.model_)

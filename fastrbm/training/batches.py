@@ -27,6 +27,10 @@ _MOST_FRAMES = 1024
 Batch = tuple[Tensor, ...]
 
 
+def default_size(n_rows: int) -> int:
+    return min(128, max(16, n_rows // 32))
+
+
 class Batches:
     """Ranks with the same data divide each batch. Ranks with different data each add a part.
 
@@ -73,7 +77,7 @@ class Batches:
             return int(size) * (1 if self.shared else self.ranks.size)
         if self.source.sequential:
             return math.ceil(min(_MOST_FRAMES, max(16, n_rows // 32)) * n_items / n_rows)
-        return min(128, max(16, n_rows // 32))
+        return default_size(n_rows)
 
     def measure(self, function: Callable[[Tensor], Tensor]) -> Statistics:
         """Return the statistics of a function of the rows."""

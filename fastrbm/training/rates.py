@@ -16,24 +16,20 @@ def fraction(step: int, n_steps: int) -> float:
     return min(((step + 1) / rise) ** 2, (n_steps - step) / (n_steps - rise), 1.0)
 
 
-def default_peak(model: LayeredModel, n_steps: int, *, enhanced: bool) -> float:
+def default_peak(model: Model, n_steps: int, *, enhanced: bool = False) -> float:
     """Return a rate that suits the model and the length of the run.
 
     Adam moves every weight by about the rate, so a wider model needs a smaller one; a long run
     can afford one. The constants were chosen on validation splits (see docs/training.md).
     """
     factor, ceiling = (6.0, 0.15) if model.binary else (1.2, 0.08)
-    if enhanced and not model.binary:
+    if not isinstance(model, LayeredModel):
+        ceiling = 0.05
+    elif enhanced and not model.binary:
         # Its offsets follow the chains, so a step is far off whenever they crowd into one mode.
         ceiling = 0.03
     by_width = factor / width(model)
     return min(ceiling, by_width, 1.5 / math.sqrt(max(n_steps, 1)))
-
-
-def default_slab_peak(model: Model, n_steps: int) -> float:
-    """Return the same for a spike-and-slab RBM, whose free weights have further to go."""
-    n_weights = model.n_visible * model.shift_sizes[0]
-    return min(0.05, 1.2 / math.sqrt(n_weights), 1.5 / math.sqrt(max(n_steps, 1)))
 
 
 def variance_boost(default: float, n_steps: int) -> float:
@@ -51,6 +47,6 @@ def default_bound(model: LayeredModel) -> float:
     return min(0.1, factor / width(model)) / min(len(model.tensors().weights), 2)
 
 
-def width(model: LayeredModel) -> float:
+def width(model: Model) -> float:
     """Return the side of a square as large as the largest weight matrix."""
-    return math.sqrt(max(weight.numel() for weight in model.tensors().weights))
+    return math.sqrt(max(x.numel() for x in model.parameters() if x.ndim == 2))

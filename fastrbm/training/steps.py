@@ -132,8 +132,6 @@ class Steps:
 
 def _default_peak(model: Model | Recurrent, n_steps: int, options: Options) -> float:
     machine = model.machine
-    if not isinstance(machine, LayeredModel):
-        return rates.default_slab_peak(machine, n_steps)
-    if options.adaptive_rate:
+    if options.adaptive_rate and isinstance(machine, LayeredModel):
         return rates.default_bound(machine)
     return rates.default_peak(machine, n_steps, enhanced=options.gradient == "enhanced")

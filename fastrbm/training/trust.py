@@ -11,6 +11,7 @@ import torch
 
 from fastrbm._ranks import ALONE, Ranks
 from fastrbm.models.layered import LayeredModel
+from fastrbm.models.model import Model
 from fastrbm.training import rates
 from fastrbm.training.phases import Phases, checked, joined
 
@@ -22,7 +23,7 @@ _NATS, _NARROW = 0.5, 50
 _SHORTEST = 1e-3
 
 
-def default_limit(model: LayeredModel) -> float:
+def default_limit(model: Model) -> float:
     return _NATS * max(1, rates.width(model) / _NARROW)
 
 
