@@ -14,12 +14,7 @@ from fastrbm._backends.choice import backend, choose
 from fastrbm.benchmark import machine
 from fastrbm.benchmark.timing import compare
 from fastrbm.benchmark.workloads import Workload
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or not 0 < int(text) < 2**31:
-        raise argparse.ArgumentTypeError(f"must be a positive integer below 2^31, not {text!r}")
-    return int(text)
+from fastrbm.cli.options import positive
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -31,8 +26,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         ("--rounds", 11, "timed turns for each sampler"),
     ):
         text = f"{meaning} (default: {default})"
-        parser.add_argument(flag, type=_positive, default=default, metavar="N", help=text)
-    parser.add_argument("--threads", type=_positive, metavar="N", help="default: torch's")
+        parser.add_argument(flag, type=positive, default=default, metavar="N", help=text)
+    parser.add_argument("--threads", type=positive, metavar="N", help="default: torch's")
     parser.add_argument("--gaussian", action="store_true", help="use Gaussian visible units")
     parser.add_argument("--device", default="cpu", help="a torch device (default: cpu)")
     parser.add_argument("--backend", help="force one of those that `fastrbm info` lists")

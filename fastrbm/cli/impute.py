@@ -1,0 +1,75 @@
+"""Fill in the empty cells of a table, or the NaNs of an array."""
+
+import argparse
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fastrbm.cli import options as shared
+from fastrbm.cli.saved import Saved
+from fastrbm.io import cells, writing
+from fastrbm.io.layout import Dialect
+from fastrbm.io.rows import Rows, spans
+from fastrbm.io.tables import Table
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help=shared.MODEL)
+    add("data", metavar="DATA", help=shared.DATA)
+    add("-o", "--output", required=True, metavar="OUT", help=shared.OUTPUT)
+    add("--sample", action="store_true", help="draw the values, instead of giving their means")
+    meaning = "sweeps for each row (default: 100, or 500 with a flow)"
+    add("--steps", type=shared.positive, metavar="N", help=meaning)
+    shared.add_shared(parser)
+
+
+def _filled(options: argparse.Namespace, saved: Saved, rows: Rows) -> Iterator[NDArray[Any]]:
+    """Give every column of the source, in its own dtype."""
+    steps = {"steps": options.steps} if options.steps else {}
+    for span in spans(len(rows), rows.source.width):
+        block, visible = rows.source.take(span).copy(), rows[span]
+        if len(gappy := np.flatnonzero(np.isnan(visible).any(1))):
+            x = torch.from_numpy(visible[gappy]).to(saved.model.scale)
+            x = saved.model.impute(x, ~x.isnan(), sample=options.sample, **steps)
+            where = np.ix_(gappy, rows.columns)
+            block[where] = np.where(np.isnan(visible[gappy]), x.cpu().numpy(), block[where])
+        yield block
+
+
+def _records(table: Table, blocks: Iterator[NDArray[Any]], dialect: Dialect) -> Iterator[list[str]]:
+    pairs = zip(table.array, (row for block in blocks for row in block), strict=True)
+    for record in table.records():
+        if record.line == 1 and record.cells[:1] and record.cells[0].startswith("sep="):
+            record = record._replace(cells=["sep=", ""])  # Joined, these name the new delimiter.
+        row = [*map(cells.escaped, record.cells)]
+        if table.holds_data(record):
+            before, after = next(pairs)
+            gaps = np.flatnonzero(np.isnan(before) & ~np.isnan(after))
+            row += [""] * (gaps.max(initial=0) + 1 - len(row))
+            for i, text in zip(gaps, cells.spelled(after[gaps], dialect.decimal), strict=True):
+                row[i] = text
+        yield row
+
+
+def run(options: argparse.Namespace) -> None:
+    shared.check_result_file(options)
+    saved, source = Saved.load(options), shared.read(options, options.data)
+    rows = saved.rows(options, source, gaps=True)
+    blocks = _filled(options, saved, rows)
+    if isinstance(source, Table) and writing.is_table(options.output):
+        dialect = writing.dialect_for(options.output, source.dialect)
+        writing.write_table(options.output, _records(source, blocks, dialect), dialect)
+    else:
+        everything = Rows(source, range(source.width))
+        if isinstance(source, Table) and (cell := everything.first(np.isinf)):
+            raise ValueError(
+                f"{everything.describe(*cell)}, which no array can hold. Write a .csv."
+            )
+        writing.write(options.output, blocks, source.array.shape, None, source.dialect)
+    count = sum(int(np.isnan(block).sum()) for block in rows.blocks())
+    kind = "draws" if options.sample else "means"
+    shared.note(options, f"wrote {options.output}; cells filled with the model's {kind}: {count:,}")

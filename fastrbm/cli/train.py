@@ -1,0 +1,152 @@
+"""Train a model on a data file."""
+
+import argparse
+import re
+from typing import Any
+
+import numpy as np
+
+import fastrbm
+from fastrbm.cli import building
+from fastrbm.cli import options as shared
+from fastrbm.cli.options import finite, note, positive, whole
+from fastrbm.cli.saved import Saved, describe
+from fastrbm.io.rows import Block, Rows
+from fastrbm.io.source import Source, listed
+
+_IDENTIFIER = re.compile(r"(?i:(.*[\W_])?(id|index)|Unnamed: \d+)|.*[a-z](ID|Id)")
+
+
+def _validation(text: str) -> float | str:
+    try:
+        share = float(text)
+    except ValueError:
+        return text
+    if not 0 < share < 1:
+        raise argparse.ArgumentTypeError(f"must be a file, or lie between 0 and 1, not {text!r}")
+    return share
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("data", metavar="DATA", help=shared.DATA)
+    parser.add_argument("-o", "--output", required=True, metavar="MODEL", help="the file to write")
+    building.add_options(parser)
+    add = parser.add_argument_group("training", "Other defaults are those of fit.").add_argument
+    add("--epochs", type=positive, default=30, metavar="N", help="default: 30")
+    add("--batch-size", type=positive, metavar="N", help="the most rows in a batch")
+    add("--learning-rate", type=finite, metavar="RATE", help="the peak rate")
+    add("--weight-decay", type=finite, default=0.0, metavar="X", help="default: 0")
+    add("--steps", type=positive, default=10, metavar="N", help="sweeps an update (default: 10)")
+    add("--chains", type=positive, metavar="N", help="the sampler's chains")
+    add("--temperatures", type=positive, metavar="N", help="use parallel tempering")
+    add("--cd", action="store_true", help="restart the chains at each batch, as CD does")
+    gradients = "centred", "enhanced", "plain"
+    add("--gradient", choices=gradients, default="centred", help="default: centred")
+    add("--adaptive-rate", action="store_true", help="use SGD with an adaptive rate, not Adam")
+    add("--pretrain-epochs", type=whole, metavar="N", help="of a deep model's RBMs")
+    add("--sample-weight", metavar="COLUMN", help="draw rows in proportion to this column")
+    meaning = "a file to score after each epoch, or the share of DATA to hold out, as in 0.1"
+    add("--validation", type=_validation, metavar="FILE|SHARE", help=meaning)
+    meaning = "stop after this many epochs without a gain, and keep the best model"
+    add("--patience", type=positive, metavar="N", help=meaning)
+    meaning = "save the run here now and then; the same command resumes from it"
+    add("--checkpoint", metavar="FILE", help=meaning)
+    shared.add_shared(parser)
+
+
+def _columns(options: argparse.Namespace, source: Source, weighing: list[int]) -> list[int]:
+    reasons = dict(source.left_out)
+    reasons |= dict.fromkeys(source.find("--exclude", options.exclude), "excluded")
+    reasons |= dict.fromkeys(weighing, "the weights")
+    for reason in dict.fromkeys(reasons.values()):
+        names = (source.name(i) for i in sorted(reasons) if reasons[i] == reason)
+        note(options, f"left out ({reason}): {listed(names, 40)}")
+    if not (columns := [i for i in range(source.width) if i not in reasons]):
+        raise ValueError(f"No column of {source.label} is left to train on.")
+    if suspects := [name for name in map(source.name, columns) if _IDENTIFIER.fullmatch(name)]:
+        note(options, f"used, though named like an identifier (see --exclude): {listed(suspects)}")
+    return columns
+
+
+def _weights(source: Source, weighing: list[int]) -> Block | None:
+    if not weighing:
+        return None
+    if len(weighing) > 1:
+        raise ValueError(f"--sample-weight takes one column, not {len(weighing)}.")
+    column = Rows(source, weighing)
+    column.check()
+    if cell := column.first(lambda block: block < 0):
+        raise ValueError(f"{column.describe(*cell)}, but a weight cannot be negative.")
+    return np.concatenate([*column.blocks()])[:, 0]
+
+
+def _for_fit(rows: Rows) -> Any:
+    """Return a table's numbers at once. An array stays where it is, in its own dtype."""
+    return (
+        rows[:]
+        if rows.source.array.dtype == np.float64 and rows.source.array.flags.owndata
+        else rows
+    )
+
+
+def run(options: argparse.Namespace) -> None:
+    building.check_options(options)
+    if options.patience and options.validation is None:
+        raise ValueError("--patience needs --validation, as in --validation 0.1.")
+    sampler: Any = fastrbm.Gibbs(steps=options.steps)
+    if options.temperatures:
+        sampler = fastrbm.ParallelTempering(options.temperatures, steps=options.steps)
+    shared.check_outputs(options, {"-o": options.output, "--checkpoint": options.checkpoint})
+    device = shared.prepare(options)
+
+    source = shared.read(options, options.data)
+    weighing = source.find("--sample-weight", [*filter(None, [options.sample_weight])])
+    rows, held_out = Rows(source, _columns(options, source, weighing)), None
+    rows.check()
+    weights = _weights(source, weighing)
+    model = building.build(options, rows, device)
+    saved = Saved(model, source.array.shape[1:], rows.columns, source.dialect)
+    if isinstance(options.validation, str):
+        held_out = saved.rows(options, shared.read(options, options.validation))
+    elif options.validation:
+        order = np.random.default_rng(options.seed).permutation(len(rows))
+        n_held = max(1, round(options.validation * len(rows)))
+        if n_held == len(rows):
+            raise ValueError(f"--validation {options.validation} leaves no row to train on.")
+        held, used = np.sort(order[:n_held]), np.sort(order[n_held:])
+        rows, held_out = rows.only(used), rows.only(held)
+        weights = None if weights is None else weights[used]
+    note(options, f"training {describe(model.base)} on {len(rows):,} rows")
+
+    history = fastrbm.fit(
+        model,
+        _for_fit(rows),
+        epochs=options.epochs,
+        batch_size=options.batch_size,
+        learning_rate=options.learning_rate,
+        sampler=sampler,
+        persistent=not options.cd,
+        n_chains=options.chains,
+        gradient=options.gradient,
+        adaptive_rate=options.adaptive_rate,
+        pretrain_epochs=options.pretrain_epochs,
+        weight_decay=options.weight_decay,
+        sample_weight=weights,
+        validation=held_out and _for_fit(held_out),
+        patience=options.patience,
+        checkpoint=options.checkpoint,
+        progress=shared.is_first() and not options.quiet,
+    )
+    if not shared.is_first():
+        return
+    saved.save(options.output, history)
+    if history.validation:
+        epoch = history.best_epoch if options.patience else None
+        at = history.validation_epochs.index(epoch) if epoch else -1
+        bound = "a bound of " * (len(options.hidden) > 1)
+        note(
+            options,
+            f"validation: {bound}{history.validation[at]:.3f} nats per row, after epoch "
+            f"{history.validation_epochs[at]}",
+        )
+    note(options, f"wrote {options.output}")

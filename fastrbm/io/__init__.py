@@ -1,0 +1,1 @@
+"""The command line's data files. Nothing here is public API."""

@@ -1,0 +1,200 @@
+"""How a text file holds its table: the delimiter, the header and the decimal mark."""
+
+import csv
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise, takewhile
+from typing import NamedTuple
+
+from fastrbm.io import cells
+
+# In order of preference, as "1,5;2,5" holds two numbers whichever way it is split.
+DELIMITERS = "\t;,|"
+
+_SAMPLE_LINES, _SAMPLE_CHARACTERS = 100, 100_000
+
+
+@dataclass(frozen=True)
+class Dialect:
+    delimiter: str = ","
+    decimal: str = "."
+    encoding: str = "utf_8"
+    newline: str = "\n"
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the user has said about a table. ``header`` is a line's number, or 0 for none."""
+
+    header: int | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+
+
+class Record(NamedTuple):
+    line: int  # Where it starts, counted from 1
+    cells: list[str]
+
+    @property
+    def filled(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
+
+    @property
+    def blank(self) -> bool:
+        return not "".join(self.cells).strip()
+
+    def __str__(self) -> str:
+        shown = " | ".join(self.cells)
+        return f"line {self.line} ({shown[:40]!r}{'...' * (len(shown) > 40)})"
+
+
+class Layout(NamedTuple):
+    header: Record | None
+    first_line: int  # Rows of data start here
+    width: int
+    text_columns: set[int]  # As far as the first rows show
+
+
+def records(lines: Sequence[str], delimiter: str, *, strict: bool = True) -> Iterator[Record]:
+    padded = delimiter == " " or any(f'{delimiter} "' in line for line in lines[:_SAMPLE_LINES])
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=padded, strict=strict)
+    line = 1
+    try:
+        for row in reader:
+            yield Record(line, row)
+            line = reader.line_num + 1
+    except csv.Error as error:
+        if strict:
+            raise ValueError(f"line {line} cannot be split: {error}. Check its quotes.") from None
+
+
+def sample(lines: Sequence[str], delimiter: str, start: int = 0) -> list[Record]:
+    """Return the first records that are not blank."""
+    typical = max(map(len, lines[start : start + _SAMPLE_LINES]), default=1)
+    end = start + max(_SAMPLE_LINES, _SAMPLE_CHARACTERS // typical)
+    return [x for x in records(lines[:end], delimiter, strict=False) if not x.blank]
+
+
+def _width(rows: Iterable[Record]) -> tuple[int, int]:
+    """Return the length of the records that hold the most numbers, and how many they hold."""
+    numbers: Counter[int] = Counter()
+    for row in rows:
+        numbers[len(row.cells)] += sum(cells.kind(cell) == "number" for cell in row.cells)
+    return numbers.most_common(1)[0] if numbers else (0, 0)
+
+
+def find_delimiter(lines: Sequence[str], start: int) -> str:
+    """Return the delimiter that lays bare the most numbers."""
+    if declared := re.fullmatch(r'"?sep=(.)"?\s*', lines[0]):
+        return declared[1]
+    found = {mark: _width(sample(lines, mark, start)) for mark in f"{DELIMITERS} "}
+    splitting = [mark for mark in DELIMITERS if found[mark][0] > 1]
+    if not splitting and found[" "][0] > 1:
+        return " "
+    return max(splitting, key=lambda mark: found[mark][1], default=",")
+
+
+def find_layout(rows: Sequence[Record], header_line: int | None) -> Layout:
+    """Tell the header from titles above it and data below it, by the columns that hold numbers."""
+    width, _ = _width(row for row in rows if row.line > (header_line or 0))
+    kinds = {row.line: [cells.kind(cell) for cell in row.cells] for row in rows}
+    body = [x for x in kinds.values() if len(x) == width and "number" in x]
+    columns = [Counter(column) for column in zip(*body, strict=True)]
+    text = {i for i, seen in enumerate(columns) if seen["text"] > seen["number"]}
+    numeric = [i for i, seen in enumerate(columns) if seen["number"] and i not in text]
+
+    def count(row: Record, kind: cells.Kind) -> int:
+        return sum(kinds[row.line][i] == kind for i in numeric if i < len(row.cells))
+
+    def is_title(row: Record) -> bool:
+        alone = width > 1 and row.filled == 1 and kinds[row.line][0] == "text"
+        return alone or row.cells[0].startswith("sep=")
+
+    if header_line:
+        header = next((row for row in rows if row.line == header_line), None)
+        if header is None:
+            raise ValueError(f"no row starts on line {header_line}, which --header names.")
+        below = (row for row in rows if row.line > header_line)
+        units = takewhile(lambda row: count(row, "text") > 1 and not count(row, "number"), below)
+        return Layout(header, [header, *units][-1].line + 1, len(header.cells), text)
+    if not numeric:
+        raise ValueError(
+            "it has no row of numbers." if len(rows) < 2 else
+            "it has no column of numbers. If that is wrong, pass --delimiter or --encoding."
+        )  # fmt: skip
+
+    above = takewhile(
+        lambda row: len(row.cells) != width or 2 * count(row, "number") <= len(numeric), rows
+    )
+    labels = [x for x in above if count(x, "text") > count(x, "number") and not is_title(x)]
+    if labels and header_line is None:
+        header = labels[-1]
+        if rivals := [row for row in labels[:-1] if row.filled >= header.filled]:
+            raise ValueError(
+                f"either {rivals[-1]} or {header} could be the header. Pass --header "
+                f"{rivals[-1].line} or --header {header.line}."
+            )
+        return Layout(header, header.line + 1, len(header.cells), text)
+
+    start = next(i for i, row in enumerate(rows) if not is_title(row))
+    first, following = rows[start], rows[start + 1 : start + 2]
+    if header_line is None:
+        ordered = _is_ordered(first, numeric) and not any(
+            _is_ordered(x, numeric) for x in following
+        )
+        if count(first, "text") or (ordered and following):
+            raise ValueError(
+                f"{first} could be the header or a row of data. Pass --header {first.line}, or "
+                "--header 0 if there is none."
+            )
+        if start and width == 2 and all(x.cells[-1].isdecimal() for x in rows[start:]):
+            raise ValueError(
+                f"{rows[start - 1]} could be a title, or name one column with decimal commas. "
+                "Pass --header 0, or --delimiter ';'."
+            )
+    return Layout(None, first.line, width, text)
+
+
+def _is_ordered(row: Record, columns: Sequence[int]) -> bool:
+    """Whether the numbers run as names do, such as indices, years or wavelengths."""
+    numbers = [
+        cells.value(row.cells[i].replace(",", "."), ".") for i in columns if i < len(row.cells)
+    ]
+    steps = [after - before for before, after in pairwise(numbers)]
+    if (
+        not steps
+        or numbers == [0, 1]
+        or not (all(x > 0 for x in steps) or all(x < 0 for x in steps))
+    ):
+        return False
+    even = all(math.isclose(step, steps[0]) for step in steps)
+    return len(steps) >= 7 or (even and (steps[0] == 1 or len(steps) >= 2))
+
+
+def find_decimal(rows: Iterable[Record], delimiter: str, text_columns: set[int]) -> str:
+    """Return the decimal mark that the first telling number has."""
+    doubt = None
+    # Points are the rule, except where semicolons show that commas may be.
+    marks = re.compile("[.,]" if delimiter == ";" else ",")
+    for row in rows:
+        if not re.search("[.,]", "".join(row.cells)):
+            continue
+        for i, cell in enumerate(row.cells):
+            if i in text_columns or ("." not in cell and "," not in cell):
+                continue
+            readings = [mark for mark in ".," if math.isfinite(cells.value(cell, mark))]
+            if len(readings) == 1:
+                return readings[0]
+            if readings and not doubt and marks.search(cell):
+                doubt = row.line, cell.strip()
+    if doubt:
+        line, cell = doubt
+        raise ValueError(
+            f"{cell!r} on line {line} could be {cells.value(cell, '.'):g} or "
+            f"{cells.value(cell, ','):g}. Pass --decimal point or --decimal comma."
+        )
+    return "."
