@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,7 @@ class Saved:
     model: fastrbm.Scaled
     shape: Sequence[int] = ()  # Of a row of the training file, with every column
     columns: Sequence[int] = ()  # Those that the visible units stand for
-    dialect: Dialect = Dialect()
+    dialect: Dialect = field(default_factory=Dialect)
 
     @classmethod
     def load(cls, options: argparse.Namespace) -> "Saved":

@@ -13,6 +13,7 @@ from fastrbm.cli.options import finite, note, positive, whole
 from fastrbm.cli.saved import Saved, describe
 from fastrbm.io.rows import Block, Rows
 from fastrbm.io.source import Source, listed
+from fastrbm.io.tables import Table
 
 _IDENTIFIER = re.compile(r"(?i:(.*[\W_])?(id|index)|Unnamed: \d+)|.*[a-z](ID|Id)")
 
@@ -82,11 +83,7 @@ def _weights(source: Source, weighing: list[int]) -> Block | None:
 
 def _for_fit(rows: Rows) -> Any:
     """Return a table's numbers at once. An array stays where it is, in its own dtype."""
-    return (
-        rows[:]
-        if rows.source.array.dtype == np.float64 and rows.source.array.flags.owndata
-        else rows
-    )
+    return rows[:] if isinstance(rows.source, Table) else rows
 
 
 def run(options: argparse.Namespace) -> None:

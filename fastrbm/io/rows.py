@@ -76,7 +76,7 @@ class Rows:
                 text = source.quote(*cell)[1:-1]
                 for mark, word in ((".", "point"), (",", "comma")):
                     if np.isfinite(cells.value(text, mark)):
-                        advice = f"Other cells do not have a decimal {word}. Mend it, or pass --decimal {word}."
+                        advice = f"Mend it, or pass --decimal {word} if every number has one."
             raise ValueError(
                 f"{self.describe(*cell)}, which is not a plain, finite number. {advice}"
             )

@@ -1,0 +1,354 @@
+import csv
+import json
+import math
+import os
+import re
+import shlex
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import fastrbm
+from fastrbm.cli import main
+from fastrbm.io.source import Source
+
+PAGE = Path(__file__).parents[2] / "docs" / "command-line.md"
+HEADER = ["species", "wing", "tail", "mass", "ring"]
+LOCATION, SCALE = np.array([100.0, -5.0, 2000.0]), np.array([10.0, 0.01, 300.0])
+BIRDS = (LOCATION + SCALE * np.random.default_rng(0).normal(size=(64, 3))).round(5)
+ROWS = [[f"bird {i % 3}", *map(str, row), f"{i:04}"] for i, row in enumerate(BIRDS.tolist())]
+BITS = np.random.default_rng(1).integers(2, size=(32, 2, 3))
+QUICK = "--hidden 3 --epochs 1 --batch-size 32 --steps 1 --chains 8"
+
+
+def write(path, rows, **dialect):
+    with open(path, "w", newline="") as file:
+        csv.writer(file, **dialect).writerows(rows)
+
+
+def table(path, **dialect):
+    with open(path, newline="") as file:
+        return list(csv.reader(file, **dialect))
+
+
+def rough(model):
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.normal_(std=0.5)
+    return model
+
+
+@pytest.fixture
+def run(capsys):
+    def run(command, status=0):
+        try:
+            result = main(shlex.split(command))
+        except SystemExit as stop:
+            result = stop.code
+        printed = capsys.readouterr()
+        assert result == status, printed.err
+        return printed
+
+    return run
+
+
+@pytest.fixture(autouse=True)
+def base(tmp_path, monkeypatch):
+    """Work in a folder with a table and its model, and give the model's base."""
+    monkeypatch.chdir(tmp_path)
+    write("birds.csv", [HEADER, *ROWS])
+    np.save("bits.npy", BITS)
+    base = rough(fastrbm.GaussianRBM(3, 4))
+    fastrbm.save(fastrbm.Scaled(base, location=LOCATION, scale=SCALE, columns=HEADER[1:4]), "model")
+    return base
+
+
+def test_the_commands_of_the_manual_run(run):
+    write("gaps.csv", [HEADER, ["bird 1", "", "-5", "2000", "1"]])
+    images = np.random.default_rng(0).integers(256, size=(48, 3, 4), dtype=np.uint8)
+    np.savez("digits.npz", x_train=images[:32], x_test=images[32:])
+    blocks = re.findall(r"^```sh\n(.*?)^```", PAGE.read_text(), re.MULTILINE | re.DOTALL)
+    for line in "".join(blocks).replace("\\\n", "").splitlines():
+        run(line.removeprefix("fastrbm "))
+    assert table("samples.csv")[0] == HEADER[1:4] and float(table("filled.csv")[1][1]) > 50
+    samples = np.load("images.npy")
+    assert samples.shape == (16, 3, 4) and set(samples.flat) == {0, 255}
+    # A checkpoint serves as the model.
+    run("score run.safetensors digits.npz:x_test -o again.npy")
+    assert np.array_equal(np.load("again.npy"), np.load("scores.npy"))
+
+
+def test_train_names_what_it_leaves_out_and_keeps_the_units(run):
+    notes = run(f"train birds.csv -o new --exclude ring {QUICK}").err
+    assert "left out (text): species" in notes and "left out (excluded): ring" in notes
+    model = fastrbm.load("new")
+    assert model.columns == ("wing", "tail", "mass")
+    np.testing.assert_allclose([model.location, model.scale], [BIRDS.mean(0), BIRDS.std(0)])
+    run("sample new -n 2000 --steps 20 -o out.csv")
+    samples = np.array(table("out.csv")[1:], float)
+    assert (abs(samples.mean(0) - LOCATION) < 0.5 * SCALE).all()
+    np.testing.assert_allclose(samples.std(0), SCALE, rtol=0.3)
+    # Without a header, the columns are where they were in training.
+    write("bare.csv", ROWS)
+    assert run("score new bare.csv").out == run("score new birds.csv").out
+
+
+def test_a_german_table_trains_the_same_model_and_gets_german_samples(run):
+    text = Path("birds.csv").read_text().replace(",", ";").replace(".", ",")
+    Path("german.csv").write_text(f"Vögel\n\n{text}", "utf-16", newline="\r\n")
+    for name in ("birds", "german"):
+        run(f"train {name}.csv -o {name} --exclude ring {QUICK}")
+        run(f"sample {name} -n 3 --steps 2 -o {name}_samples.csv")
+    samples = Path("german_samples.csv").read_text("utf-16").replace(",", ".").replace(";", ",")
+    assert samples == Path("birds_samples.csv").read_text()
+
+
+@pytest.mark.parametrize(
+    ("data", "flags", "expected"),
+    [
+        ("bits.npy", "--cd", "RBM 6-3"),
+        ("bits.npy", "--hidden 3,2 --temperatures 3", "DBM 6-3-2"),
+        ("bits.npy", "--visible gaussian --gradient enhanced --adaptive-rate", "GaussianRBM 6-3"),
+        ("birds.csv", "--hidden 3,2", "GaussianDBM 4-3-2"),
+        ("birds.csv", "--spike-slab", "SpikeSlabRBM 4-3"),
+        ("birds.csv", "--flow 4", "PIAF over GaussianRBM 4-3"),
+        ("birds.csv", "--spike-slab --flow 4 --flow-steps 2", "PIAF over SpikeSlabRBM 4-3"),
+    ],
+)
+def test_every_model_goes_through_every_command(run, data, flags, expected):
+    assert run(f"train {data} -o new {QUICK} {flags} -q") == ("", "")
+    model = fastrbm.load("new").requires_grad_(False)
+    rows = BITS.reshape(32, 6) if data == "bits.npy" else np.c_[BIRDS, np.arange(64)]
+    report = json.loads(run(f"score new {data} --json").out)
+    score = model.elbo if "DBM" in expected else model.log_prob
+    mean = score(rows, log_z=fastrbm.exact_log_z(model)).mean().item()
+    assert (report["model"], report["nats_per_row"]) == (expected, pytest.approx(mean, abs=1e-4))
+    assert (report["quantity"] == "lower_bound") == ("DBM" in expected)
+    run(f"transform new {data} -o out.npy")
+    np.testing.assert_allclose(np.load("out.npy"), model(rows), atol=1e-6)
+    run(f"sample new -n 5 --steps 2 --temperatures 2 --start {data} -o out.npy")
+    samples = np.load("out.npy").reshape(5, model.n_visible)
+    np.save("gaps.npy", np.where(gaps := np.eye(*samples.shape, dtype=bool), np.nan, samples))
+    run("impute new gaps.npy --steps 2 -o out.npy")
+    filled = np.load("out.npy")
+    assert np.isfinite(filled).all() and np.array_equal(filled[~gaps], samples[~gaps])
+
+
+def test_two_values_become_binary_units_and_come_back(run):
+    np.save("spins.npy", 2 * BITS - 1)
+    run(f"train spins.npy -o new {QUICK}")
+    run("sample new -n 50 --steps 1 -o out.npy")
+    assert set(np.load("out.npy").flat) == {-1, 1} and np.load("out.npy").shape == (50, 2, 3)
+
+
+def test_a_constant_column_gives_a_finite_score(run):
+    np.save("flat.npy", np.c_[BIRDS, np.full(64, 0.1), np.zeros(64)])
+    assert re.search("constant columns.*: 4, 5", run(f"train flat.npy -o new {QUICK}").err)
+    assert abs(json.loads(run("score new flat.npy --json").out)["nats_per_row"]) < 30
+
+
+def test_options_reach_fit_with_the_rows_that_they_describe(run, monkeypatch):
+    calls = []
+    monkeypatch.setattr(fastrbm, "fit", lambda *x, **y: calls.append((x, y)) or fastrbm.History())
+    run("train birds.csv -o new --sample-weight ring --validation 0.25 --patience 2")
+    (((_, rows), options),) = calls
+    assert np.array_equal(rows, BIRDS[options["sample_weight"].astype(int)]) and len(rows) == 48
+    assert sorted([*rows.tolist(), *options["validation"].tolist()]) == sorted(BIRDS.tolist())
+    assert options["patience"] == 2
+
+
+def test_training_takes_a_mapped_file_in_pieces(run, monkeypatch):
+    np.save("long.npy", np.random.default_rng(0).normal(size=(2**17, 64)).astype(np.float16))
+    take, sizes = Source.take, []
+    monkeypatch.setattr(Source, "take", lambda *x: sizes.append(len(y := take(*x))) or y)
+    run(f"train long.npy -o new {QUICK} --batch-size 16384 --exclude 1")
+    assert max(sizes) <= 2**16
+
+
+def test_the_same_command_resumes_from_its_checkpoint(run):
+    command = f"train bits.npy {QUICK} --checkpoint run --validation 0.25"
+    assert "nats per row" in run(f"{command} -o first").err
+    run(f"{command} -o second")
+    assert torch.equal(fastrbm.load("first").base.weight, fastrbm.load("second").base.weight)
+    before = Path("run").read_bytes()
+    run(f"{command} --exclude 1 -o third", 1)
+    assert Path("run").read_bytes() == before
+
+
+def test_a_score_is_the_density_in_the_files_units(run, base):
+    # The model is a mixture of a Gaussian for each hidden state.
+    w, b, c, log_variance = (x.detach().double().numpy() for x in base.parameters())
+    states, variance = np.arange(16)[:, None] >> np.arange(4) & 1, np.exp(log_variance)
+    means = b + states @ w.T
+    shares = np.exp(states @ c + ((means**2 - b**2) / (2 * variance)).sum(1))
+    means, variance = LOCATION + SCALE * means, variance * SCALE**2
+    each = np.exp(-((BIRDS[:, None] - means) ** 2) / (2 * variance)) / np.sqrt(2 * np.pi * variance)
+    expected = np.log(each.prod(2) @ shares / shares.sum())
+
+    printed = run("score model birds.csv -o out.csv --keep ring").out
+    header, *rows = table("out.csv")
+    assert header == ["ring", "log_likelihood_nats"] and rows[7][0] == "0007"
+    np.testing.assert_allclose([float(row[1]) for row in rows], expected, atol=1e-4)
+    assert "nats per row" in printed and "no bits per dimension" in printed
+    report = json.loads(run("score model birds.csv --json --log-z ais --steps 200").out)
+    assert abs(report["nats_per_row"] - expected.mean()) < 5 * report["log_z"]["stderr"] < 0.2
+    errors = expected.std(ddof=1) / 8, report["log_z"]["stderr"]
+    assert report["stderr"] == pytest.approx(math.hypot(*errors), rel=1e-3)
+
+
+def test_a_binary_score_has_bits_and_says_what_it_did_with_fractions(run):
+    fastrbm.save(model := fastrbm.RBM(6, 60), "bare")
+    report = json.loads(run("score bare bits.npy --json").out)
+    assert report["bits_per_dimension"] == pytest.approx(1, abs=0.02)
+    assert report["binarised_values"] == 0 and report["log_z"]["method"] == "exact"
+    fastrbm.save(rough(model), "bare")
+    np.save("grey.npy", np.full((20, 6), 0.5))
+    assert "120 values between off and on" in run("score bare grey.npy -o out.npy --log-z 2").out
+    states = np.arange(64)[:, None] >> np.arange(6) & 1
+    possible = model.log_prob(states, log_z=2.0).detach().numpy()
+    assert abs(np.load("out.npy")[:, None] - possible).min(1).max() < 1e-4
+
+
+def test_a_large_model_is_scored_by_ais_with_its_doubts(run):
+    fastrbm.save(fastrbm.GaussianRBM(6, 60), "wide")
+    printed = run("score wide bits.npy --steps 5 --chains 4")
+    assert "by AIS" in printed.out and "4 chains are too few" in printed.out
+    assert "warning: AIS doubts" in printed.err
+    assert re.search(r"2\^60.*2\^25.*--log-z ais", run("score wide bits.npy --log-z exact", 1).err)
+
+
+def test_columns_are_matched_by_name(run):
+    header = ["Species", "WING ", "tail", "mass", "ring"]
+    write("turned.csv", [["extra", *row[::-1]] for row in [header, *ROWS]])
+    run("transform model birds.csv -o first.csv --keep ring,species")
+    run("transform model turned.csv -o second.csv --keep ring --keep species")
+    first = table("first.csv")
+    assert first[0][:3] == ["ring", "species", "feature_1"] and first[2][:2] == ["0001", "bird 1"]
+    assert first[1:] == table("second.csv")[1:]
+
+
+def test_impute_changes_only_the_gaps(run):
+    rows = [
+        ["Survey"],
+        HEADER,
+        [" a; b ", "101,50", "", "2e3", "007"],
+        [],
+        ["=1+1", "NA", "-5,0", "1900", ""],
+        ["two\nlines", "99", "-5,01", "2100", "-"],
+    ]
+    write("gaps.csv", rows, delimiter=";")
+    assert "means: 2" in run("impute model gaps.csv -o out.csv").err
+    result = table("out.csv", delimiter=";")
+    x = torch.tensor([[101.5, math.nan, 2000], [math.nan, -5, 1900]], dtype=torch.float64)
+    expected = fastrbm.load("model").impute(x, ~x.isnan())
+    found = [float(cell.replace(",", ".")) for cell in (result[2][2], result[4][1])]
+    assert found == pytest.approx(expected[x.isnan()].tolist())
+    rows[2][2], rows[4][:2] = result[2][2], ["'=1+1", result[4][1]]
+    assert result == rows
+
+
+@pytest.mark.parametrize("link", [None, os.symlink, os.link], ids=["itself", "symbolic", "hard"])
+@pytest.mark.parametrize(
+    ("command", "victim"),
+    [
+        ("train birds.csv -o {}", "birds.csv"),
+        ("train birds.csv -o new --checkpoint {}", "birds.csv"),
+        ("train birds.csv -o {} --checkpoint model", "model"),
+        ("train birds.csv --validation bits.npy -o {}", "bits.npy"),
+        ("train all.npz:x -o {}", "all.npz"),
+        ("sample model -o {}", "model"),
+        ("sample model --start birds.csv -o {}", "birds.csv"),
+        ("score model birds.csv -o {}", "birds.csv"),
+        ("transform model birds.csv -o {}", "model"),
+        ("impute model birds.csv -o {}", "birds.csv"),
+    ],
+)
+def test_no_output_overwrites_an_input(run, command, victim, link):
+    np.savez("all.npz", x=BITS)
+    before = Path(victim).read_bytes()
+    if link:
+        link(victim, "link.csv")
+    assert "would overwrite" in run(command.format("link.csv" if link else f"./{victim}"), 1).err
+    assert Path(victim).read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("train absent.csv -o new", "absent.csv: No such file"),
+        ("train birds.csv -o absent/new", "does not exist"),
+        ("train birds.csv -o new --checkpoint new", "would overwrite"),
+        ("train birds.csv -o new --device cuda:99", "--device cuda:99 cannot be used"),
+        ("train birds.csv -o new --exclude beak", "'beak'.*species, wing"),
+        ("train birds.csv -o new --exclude 2,3,4,5", "No column"),
+        ("train birds.csv -o new --visible bernoulli", "runs from -5.0.*--range"),
+        ("train birds.csv -o new --sample-weight tail", "line 2.*tail.*negative"),
+        ("train birds.csv -o new --patience 2", "needs --validation"),
+        ("train birds.csv -o new --hidden 2,2 --flow 4", "one hidden layer"),
+        ("train birds.csv -o new --hidden 2000000000,2000000000", "--hidden"),
+        ("train birds.csv -o new --hidden 5000 --chains 2000000000", "chains"),
+        ("train twice.csv -o new", "Columns 1, 2 .* 'a'"),
+        ("train gaps.csv -o new", r"row 1 \(line 2\), column tail is empty"),
+        ("score model gaps.csv", "column tail is empty"),
+        ("transform model gaps.csv -o new.csv", "column tail is empty"),
+        ("impute model gaps.csv -o new.npy", "species is 'bird'"),
+        ("score model twice.csv", "lacks the model's columns wing, tail, mass"),
+        ("score model bits.npy", "3 columns.* has 6.*--exclude"),
+        ("score binary birds.csv --exclude ring", "line 2.*wing.*take 0 to 1"),
+        ("score birds.csv model", "not a fastrbm model"),
+        ("score model model", "safetensors file"),
+        ("score sequences birds.csv", "Recurrent"),
+        ("sample model -o new.xlsx", "end its name in .csv"),
+        ("sample model -o new.csv -n 2000000000 --temperatures 1000", "chains"),
+        ("transform model birds.csv -o new.npy --keep ring", "needs a table"),
+        ("transform model birds.csv -o new.npy --layer 2", "top layer is 1"),
+    ],
+)
+def test_a_failing_command_names_the_cause_and_writes_nothing(run, command, message):
+    write("twice.csv", [["a", "a"], [1.5, 2], [3, 1]])
+    write("gaps.csv", [HEADER, ["bird", 1, "", 2, 3], ROWS[0]])
+    fastrbm.save(fastrbm.RBM(3, 2), "binary")
+    fastrbm.save(fastrbm.Recurrent(fastrbm.RBM(3, 2), hidden_size=2), "sequences")
+    before = sorted(os.listdir())
+    assert re.search(f"error: .*{message}", run(command, 1).err)
+    assert sorted(os.listdir()) == before
+
+
+@pytest.mark.slow
+def test_two_ranks_train_and_score_and_only_the_first_reports(run):
+    def launch(command):
+        with socket.socket() as free:
+            free.bind(("127.0.0.1", 0))
+            port = free.getsockname()[1]
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
+        shared |= {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(Path(fastrbm.__file__).parents[1])}
+        processes = [
+            subprocess.Popen(
+                [sys.executable, "-m", "fastrbm", *command.format(rank=rank).split()],
+                env={**os.environ, **shared, "RANK": rank, "LOCAL_RANK": rank},
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                text=True,
+            )
+            for rank in "01"
+        ]
+        try:
+            printed = [process.communicate(timeout=300) for process in processes]
+        finally:
+            for process in processes:
+                process.kill()
+        assert [process.returncode for process in processes] == [0, 0], printed
+        assert printed[1] == ("", "")
+        return printed[0][0]
+
+    launch("train birds.csv -o new{rank} --exclude ring --hidden 3 --epochs 5")
+    assert Path("new0").exists() and not Path("new1").exists()
+    shared = json.loads(launch("score new0 birds.csv --json --log-z ais --steps 500"))
+    run("train birds.csv -o alone --exclude ring --hidden 3 --epochs 5")
+    alone = json.loads(run("score alone birds.csv --json").out)
+    assert shared["nats_per_row"] == pytest.approx(alone["nats_per_row"], abs=0.2)
