@@ -104,9 +104,7 @@ def _text(report: dict[str, Any]) -> str:
     lines = [("model", report["model"]), ("rows", f"{report['rows']:,}")]
     lines.append((name, f"{report['nats_per_row']:.4f}{error} nats per row"))
     if (bits := report["bits_per_dimension"]) is None:
-        lines.append(
-            ("", "of a density in the data's own units, so there are no bits per dimension")
-        )
+        lines.append(("", "of a density in the data's own units, which has no bits per dimension"))
     else:
         lines.append(("", f"{'at most ' * ('bound' in name)}{bits:.4f} bits per dimension"))
     if report["binarised_values"]:

@@ -21,7 +21,7 @@ _SAMPLE_LINES, _SAMPLE_CHARACTERS = 100, 100_000
 class Dialect:
     delimiter: str = ","
     decimal: str = "."
-    encoding: str = "utf_8"
+    encoding: str = "utf-8"
     newline: str = "\n"
 
 
@@ -120,7 +120,7 @@ def find_layout(rows: Sequence[Record], header_line: int | None) -> Layout:
             raise ValueError(f"no row starts on line {header_line}, which --header names.")
         below = (row for row in rows if row.line > header_line)
         units = takewhile(lambda row: count(row, "text") > 1 and not count(row, "number"), below)
-        return Layout(header, [header, *units][-1].line + 1, len(header.cells), text)
+        return _headed(header, [header, *units][-1].line + 1, width, text)
     if not numeric:
         raise ValueError(
             "it has no row of numbers." if len(rows) < 2 else
@@ -138,15 +138,13 @@ def find_layout(rows: Sequence[Record], header_line: int | None) -> Layout:
                 f"either {rivals[-1]} or {header} could be the header. Pass --header "
                 f"{rivals[-1].line} or --header {header.line}."
             )
-        return Layout(header, header.line + 1, len(header.cells), text)
+        return _headed(header, header.line + 1, width, text)
 
     start = next(i for i, row in enumerate(rows) if not is_title(row))
     first, following = rows[start], rows[start + 1 : start + 2]
     if header_line is None:
-        ordered = _is_ordered(first, numeric) and not any(
-            _is_ordered(x, numeric) for x in following
-        )
-        if count(first, "text") or (ordered and following):
+        ordered = following and _order(first, numeric) > _order(following[0], numeric)
+        if count(first, "text") or ordered:
             raise ValueError(
                 f"{first} could be the header or a row of data. Pass --header {first.line}, or "
                 "--header 0 if there is none."
@@ -159,20 +157,24 @@ def find_layout(rows: Sequence[Record], header_line: int | None) -> Layout:
     return Layout(None, first.line, width, text)
 
 
-def _is_ordered(row: Record, columns: Sequence[int]) -> bool:
-    """Whether the numbers run as names do, such as indices, years or wavelengths."""
-    numbers = [
+def _headed(header: Record, first_line: int, width: int, text_columns: set[int]) -> Layout:
+    # numpy.savetxt puts "# " before the names.
+    first, *others = header.cells
+    names = others if first == "#" and len(others) == width else [first.removeprefix("# "), *others]
+    return Layout(Record(header.line, names), first_line, len(names), text_columns)
+
+
+def _order(row: Record, columns: Sequence[int]) -> int:
+    """Return 2 if the numbers step evenly, as years do, and 1 if many rise or fall. Else 0."""
+    every = [
         cells.value(row.cells[i].replace(",", "."), ".") for i in columns if i < len(row.cells)
     ]
-    steps = [after - before for before, after in pairwise(numbers)]
-    if (
-        not steps
-        or numbers == [0, 1]
-        or not (all(x > 0 for x in steps) or all(x < 0 for x in steps))
-    ):
-        return False
-    even = all(math.isclose(step, steps[0]) for step in steps)
-    return len(steps) >= 7 or (even and (steps[0] == 1 or len(steps) >= 2))
+    steps = [after - before for before, after in pairwise(filter(math.isfinite, every))]
+    if not steps or every == [0, 1] or not (min(steps) > 0 or max(steps) < 0):
+        return 0
+    if all(math.isclose(step, steps[0]) for step in steps) and (steps[0] == 1 or len(steps) > 1):
+        return 2
+    return int(len(steps) >= 7)
 
 
 def find_decimal(rows: Iterable[Record], delimiter: str, text_columns: set[int]) -> str:

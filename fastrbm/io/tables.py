@@ -13,6 +13,8 @@ from fastrbm.io.layout import Dialect, Hints, Record
 from fastrbm.io.source import Source, listed
 
 _CHUNK_CELLS = 2**18
+# A table has too few words to tell one code page from another.
+_ENCODINGS = "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"
 _TOTAL = re.compile(r"((grand )?totals?|sum|summe):?", re.IGNORECASE)
 
 
@@ -34,10 +36,8 @@ class Table(Source):
         first_rows = layout.sample(self._lines, self._delimiter, start)
         self.layout = layout.find_layout(first_rows, hints.header)
         if header := self.layout.header:
-            # numpy.savetxt puts "# " before a header.
-            names = [header.cells[0].removeprefix("# "), *header.cells[1:]]
             self.names = tuple(
-                unicodedata.normalize("NFC", cells.unescaped(name.strip())) for name in names
+                unicodedata.normalize("NFC", cells.unescaped(name.strip())) for name in header.cells
             )
         decimal = hints.decimal or layout.find_decimal(
             self.rows(), self._delimiter, self.layout.text_columns
@@ -46,7 +46,9 @@ class Table(Source):
         self.dialect = Dialect(self._delimiter, decimal, encoding, newline)
         self._refuse_totals(self._read_numbers(label))
         if skipped := [
-            x.line for x in first_rows if x.line < self.layout.first_line and x != header
+            x.line
+            for x in first_rows
+            if x.line < self.layout.first_line and not (header and x.line == header.line)
         ]:
             self.notes = [f"{label}: skipped line{'s' * (len(skipped) > 1)} {listed(skipped)}"]
 
@@ -129,15 +131,13 @@ class Table(Source):
 
 def _decoded(raw: bytes, encoding: str | None) -> tuple[str, str]:
     """Return the text, and the encoding in which to write its like."""
-    if encoding:
-        try:
-            return raw.decode(encoding).removeprefix("\ufeff"), encoding
-        except (LookupError, UnicodeError) as error:
-            raise ValueError(f"--encoding {encoding} does not fit: {error}.") from None
-    import charset_normalizer
+    import chardet
 
-    match = charset_normalizer.from_bytes(raw).best()
-    if match is None:
-        raise ValueError("it is not text, .npy, .npz or IDX. If it is text, pass --encoding.")
-    names = {("utf_8", True): "utf_8_sig", ("ascii", False): "utf_8"}
-    return str(match), names.get((match.encoding, match.bom), match.encoding)
+    if not encoding:
+        found = chardet.detect(raw, include_encodings=_ENCODINGS, max_bytes=len(raw) + 1)
+        if not (encoding := found["encoding"]):
+            raise ValueError("it is not text, .npy, .npz or IDX. If it is text, pass --encoding.")
+    try:
+        return raw.decode(encoding).removeprefix("\ufeff"), encoding
+    except (LookupError, UnicodeError) as error:
+        raise ValueError(f"{error}. Name its encoding with --encoding.") from None

@@ -53,6 +53,7 @@ SAME = {
     "minus sign": CLEAN.replace("-", "\N{MINUS SIGN}"),
     "bom": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
+    "windows": GERMAN.encode("cp1252"),
     "gzip": gzip.compress(CLEAN.encode()),
     "cr": CLEAN.replace("\n", "\r"),
     "blank rows": "\n" + CLEAN.replace("\nS", "\n\n  \n,,\nS") + ",,\n\n",
@@ -84,9 +85,8 @@ def test_a_table_needs_no_header(read, text, above):
     assert table.names is None and numbers(table) == NUMBERS and bool(table.notes) == bool(above)
 
 
-def test_a_windows_code_page_is_read(read):
-    assert numbers(read(GERMAN.encode("cp1252"))) == NUMBERS
-    assert read(GERMAN.encode("cp1252"), encoding="cp1252").names[1] == "Länge"
+def test_another_code_page_can_be_named(read):
+    assert read("масса;b\n1,5;2\n".encode("cp1251"), encoding="cp1251").names == ("масса", "b")
 
 
 def test_what_numpy_and_pandas_write_is_read(read):
@@ -133,6 +133,7 @@ def test_a_faulty_table_gets_a_message_with_the_place(read, text, message):
         (",0,1\n0,0.5,3\n1,2,1\n", "--header 1", {"header": 1}, [0.5, 3]),
         ("id,2019,2021\n1,3,4\n2,2,1\n", "--header 1", {"header": 1}, [1, 3, 4]),
         ("site,2019,2020\na,3,7\nb,2,1\n", "--header 1", {"header": 1}, [3, 7]),
+        ("1,2,3,4,5,6,7,8\n1,2,4,5,7,8,9,11\n", "--header 1", {"header": 0}, [*range(1, 9)]),
         ("a,b\nmm,kg\n1.5,2\n", "either line 1 .* or line 2", {"header": 1}, [1.5, 2]),
         ("a\n1,5\n2,25\n", "one column with decimal commas", {"delimiter": ";"}, [1.5]),
     ],
