@@ -131,8 +131,8 @@ def run(options: argparse.Namespace) -> None:
     scores, n_drawn = _scores(options, saved, rows, log_z["value"])
     if len(lost := np.flatnonzero(~np.isfinite(scores))):
         raise ValueError(
-            f"The score of row {lost[0] + 1} of {source.label} is {scores[lost[0]]}. It lies too far "
-            "from the training data: check its units, or delete it."
+            f"The score of row {lost[0] + 1} of {source.label} is {scores[lost[0]]}. It lies too "
+            "far from the training data: check its units, or delete it."
         )
     base, mean = saved.model.base, float(scores.mean())
     quantity = "lower_bound" if isinstance(base, DeepModel) else "log_likelihood"

@@ -13,7 +13,6 @@ from fastrbm.cli.options import finite, note, positive, whole
 from fastrbm.cli.saved import Saved, describe
 from fastrbm.io.rows import Block, Rows
 from fastrbm.io.source import Source, listed
-from fastrbm.io.tables import Table
 
 _IDENTIFIER = re.compile(r"(?i:(.*[\W_])?(id|index)|Unnamed: \d+)|.*[a-z](ID|Id)")
 
@@ -82,8 +81,14 @@ def _weights(source: Source, weighing: list[int]) -> Block | None:
 
 
 def _for_fit(rows: Rows) -> Any:
-    """Return a table's numbers at once. An array stays where it is, in its own dtype."""
-    return rows[:] if isinstance(rows.source, Table) else rows
+    """Return a matrix in the file's dtype, unless that would mean loading a mapped file."""
+    array, whole_rows = rows.source.array, [*rows.columns] == [*range(rows.source.width)]
+    if not isinstance(array, np.memmap):
+        taken = rows.source.take(slice(None) if rows.subset is None else rows.subset)
+        return taken if whole_rows else taken.take(rows.columns, 1)
+    if whole_rows and rows.subset is None and array.flags.c_contiguous:
+        return array.reshape(len(array), -1)
+    return rows
 
 
 def run(options: argparse.Namespace) -> None:
@@ -129,7 +134,7 @@ def run(options: argparse.Namespace) -> None:
         pretrain_epochs=options.pretrain_epochs,
         weight_decay=options.weight_decay,
         sample_weight=weights,
-        validation=held_out and _for_fit(held_out),
+        validation=None if held_out is None else _for_fit(held_out),
         patience=options.patience,
         checkpoint=options.checkpoint,
         progress=shared.is_first() and not options.quiet,

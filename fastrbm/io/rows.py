@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch.utils.data import Dataset
 
 from fastrbm.io import cells
 from fastrbm.io.source import Source
@@ -23,8 +24,8 @@ def spans(n_rows: int, width: int) -> Iterator[slice]:
 
 
 @dataclass(frozen=True, eq=False)
-class Rows:
-    """Some columns of a source, in float64. It serves as a torch Dataset."""
+class Rows(Dataset[Block]):
+    """Some columns of a source, in float64."""
 
     source: Source
     columns: Sequence[int]
