@@ -55,7 +55,7 @@ class Summary(NamedTuple):
     @classmethod
     def of(cls, rows: Rows) -> "Summary":
         # Measured from the first row, a constant column's mean is exact.
-        origin, low, high, total = rows[0], np.inf, -np.inf, np.zeros(len(rows.columns))
+        origin, low, high, total = rows[:1][0], np.inf, -np.inf, np.zeros(len(rows.columns))
         squares, two_values = np.zeros_like(total), True
         with np.errstate(over="ignore", invalid="ignore"):
             for block in rows.blocks():

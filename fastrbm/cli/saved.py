@@ -63,6 +63,10 @@ class Saved:
         """Return the model's columns of ``source``, in its order, and check their values."""
         names = self.model.columns
         if names and source.names:
+            if needed := {*names} & {x for word in options.exclude for x in word.split(",")}:
+                raise ValueError(
+                    f"--exclude names {listed(sorted(needed))}, which the model needs."
+                )
             found = source.named(names)
             if missing := [name for name, i in zip(names, found, strict=True) if i is None]:
                 raise ValueError(
@@ -86,8 +90,8 @@ class Saved:
             [i for i in others if source.left_out.get(i, "empty") == "empty"],
             others,
         ]
-        alike = self.shape and np.prod(self.shape) == source.width and not excluded
-        if alike and len(numeric) != self.model.n_visible:
+        alike = self.shape and np.prod(self.shape) == source.width
+        if alike and len(numeric) != self.model.n_visible and {*excluded}.isdisjoint(self.columns):
             choices.insert(0, [*self.columns])
         for columns in choices:
             if len(columns) == self.model.n_visible:

@@ -1,10 +1,13 @@
 """Train a model on a data file."""
 
 import argparse
+import os
 import re
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 import fastrbm
 from fastrbm.cli import building
@@ -13,6 +16,7 @@ from fastrbm.cli.options import finite, note, positive, whole
 from fastrbm.cli.saved import Saved, describe
 from fastrbm.io.rows import Block, Rows
 from fastrbm.io.source import Source, listed
+from fastrbm.training import sources
 
 _IDENTIFIER = re.compile(r"(?i:(.*[\W_])?(id|index)|Unnamed: \d+)|.*[a-z](ID|Id)")
 
@@ -80,15 +84,30 @@ def _weights(source: Source, weighing: list[int]) -> Block | None:
     return np.concatenate([*column.blocks()])[:, 0]
 
 
-def _for_fit(rows: Rows) -> Any:
-    """Return a matrix in the file's dtype, unless that would mean loading a mapped file."""
-    array, whole_rows = rows.source.array, [*rows.columns] == [*range(rows.source.width)]
-    if not isinstance(array, np.memmap):
-        taken = rows.source.take(slice(None) if rows.subset is None else rows.subset)
-        return taken if whole_rows else taken.take(rows.columns, 1)
-    if whole_rows and rows.subset is None and array.flags.c_contiguous:
-        return array.reshape(len(array), -1)
-    return rows
+def _for_fit(name: str, rows: Rows) -> sources.Source:
+    """Have the rows read a batch at a time. Unlike a Dataset's, a checkpoint knows them again."""
+
+    def fetch(indices: Tensor) -> Tensor:
+        return torch.from_numpy(rows[indices.cpu().numpy()])
+
+    return sources.Source(name, len(rows.columns), False, len(rows), fetch)
+
+
+def _check_checkpoint(path: str | None, model: fastrbm.Scaled) -> None:
+    """Once standardised, all data has the same moments, so fit cannot tell it apart."""
+    if path is None or not (shared.is_first() and os.path.exists(path)):
+        return
+    earlier = fastrbm.load(path, device=model.scale.device)
+    if not (
+        isinstance(earlier, fastrbm.Scaled)
+        and (earlier.columns, earlier.n_visible) == (model.columns, model.n_visible)
+        and ((earlier.location - model.location).abs() <= 1e-9 * model.scale).all()
+        and torch.allclose(earlier.scale, model.scale, 1e-9, 0)
+    ):
+        raise ValueError(
+            f"The checkpoint {path} is of a run on other data or other columns. Delete it, or "
+            "choose another name."
+        )
 
 
 def run(options: argparse.Namespace) -> None:
@@ -107,6 +126,7 @@ def run(options: argparse.Namespace) -> None:
     rows.check()
     weights = _weights(source, weighing)
     model = building.build(options, rows, device)
+    _check_checkpoint(options.checkpoint, model)
     saved = Saved(model, source.array.shape[1:], rows.columns, source.dialect)
     if isinstance(options.validation, str):
         held_out = saved.rows(options, shared.read(options, options.validation))
@@ -122,7 +142,7 @@ def run(options: argparse.Namespace) -> None:
 
     history = fastrbm.fit(
         model,
-        _for_fit(rows),
+        _for_fit("data", rows),
         epochs=options.epochs,
         batch_size=options.batch_size,
         learning_rate=options.learning_rate,
@@ -134,7 +154,7 @@ def run(options: argparse.Namespace) -> None:
         pretrain_epochs=options.pretrain_epochs,
         weight_decay=options.weight_decay,
         sample_weight=weights,
-        validation=None if held_out is None else _for_fit(held_out),
+        validation=None if held_out is None else _for_fit("validation", held_out),
         patience=options.patience,
         checkpoint=options.checkpoint,
         progress=shared.is_first() and not options.quiet,

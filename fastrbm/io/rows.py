@@ -2,11 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from torch.utils.data import Dataset
 
 from fastrbm.io import cells
 from fastrbm.io.source import Source
@@ -24,7 +22,7 @@ def spans(n_rows: int, width: int) -> Iterator[slice]:
 
 
 @dataclass(frozen=True, eq=False)
-class Rows(Dataset[Block]):
+class Rows:
     """Some columns of a source, in float64."""
 
     source: Source
@@ -34,14 +32,9 @@ class Rows(Dataset[Block]):
     def __len__(self) -> int:
         return len(self.source if self.subset is None else self.subset)
 
-    def __getitem__(self, rows: Any) -> Block:
-        if isinstance(rows, int | np.integer):
-            return self.__getitems__([rows])[0]  # type: ignore[no-any-return]
+    def __getitem__(self, rows: slice | NDArray[np.intp]) -> Block:
         taken = self.source.take(rows if self.subset is None else self.subset[rows])
         return taken.take(self.columns, 1).astype(np.float64, copy=False)
-
-    def __getitems__(self, rows: Any) -> Block:
-        return self[np.asarray(rows)]
 
     def blocks(self) -> Iterator[Block]:
         return (self[span] for span in spans(len(self), self.source.width))

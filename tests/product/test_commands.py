@@ -89,7 +89,7 @@ def test_train_names_what_it_leaves_out_and_keeps_the_units(run):
     model = fastrbm.load("new")
     assert model.columns == ("wing", "tail", "mass")
     np.testing.assert_allclose([model.location, model.scale], [BIRDS.mean(0), BIRDS.std(0)])
-    run("sample new -n 2000 --steps 20 -o out.csv")
+    run("sample new -n 2000 --steps 20 --start birds.csv -o out.csv")
     samples = np.array(table("out.csv")[1:], float)
     assert (abs(samples.mean(0) - LOCATION) < 0.5 * SCALE).all()
     np.testing.assert_allclose(samples.std(0), SCALE, rtol=0.3)
@@ -157,17 +157,18 @@ def test_options_reach_fit_with_the_rows_that_they_describe(run, monkeypatch):
     monkeypatch.setattr(fastrbm, "fit", lambda *x, **y: calls.append((x, y)) or fastrbm.History())
     run("train birds.csv -o new --sample-weight ring --validation 0.25 --patience 2")
     (((_, rows), options),) = calls
+    rows, held = (torch.cat([*x.pieces()]) for x in (rows, options["validation"]))
     assert np.array_equal(rows, BIRDS[options["sample_weight"].astype(int)]) and len(rows) == 48
-    assert sorted([*rows.tolist(), *options["validation"].tolist()]) == sorted(BIRDS.tolist())
+    assert sorted([*rows.tolist(), *held.tolist()]) == sorted(BIRDS.tolist())
     assert options["patience"] == 2
 
 
 def test_training_takes_a_mapped_file_in_pieces(run, monkeypatch):
-    np.save("long.npy", np.random.default_rng(0).normal(size=(2**17, 64)).astype(np.float16))
+    np.save("long.npy", np.random.default_rng(0).normal(size=(2**16, 4)).astype(np.float16))
     take, sizes = Source.take, []
     monkeypatch.setattr(Source, "take", lambda *x: sizes.append(len(y := take(*x))) or y)
     run(f"train long.npy -o new {QUICK} --batch-size 16384 --exclude 1")
-    assert max(sizes) <= 2**16
+    assert max(sizes) <= 2**14
 
 
 def test_the_same_command_resumes_from_its_checkpoint(run):
@@ -175,9 +176,16 @@ def test_the_same_command_resumes_from_its_checkpoint(run):
     assert "nats per row" in run(f"{command} -o first").err
     run(f"{command} -o second")
     assert torch.equal(fastrbm.load("first").base.weight, fastrbm.load("second").base.weight)
+
+
+@pytest.mark.parametrize(("first", "second"), [(BITS, 1 - BITS), (BIRDS, BIRDS[::-1] ** 3)])
+def test_a_checkpoint_of_other_data_is_refused(run, first, second):
+    command = f"train data.npy -o new {QUICK} --checkpoint run --exclude 1"
+    np.save("data.npy", first)
+    run(command)
     before = Path("run").read_bytes()
-    run(f"{command} --exclude 1 -o third", 1)
-    assert Path("run").read_bytes() == before
+    np.save("data.npy", second)
+    assert re.search("error: .*data", run(command, 1).err) and Path("run").read_bytes() == before
 
 
 def test_a_score_is_the_density_in_the_files_units(run, base):
@@ -298,6 +306,7 @@ def test_no_output_overwrites_an_input(run, command, victim, link):
         ("transform model gaps.csv -o new.csv", "column tail is empty"),
         ("impute model gaps.csv -o new.npy", "species is 'bird'"),
         ("score model twice.csv", "lacks the model's columns wing, tail, mass"),
+        ("score model birds.csv --exclude ring,wing", "wing, which the model needs"),
         ("score model bits.npy", "3 columns.* has 6.*--exclude"),
         ("score binary birds.csv --exclude ring", "line 2.*wing.*take 0 to 1"),
         ("score birds.csv model", "not a fastrbm model"),
