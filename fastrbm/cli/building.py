@@ -66,7 +66,7 @@ class Summary(NamedTuple):
                 squares += np.square(block - mean).sum(0)
                 two_values = two_values and bool(((block == low) | (block == high)).all())
         if not (usable := np.isfinite(squares)).all():
-            name = rows.source.name(rows.columns[usable.argmin()])
+            name = rows.source.name(rows.columns[int(usable.argmin())])
             raise ValueError(f"Column {name} of {rows.source.label} is too large. Rescale it.")
         return cls(
             float(low), float(high), two_values and low < high, mean, np.sqrt(squares / len(rows))
@@ -94,7 +94,7 @@ def _standardising(options: argparse.Namespace, rows: Rows, data: Summary) -> di
     # A column that varies by no more than rounding has no scale, so it borrows the others'.
     varies = data.spread > 1e-12 * abs(data.mean)
     if not varies.all():
-        constant = listed(rows.source.name(rows.columns[i]) for i in np.flatnonzero(~varies))
+        constant = listed(rows.source.name(rows.columns[int(i)]) for i in np.flatnonzero(~varies))
         note(options, f"constant columns, which raise any density (see --exclude): {constant}")
     typical = np.median(data.spread[varies]) if varies.any() else 1.0
     borrowed = np.maximum(typical, 1e-6 * abs(data.mean))

@@ -35,7 +35,7 @@ def _filled(options: argparse.Namespace, saved: Saved, rows: Rows) -> Iterator[N
         if len(gappy := np.flatnonzero(np.isnan(visible).any(1))):
             x = torch.from_numpy(visible[gappy]).to(saved.model.scale)
             x = saved.model.impute(x, ~x.isnan(), sample=options.sample, **steps)
-            where = np.ix_(gappy, rows.columns)
+            where = np.ix_(gappy, np.array(rows.columns))
             block[where] = np.where(np.isnan(visible[gappy]), x.cpu().numpy(), block[where])
         yield block
 

@@ -81,7 +81,7 @@ class Saved:
         self.check_range(rows)
         return rows
 
-    def _by_position(self, options: argparse.Namespace, source: Source) -> Sequence[int]:
+    def _by_position(self, options: argparse.Namespace, source: Source) -> list[int]:
         excluded = source.find("--exclude", options.exclude)
         others = [i for i in range(source.width) if i not in excluded]
         numeric = [i for i in others if i not in source.left_out]

@@ -34,7 +34,7 @@ def npy_header(file: IO[bytes]) -> Header:
     read = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
     try:
         shape, fortran, dtype = read(file)
-    except (TokenError, SyntaxError, TypeError):
+    except (TokenError, SyntaxError, TypeError, ValueError):
         raise ValueError("its header is damaged.") from None
     return Header(shape, dtype, "F" if fortran else "C")
 

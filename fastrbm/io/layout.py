@@ -140,7 +140,7 @@ def find_layout(rows: Sequence[Record], header_line: int | None) -> Layout:
             )
         return _headed(header, header.line + 1, width, text)
 
-    start = next(i for i, row in enumerate(rows) if not is_title(row))
+    start = next((i for i, row in enumerate(rows) if not is_title(row)), 0)
     first, following = rows[start], rows[start + 1 : start + 2]
     if header_line is None:
         ordered = following and _order(first, numeric) > _order(following[0], numeric)

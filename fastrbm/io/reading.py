@@ -15,6 +15,7 @@ from fastrbm.io.layout import Hints
 from fastrbm.io.source import Source
 from fastrbm.io.tables import Table
 
+_DAMAGE = EOFError, OSError, RuntimeError, struct.error, zlib.error, zipfile.BadZipFile
 _FOREIGN = {
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
     b"PAR1": "a Parquet file",
@@ -39,7 +40,7 @@ def read(argument: str, hints: Hints) -> Source:
             contents = _contents(file if file.seekable() else io.BytesIO(file.read()), path, name)
         except ValueError as error:
             raise ValueError(f"Cannot read {argument}: {str(error).rstrip('.')}.") from None
-        except (EOFError, struct.error, zlib.error, zipfile.BadZipFile, gzip.BadGzipFile) as error:
+        except _DAMAGE as error:
             raise ValueError(
                 f"Cannot read {argument}: it is truncated or damaged ({error})."
             ) from None

@@ -62,9 +62,8 @@ class Table(Source):
     def rows(self) -> Iterator[Record]:
         """Give the rows of data, each with a cell for every column."""
         width, header = self.layout.width, self.layout.header
-        least = (
-            max(i + 1 for i, name in enumerate(header.cells) if name.strip()) if header else width
-        )
+        named = [i + 1 for i, name in enumerate(header.cells) if name.strip()] if header else []
+        least = max(named, default=width)  # A header may end in separators that the rows lack.
         for row in filter(self.holds_data, self.records()):
             if len(row.cells) < least or "".join(row.cells[width:]).strip():
                 raise ValueError(
