@@ -160,7 +160,9 @@ def find_layout(rows: Sequence[Record], header_line: int | None) -> Layout:
 def _headed(header: Record, first_line: int, width: int, text_columns: set[int]) -> Layout:
     # numpy.savetxt puts "# " before the names.
     first, *others = header.cells
-    names = others if first == "#" and len(others) == width else [first.removeprefix("# "), *others]
+    names = (
+        others if first == "#" and len(others) == width > 0 else [first.removeprefix("# "), *others]
+    )
     return Layout(Record(header.line, names), first_line, len(names), text_columns)
 
 

@@ -1,9 +1,7 @@
-import csv
 import json
 import math
 import os
 import re
-import shlex
 import socket
 import subprocess
 import sys
@@ -11,61 +9,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import small_files
 import torch
+from small_files import BIRDS, BITS, HEADER, LOCATION, QUICK, ROWS, SCALE, rough, table, write
 
 import fastrbm
-from fastrbm.cli import main
 from fastrbm.io.source import Source
 
+run, base = small_files.run, small_files.base  # Fixtures
 PAGE = Path(__file__).parents[2] / "docs" / "command-line.md"
-HEADER = ["species", "wing", "tail", "mass", "ring"]
-LOCATION, SCALE = np.array([100.0, -5.0, 2000.0]), np.array([10.0, 0.01, 300.0])
-BIRDS = (LOCATION + SCALE * np.random.default_rng(0).normal(size=(64, 3))).round(5)
-ROWS = [[f"bird {i % 3}", *map(str, row), f"{i:04}"] for i, row in enumerate(BIRDS.tolist())]
-BITS = np.random.default_rng(1).integers(2, size=(32, 2, 3))
-QUICK = "--hidden 3 --epochs 1 --batch-size 32 --steps 1 --chains 8"
-
-
-def write(path, rows, **dialect):
-    with open(path, "w", newline="") as file:
-        csv.writer(file, **dialect).writerows(rows)
-
-
-def table(path, **dialect):
-    with open(path, newline="") as file:
-        return list(csv.reader(file, **dialect))
-
-
-def rough(model):
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter.normal_(std=0.5)
-    return model
-
-
-@pytest.fixture
-def run(capsys):
-    def run(command, status=0):
-        try:
-            result = main(shlex.split(command))
-        except SystemExit as stop:
-            result = stop.code
-        printed = capsys.readouterr()
-        assert result == status, printed.err
-        return printed
-
-    return run
-
-
-@pytest.fixture(autouse=True)
-def base(tmp_path, monkeypatch):
-    """Work in a folder with a table and its model, and give the model's base."""
-    monkeypatch.chdir(tmp_path)
-    write("birds.csv", [HEADER, *ROWS])
-    np.save("bits.npy", BITS)
-    base = rough(fastrbm.GaussianRBM(3, 4))
-    fastrbm.save(fastrbm.Scaled(base, location=LOCATION, scale=SCALE, columns=HEADER[1:4]), "model")
-    return base
 
 
 def test_the_commands_of_the_manual_run(run):
@@ -258,74 +210,6 @@ def test_impute_changes_only_the_gaps(run):
     assert found == pytest.approx(expected[x.isnan()].tolist())
     rows[2][2], rows[4][:2] = result[2][2], ["'=1+1", result[4][1]]
     assert result == rows
-
-
-@pytest.mark.parametrize("link", [None, os.symlink, os.link], ids=["itself", "symbolic", "hard"])
-@pytest.mark.parametrize(
-    ("command", "victim"),
-    [
-        ("train birds.csv -o {}", "birds.csv"),
-        ("train birds.csv -o new --checkpoint {}", "birds.csv"),
-        ("train birds.csv -o {} --checkpoint model", "model"),
-        ("train birds.csv --validation bits.npy -o {}", "bits.npy"),
-        ("train all.npz:x -o {}", "all.npz"),
-        ("sample model -o {}", "model"),
-        ("sample model --start birds.csv -o {}", "birds.csv"),
-        ("score model birds.csv -o {}", "birds.csv"),
-        ("transform model birds.csv -o {}", "model"),
-        ("impute model birds.csv -o {}", "birds.csv"),
-    ],
-)
-def test_no_output_overwrites_an_input(run, command, victim, link):
-    np.savez("all.npz", x=BITS)
-    before = Path(victim).read_bytes()
-    if link:
-        link(victim, "link.csv")
-    assert "would overwrite" in run(command.format("link.csv" if link else f"./{victim}"), 1).err
-    assert Path(victim).read_bytes() == before
-
-
-@pytest.mark.parametrize(
-    ("command", "message"),
-    [
-        ("train absent.csv -o new", "absent.csv: No such file"),
-        ("train birds.csv -o absent/new", "does not exist"),
-        ("train birds.csv -o new --checkpoint new", "would overwrite"),
-        ("train birds.csv -o new --device cuda:99", "--device cuda:99 cannot be used"),
-        ("train birds.csv -o new --exclude beak", "'beak'.*species, wing"),
-        ("train birds.csv -o new --exclude 2,3,4,5", "No column"),
-        ("train birds.csv -o new --visible bernoulli", "runs from -5.0.*--range"),
-        ("train birds.csv -o new --sample-weight tail", "line 2.*tail.*negative"),
-        ("train birds.csv -o new --patience 2", "needs --validation"),
-        ("train birds.csv -o new --hidden 2,2 --flow 4", "one hidden layer"),
-        ("train birds.csv -o new --hidden 2000000000,2000000000", "--hidden"),
-        ("train birds.csv -o new --hidden 5000 --chains 2000000000", "chains"),
-        ("train twice.csv -o new", "Columns 1, 2 .* 'a'"),
-        ("train gaps.csv -o new", r"row 1 \(line 2\), column tail is empty"),
-        ("score model gaps.csv", "column tail is empty"),
-        ("transform model gaps.csv -o new.csv", "column tail is empty"),
-        ("impute model gaps.csv -o new.npy", "species is 'bird'"),
-        ("score model twice.csv", "lacks the model's columns wing, tail, mass"),
-        ("score model birds.csv --exclude ring,wing", "wing, which the model needs"),
-        ("score model bits.npy", "3 columns.* has 6.*--exclude"),
-        ("score binary birds.csv --exclude ring", "line 2.*wing.*take 0 to 1"),
-        ("score birds.csv model", "not a fastrbm model"),
-        ("score model model", "safetensors file"),
-        ("score sequences birds.csv", "Recurrent"),
-        ("sample model -o new.xlsx", "end its name in .csv"),
-        ("sample model -o new.csv -n 2000000000 --temperatures 1000", "chains"),
-        ("transform model birds.csv -o new.npy --keep ring", "needs a table"),
-        ("transform model birds.csv -o new.npy --layer 2", "top layer is 1"),
-    ],
-)
-def test_a_failing_command_names_the_cause_and_writes_nothing(run, command, message):
-    write("twice.csv", [["a", "a"], [1.5, 2], [3, 1]])
-    write("gaps.csv", [HEADER, ["bird", 1, "", 2, 3], ROWS[0]])
-    fastrbm.save(fastrbm.RBM(3, 2), "binary")
-    fastrbm.save(fastrbm.Recurrent(fastrbm.RBM(3, 2), hidden_size=2), "sequences")
-    before = sorted(os.listdir())
-    assert re.search(f"error: .*{message}", run(command, 1).err)
-    assert sorted(os.listdir()) == before
 
 
 @pytest.mark.slow

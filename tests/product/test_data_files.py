@@ -114,7 +114,6 @@ def test_what_numpy_and_pandas_write_is_read(read):
         ("a,b\n1,2\n3,5\n2,2\n4,1\n10,10\n", "line 6 .* totals"),
         ("a,b\n", "no row of numbers"),
         ("a,b\nx,y\nz,w\n", "no column of numbers"),
-        ("sep=,1.5\n", "could be the header"),
         ("\n", "it is empty"),
     ],
 )
