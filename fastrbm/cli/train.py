@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from fastrbm.cli.options import finite, note, positive, whole
 from fastrbm.cli.saved import Saved, describe
 from fastrbm.io.rows import Block, Rows
 from fastrbm.io.source import Source, listed
+from fastrbm.storage import atomic
 from fastrbm.training import sources
 
 _IDENTIFIER = re.compile(r"(?i:(.*[\W_])?(id|index)|Unnamed: \d+)|.*[a-z](ID|Id)")
@@ -55,6 +57,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--patience", type=positive, metavar="N", help=meaning)
     meaning = "save the run here now and then; the same command resumes from it"
     add("--checkpoint", metavar="FILE", help=meaning)
+    add("--plot", metavar="FILE", help="draw the training curves in a .png, .pdf or .svg file")
     shared.add_shared(parser)
 
 
@@ -110,6 +113,15 @@ def _check_checkpoint(path: str | None, model: fastrbm.Scaled) -> None:
         )
 
 
+def _picture_format(path: str) -> str:
+    """Find out before training that the curves can be drawn."""
+    if (suffix := os.path.splitext(path)[1].lower()) not in (".png", ".pdf", ".svg"):
+        raise ValueError(f"Cannot write {path}: end its name in .png, .pdf or .svg.")
+    if find_spec("matplotlib") is None:
+        raise ImportError("--plot needs matplotlib. Run pip install '.[all]' in a clone.")
+    return suffix[1:]
+
+
 def run(options: argparse.Namespace) -> None:
     building.check_options(options)
     if options.patience and options.validation is None:
@@ -117,7 +129,9 @@ def run(options: argparse.Namespace) -> None:
     sampler: Any = fastrbm.Gibbs(steps=options.steps)
     if options.temperatures:
         sampler = fastrbm.ParallelTempering(options.temperatures, steps=options.steps)
-    shared.check_outputs(options, {"-o": options.output, "--checkpoint": options.checkpoint})
+    outputs = {"-o": options.output, "--checkpoint": options.checkpoint, "--plot": options.plot}
+    shared.check_outputs(options, outputs)
+    picture = options.plot and _picture_format(options.plot)
     device = shared.prepare(options)
 
     source = shared.read(options, options.data)
@@ -172,3 +186,8 @@ def run(options: argparse.Namespace) -> None:
             f"{history.validation_epochs[at]}",
         )
     note(options, f"wrote {options.output}")
+    if picture:
+        from fastrbm import plots
+
+        with atomic.replacing(options.plot) as file:
+            plots.history(history).savefig(file, format=picture)

@@ -30,6 +30,7 @@ def test_the_commands_of_the_manual_run(run):
     assert table("samples.csv")[0] == HEADER[1:4] and float(table("filled.csv")[1][1]) > 50
     samples = np.load("images.npy")
     assert samples.shape == (16, 3, 4) and set(samples.flat) == {0, 255}
+    assert Path("curves.png").read_bytes().startswith(b"\x89PNG")
     # A checkpoint serves as the model.
     run("score run.safetensors digits.npz:x_test -o again.npy")
     assert np.array_equal(np.load("again.npy"), np.load("scores.npy"))
