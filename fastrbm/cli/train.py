@@ -96,23 +96,6 @@ def _for_fit(name: str, rows: Rows) -> sources.Source:
     return sources.Source(name, len(rows.columns), False, len(rows), fetch)
 
 
-def _check_checkpoint(path: str | None, model: fastrbm.Scaled) -> None:
-    """Once standardised, all data has the same moments, so fit cannot tell it apart."""
-    if path is None or not (shared.is_first() and os.path.exists(path)):
-        return
-    earlier = fastrbm.load(path, device=model.scale.device)
-    if not (
-        isinstance(earlier, fastrbm.Scaled)
-        and (earlier.columns, earlier.n_visible) == (model.columns, model.n_visible)
-        and ((earlier.location - model.location).abs() <= 1e-9 * model.scale).all()
-        and torch.allclose(earlier.scale, model.scale, 1e-9, 0)
-    ):
-        raise ValueError(
-            f"The checkpoint {path} is of a run on other data or other columns. Delete it, or "
-            "choose another name."
-        )
-
-
 def _picture_format(path: str) -> str:
     """Find out before training that the curves can be drawn."""
     if (suffix := os.path.splitext(path)[1].lower()) not in (".png", ".pdf", ".svg"):
@@ -140,7 +123,6 @@ def run(options: argparse.Namespace) -> None:
     rows.check()
     weights = _weights(source, weighing)
     model = building.build(options, rows, device)
-    _check_checkpoint(options.checkpoint, model)
     saved = Saved(model, source.array.shape[1:], rows.columns, source.dialect)
     if isinstance(options.validation, str):
         held_out = saved.rows(options, shared.read(options, options.validation))

@@ -13,6 +13,7 @@ from torch import nn
 from fastrbm._arguments import amount
 from fastrbm._data import Moments
 from fastrbm._ranks import Ranks
+from fastrbm.models.scaled import Scaled
 from fastrbm.storage import atomic, configuration, files
 from fastrbm.storage.atomic import PathLike
 
@@ -52,6 +53,11 @@ class Checkpoints:
                 "nor overwrites it. Choose another path."
             )
         self.check({"model": configuration.describe(model)}, {"model": self.configuration})
+        if isinstance(model, Scaled) and isinstance(self.model, Scaled):
+            # Once standardised, all data has the same moments.
+            self.check_data(
+                *(Moments(1.0, x.location.cpu(), x.scale.cpu() ** 2) for x in (model, self.model))
+            )
         return {**state, "model": dict(model.state_dict())}
 
     def check(self, saved: dict[str, Any], given: dict[str, Any]) -> None:

@@ -177,6 +177,17 @@ def test_another_runs_checkpoint_is_refused_and_kept(kind, options, message, tmp
     assert path.read_bytes() == before
 
 
+def test_other_data_is_noticed_once_it_is_standardised(tmp_path):
+    def fit(rows):
+        model = fastrbm.Scaled(build("gaussian"), location=rows.mean(0), scale=rows.std(0))
+        fastrbm.fit(model, rows, epochs=0, checkpoint=tmp_path / "run", progress=False)
+
+    fit(rows := torch.randn(8, 3).double())
+    fit(rows)
+    with pytest.raises(ValueError, match="other data"):
+        fit(torch.randn(8, 3).double())
+
+
 def test_a_file_that_is_no_checkpoint_is_never_overwritten(tmp_path):
     fastrbm.save(build("binary"), tmp_path / "model")
     (tmp_path / "data").write_text("precious data")
