@@ -155,12 +155,6 @@ class Moments(NamedTuple):
         variance = self.variance.lerp(other.variance, share) + share * (1 - share) * gap.square()
         return Moments(total, self.mean + share * gap, variance)
 
-    def is_near(self, other: "Moments") -> bool:
-        """Whether these may be of the same rows, computed in float32 on another processor."""
-        spread = self.variance.sqrt()
-        gaps = (other.mean - self.mean).abs() + (other.variance.sqrt() - spread).abs()
-        return bool((gaps <= 1e-6 * spread + 1e-9 * self.mean.abs()).all())
-
 
 NO_MOMENTS = Moments(0.0, torch.zeros((), device="cpu"), torch.zeros((), device="cpu"))
 

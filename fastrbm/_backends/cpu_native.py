@@ -16,7 +16,8 @@ def _load() -> tuple[Any, str | None]:
     except ImportError as error:
         return None, (
             f"the native module did not load ({error}). Install again with GCC or Clang present, "
-            "and with FASTRBM_REQUIRE_NATIVE=1 set to see why a build fails"
+            "and with FASTRBM_REQUIRE_NATIVE=1 set to see why a build fails. In the clone's own "
+            "folder, Python finds the unbuilt sources first: leave it, or install with pip's -e"
         )
 
 

@@ -20,7 +20,7 @@ _BYTES_PER_WEIGHT = 20
 def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the model").add_argument
     meaning = "hidden units; several sizes, as in 500,500, make a deep model (default: 64)"
-    add("--hidden", type=sizes, default=[64], metavar="SIZES", help=meaning)
+    add("--hidden", type=sizes, metavar="SIZES", help=meaning)
     meaning = "default: bernoulli if the data has two values, or only values from 0 to 1"
     add("--visible", choices=("bernoulli", "gaussian"), help=meaning)
     meaning = "use Bernoulli visibles, with these values as 0 and 1, as in --range 0 255"
@@ -32,6 +32,10 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def check_options(options: argparse.Namespace) -> None:
+    shaping = "hidden", "visible", "range", "spike_slab", "flow", "flow_steps"
+    if options.init and (extra := [name for name in shaping if getattr(options, name)]):
+        raise ValueError(f"--init sets the model, so leave out --{extra[0].replace('_', '-')}.")
+    options.hidden = options.hidden or [64]
     if options.flow_steps and not options.flow:
         raise ValueError("--flow-steps needs --flow.")
     if options.range and not options.range[0] < options.range[1]:
@@ -96,6 +100,12 @@ def _standardising(options: argparse.Namespace, rows: Rows, data: Summary) -> di
     if not varies.all():
         constant = listed(rows.source.name(rows.columns[int(i)]) for i in np.flatnonzero(~varies))
         note(options, f"constant columns, which raise any density (see --exclude): {constant}")
+    flags = varies.copy()
+    for block in rows.blocks():
+        flags &= ((block == 0) | (block == 1)).all(0)
+    if flags.any():
+        names = listed(rows.source.name(rows.columns[int(i)]) for i in np.flatnonzero(flags))
+        note(options, f"columns of 0 and 1, which samples will fill with real numbers: {names}")
     typical = np.median(data.spread[varies]) if varies.any() else 1.0
     borrowed = np.maximum(typical, 1e-6 * abs(data.mean))
     return {"location": data.mean, "scale": np.where(varies, data.spread, borrowed)}

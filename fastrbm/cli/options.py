@@ -100,7 +100,9 @@ def prepare(options: argparse.Namespace) -> torch.device:
 
 
 def check_outputs(options: argparse.Namespace, outputs: Mapping[str, str | None]) -> None:
-    named = (getattr(options, name, None) for name in ("model", "data", "validation", "start"))
+    named = (
+        getattr(options, name, None) for name in ("model", "data", "validation", "start", "init")
+    )
     if is_first():
         writing.check_outputs(outputs, (reading.split(x)[0] for x in named if isinstance(x, str)))
 

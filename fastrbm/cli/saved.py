@@ -31,23 +31,28 @@ class Saved:
 
     @classmethod
     def load(cls, options: argparse.Namespace) -> "Saved":
-        model = fastrbm.load(options.model, device=prepare(options))
+        saved = cls.of(options.model, prepare(options))
+        saved.model.requires_grad_(False)
+        return saved
+
+    @classmethod
+    def of(cls, path: str, device: torch.device) -> "Saved":
+        model = fastrbm.load(path, device=device)
         if isinstance(model, Model):
             model = fastrbm.Scaled(model)
         if not isinstance(model, fastrbm.Scaled):
             raise ValueError(
-                f"{options.model} holds a {type(model).__name__}, but the command line takes only "
+                f"{path} holds a {type(model).__name__}, but the command line takes only "
                 "models of rows. Use it from Python, through fastrbm.load."
             )
-        model.requires_grad_(False)
-        if (known := fastrbm.load_metadata(options.model).get(_KEY)) is None:
+        if (known := fastrbm.load_metadata(path).get(_KEY)) is None:
             return cls(model)
         try:
             saved = cls(model, known["shape"], known["columns"], Dialect(**known["dialect"]))
             # Python code may have saved another model with this one's metadata.
             return saved if len(saved.columns) == model.n_visible else cls(model)
         except (KeyError, TypeError):
-            raise ValueError(f"The {_KEY!r} metadata of {options.model} is damaged.") from None
+            raise ValueError(f"The {_KEY!r} metadata of {path} is damaged.") from None
 
     def save(self, path: str, history: fastrbm.History) -> None:
         known = {"shape": self.shape, "columns": self.columns, "dialect": asdict(self.dialect)}

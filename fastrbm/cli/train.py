@@ -17,6 +17,8 @@ from fastrbm.cli.options import finite, note, positive, whole
 from fastrbm.cli.saved import Saved, describe
 from fastrbm.io.rows import Block, Rows
 from fastrbm.io.source import Source, listed
+from fastrbm.io.writing import SUFFIXES
+from fastrbm.models.dbm import DeepModel
 from fastrbm.storage import atomic
 from fastrbm.training import sources
 
@@ -37,6 +39,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", metavar="DATA", help=shared.DATA)
     parser.add_argument("-o", "--output", required=True, metavar="MODEL", help="the file to write")
     building.add_options(parser)
+    meaning = "go on from this model or checkpoint, with its columns and scaling"
+    parser.add_argument("--init", metavar="MODEL", help=meaning)
     add = parser.add_argument_group("training", "Other defaults are those of fit.").add_argument
     add("--epochs", type=positive, default=30, metavar="N", help="default: 30")
     add("--batch-size", type=positive, metavar="N", help="the most rows in a batch")
@@ -115,14 +119,21 @@ def run(options: argparse.Namespace) -> None:
     outputs = {"-o": options.output, "--checkpoint": options.checkpoint, "--plot": options.plot}
     shared.check_outputs(options, outputs)
     picture = options.plot and _picture_format(options.plot)
+    for flag in ("-o", "--checkpoint"):
+        if os.path.splitext(outputs[flag] or "")[1].lower() in (*SUFFIXES, ".gz"):
+            raise ValueError(f"{flag} {outputs[flag]} is named like data. Try model.safetensors.")
     device = shared.prepare(options)
 
     source = shared.read(options, options.data)
     weighing = source.find("--sample-weight", [*filter(None, [options.sample_weight])])
-    rows, held_out = Rows(source, _columns(options, source, weighing)), None
-    rows.check()
-    weights = _weights(source, weighing)
-    model = building.build(options, rows, device)
+    if options.init:
+        earlier = Saved.of(options.init, device)
+        model, rows = earlier.model, earlier.rows(options, source)
+    else:
+        rows = Rows(source, _columns(options, source, weighing))
+        rows.check()
+        model = building.build(options, rows, device)
+    weights, held_out = _weights(source, weighing), None
     saved = Saved(model, source.array.shape[1:], rows.columns, source.dialect)
     if isinstance(options.validation, str):
         held_out = saved.rows(options, shared.read(options, options.validation))
@@ -161,7 +172,7 @@ def run(options: argparse.Namespace) -> None:
     if history.validation:
         epoch = history.best_epoch if options.patience else None
         at = history.validation_epochs.index(epoch) if epoch else -1
-        bound = "a bound of " * (len(options.hidden) > 1)
+        bound = "a bound of " * isinstance(model.base, DeepModel)
         note(
             options,
             f"validation: {bound}{history.validation[at]:.3f} nats per row, after epoch "

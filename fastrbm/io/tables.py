@@ -16,6 +16,7 @@ _CHUNK_CELLS = 2**18
 # A table has too few words to tell one code page from another.
 _ENCODINGS = "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"
 _TOTAL = re.compile(r"((grand )?totals?|sum|summe):?", re.IGNORECASE)
+_MEAN = re.compile(r"(mean|average|avg|mittelwert)[.:]?", re.IGNORECASE)
 
 
 class Table(Source):
@@ -45,12 +46,16 @@ class Table(Source):
         newline = "\r\n" if self._lines[0].endswith("\r\n") else "\n"
         self.dialect = Dialect(self._delimiter, decimal, encoding, newline)
         self._refuse_totals(self._read_numbers(label))
+        found = (
+            f"the header on {header}" if header else f"no header, and starts with {self._row(0)}"
+        )
+        self.notes = [f"{label}: {len(self):,} rows of {self.width} cells; it has {found}"]
         if skipped := [
             x.line
             for x in first_rows
             if x.line < self.layout.first_line and not (header and x.line == header.line)
         ]:
-            self.notes = [f"{label}: skipped line{'s' * (len(skipped) > 1)} {listed(skipped)}"]
+            self.notes += [f"{label}: skipped line{'s' * (len(skipped) > 1)} {listed(skipped)}"]
 
     def records(self) -> Iterator[Record]:
         """Give all the file, with its titles and blank rows."""
@@ -114,6 +119,11 @@ class Table(Source):
         labelled = any(_TOTAL.fullmatch(cell.strip()) for cell in row.cells)
         if (labelled and sums.any()) or (sums.all() and telling.sum() >= 2):
             raise ValueError(f"{row} holds the totals of the rows above. Delete it.")
+        if any(_MEAN.fullmatch(cell.strip()) for cell in row.cells):
+            with np.errstate(all="ignore"):
+                means = others.sum(0, where=np.isfinite(others)) / np.isfinite(others).sum(0)
+            if np.isclose(means, last, 1e-2, 0)[known].any():
+                raise ValueError(f"{row} holds the means of the rows above. Delete it.")
 
     def _row(self, row: int) -> Record:
         return next(islice(self.rows(), row, None))

@@ -21,14 +21,15 @@ from fastrbm.io.source import Source
 from fastrbm.io.tables import Table
 from fastrbm.storage import atomic
 
-_TABLES, _ARRAYS = (".csv", ".tsv", ".txt"), (".npy", ".npz")
+_TABLES = ".csv", ".tsv", ".txt"
+SUFFIXES = (*_TABLES, ".npy", ".npz")
 
 
 def is_table(path: str) -> bool:
     """Whether the name asks for a table and not an array. Any other name is an error."""
     suffix = Path(path).suffix.lower()
-    if suffix not in (*_TABLES, *_ARRAYS):
-        raise ValueError(f"Cannot write {path}: end its name in {', '.join(_TABLES + _ARRAYS)}.")
+    if suffix not in SUFFIXES:
+        raise ValueError(f"Cannot write {path}: end its name in {', '.join(SUFFIXES)}.")
     return suffix in _TABLES
 
 

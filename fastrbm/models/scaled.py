@@ -59,8 +59,18 @@ class Scaled(nn.Module):
             device = next(base.parameters()).device
             self.register_buffer(name, tensor.expand(self.n_visible).to(device).clone())
 
+    def check_names(self, frame: Any) -> None:
+        """Refuse a data frame whose columns would be misread. This is no public API."""
+        names = tuple(getattr(frame, "columns", ()))
+        if self.columns and any(isinstance(x, str) for x in names) and names != self.columns:
+            raise ValueError(
+                f"The model's columns are {list(self.columns)}, but the frame's are {list(names)}. "
+                "Pass frame[list(model.columns)]."
+            )
+
     def encode(self, visible: Any) -> Tensor:
         """Return ``(..., n_visible)`` rows as the base sees them."""
+        self.check_names(visible)
         rows = _data.as_tensor("visible", visible, self.n_visible).to(self.scale)
         return (rows - self.location) / self.scale
 
@@ -112,6 +122,7 @@ class Scaled(nn.Module):
 
     def impute(self, visible: Any, observed: Any, **options: Any) -> Tensor:
         """Fill in the units that are not observed, and leave the others exactly as they are."""
+        self.check_names(visible)
         visible = _data.as_tensor("visible", _data.with_gaps(visible), self.n_visible).to(
             self.scale
         )

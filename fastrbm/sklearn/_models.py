@@ -2,12 +2,13 @@
 
 import threading
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
 from sklearn.preprocessing import StandardScaler
 
-from fastrbm import DBM, PIAF, RBM, GaussianDBM, GaussianRBM, Scaled, SpikeSlabRBM
+from fastrbm import DBM, PIAF, RBM, GaussianDBM, GaussianRBM, Scaled, SpikeSlabRBM, _memory
 from fastrbm._arguments import count, one_of, usable_device
 from fastrbm.models.model import Model
 from fastrbm.sklearn import _rows
@@ -42,6 +43,8 @@ class Design:
 
     def build(self, rows: Any, seed: int) -> Scaled:
         """Return an untrained model, which standardises real rows."""
+        weights = sum(a * b for a, b in pairwise([rows.shape[1], *self.hidden]))
+        _memory.require(8 * weights, self.device, f"{weights:,} weights", "Lower n_components.")
         with _BUILDING, torch.random.fork_rng([]), torch.device("cpu"):
             torch.default_generator.manual_seed(seed)
             base = self._base(rows.shape[1]).to(self.device)

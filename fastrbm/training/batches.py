@@ -1,6 +1,5 @@
 """Shuffled batches of a data set, and each rank's share of them."""
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -18,7 +17,7 @@ from fastrbm.training import orders
 from fastrbm.training.items import Items
 from fastrbm.training.sources import Source
 from fastrbm.training.statistics import Statistics
-from fastrbm.training.survey import Survey, survey
+from fastrbm.training.survey import Survey, are_shared, pooled, survey
 
 # By default a batch of sequences has about a 32nd of the frames, but at most this many.
 _MOST_FRAMES = 1024
@@ -49,8 +48,7 @@ class Batches:
         self.like = next(model.parameters())
         own, self.sample = survey(source, self.like.dtype, binary=model.machine.binary)
         surveys = ranks.gather(own)
-        self.shared = all(_are_alike(surveys[0], other) for other in surveys[1:])
-        self.survey, self.n_items = self._whole(surveys), own.n_items
+        self.shared, self.survey, self.n_items = are_shared(surveys), pooled(surveys), own.n_items
         self.statistics = self._statistics(self.survey)
         # What one of this rank's rows counts for, as each rank draws by its own weights alone.
         self.importance = (own.weight / own.n_items) / (self.survey.weight / self.survey.n_items)
@@ -63,10 +61,7 @@ class Batches:
         # Even sizes, because a last batch of one row would count as much as a full one.
         self.count = min(math.ceil(self.survey.n_items / self.size), fewest)
         self.noise: Tensor | None = None  # A standard deviation to add to each column
-        self.plan: dict[str, Any] = {}  # All that is random in the epoch's order
-
-    def _whole(self, surveys: list[Survey]) -> Survey:
-        return surveys[0] if self.shared else functools.reduce(Survey.merged, surveys)
+        self.plan: dict[str, Any] = {}  # All that is random in an unfinished epoch's order
 
     def _statistics(self, whole: Survey) -> Statistics:
         return Statistics.from_moments(whole.moments, whole.n_rows, whole.dtype, self.like)
@@ -83,7 +78,7 @@ class Batches:
         """Return the statistics of a function of the rows."""
         source = self.source.mapped(function, self.source.n_columns)
         own, _ = survey(source, self.like.dtype, binary=False)
-        return self._statistics(self._whole(self.ranks.gather(own)))
+        return self._statistics(pooled(self.ranks.gather(own)))
 
     def __len__(self) -> int:
         return self.count
@@ -162,8 +157,3 @@ class Batches:
             normal = torch.randn(batch.shape, generator=self.generator, device=device)
             return batch.addcmul(normal.to(batch), self.noise.to(batch))
         return batch
-
-
-def _are_alike(first: Survey, second: Survey) -> bool:
-    """Whether two ranks seem to hold the same data, up to the rounding of their processors."""
-    return first.n_items == second.n_items and first.moments.is_near(second.moments)

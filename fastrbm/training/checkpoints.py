@@ -3,23 +3,25 @@
 import signal
 import threading
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from fastrbm._arguments import amount
-from fastrbm._data import Moments
 from fastrbm._ranks import Ranks
 from fastrbm.models.scaled import Scaled
 from fastrbm.storage import atomic, configuration, files
 from fastrbm.storage.atomic import PathLike
+from fastrbm.training.survey import are_alike, fingerprint
 
 _WAYS_OUT = (
     "To resume, repeat the first call. To start afresh, choose another path or delete the file. To "
-    "go on with other settings, train fastrbm.load of it, with another path."
+    "go on with other settings, choose another path and start from fastrbm.load or --init of it."
 )
 
 
@@ -55,9 +57,10 @@ class Checkpoints:
         self.check({"model": configuration.describe(model)}, {"model": self.configuration})
         if isinstance(model, Scaled) and isinstance(self.model, Scaled):
             # Once standardised, all data has the same moments.
-            self.check_data(
-                *(Moments(1.0, x.location.cpu(), x.scale.cpu() ** 2) for x in (model, self.model))
+            scalings = (
+                fingerprint(x.location, x.scale, dtype=torch.float64) for x in (model, self.model)
             )
+            self.check_data("data", *scalings)
         return {**state, "model": dict(model.state_dict())}
 
     def check(self, saved: dict[str, Any], given: dict[str, Any]) -> None:
@@ -69,9 +72,19 @@ class Checkpoints:
                     f"here {given.get(name)}. {_WAYS_OUT}"
                 )
 
-    def check_data(self, saved: Moments, given: Moments) -> None:
-        if not saved.is_near(given):
-            raise ValueError(f"{self.path} is the checkpoint of a run on other data. {_WAYS_OUT}")
+    def check_data(
+        self, name: str, saved: Tensor, given: Tensor, *, repeatable: bool = True
+    ) -> None:
+        if are_alike(saved, given):
+            return
+        if repeatable:
+            raise ValueError(f"{self.path} is the checkpoint of a run on other {name}. {_WAYS_OUT}")
+        warnings.warn(
+            f"Resuming from {self.path}, although the {name} is not as it was. Unless that is due "
+            "to random transforms, this is the checkpoint of another run.",
+            RuntimeWarning,
+            stacklevel=5,
+        )
 
     def is_due(self) -> bool:
         return bool(self.signal) or time.monotonic() - self.last >= self.seconds
@@ -121,3 +134,6 @@ class Checkpoints:
             signal.raise_signal(number)
         else:
             self.signal = number
+            # A signal to the whole job ends a DataLoader's workers, and torch would raise at once.
+            if (child := getattr(signal, "SIGCHLD", None)) and callable(signal.getsignal(child)):
+                self.handlers.setdefault(child, signal.signal(child, lambda *_: None))

@@ -48,10 +48,10 @@ def _example_rank(shape: tuple[int, ...], n_columns: int) -> int:
     return next((rank for rank in ranks if math.prod(shape[-rank:]) == n_columns), 0)
 
 
-def rows_in(name: str, item: Any, n_columns: int) -> Tensor:
+def rows_in(name: str, item: Any, n_columns: int, *, batched: bool = False) -> Tensor:
     """Take an example or a batch of any shape, bare or followed by labels."""
     if isinstance(item, Mapping):
-        return rows_in(name, _only_entry(name, item, n_columns), n_columns)
+        return rows_in(name, _only_entry(name, item, n_columns), n_columns, batched=batched)
     if isinstance(item, list | tuple) and _rank(item) > 1:
         shapes = {(getattr(x, "shape", None), getattr(x, "dtype", None)) for x in item}
         if (
@@ -64,9 +64,9 @@ def rows_in(name: str, item: Any, n_columns: int) -> Tensor:
                 list(item), dim=1
             )  # A DataLoader turns lists of numbers into columns.
         elif not (isinstance(item, list) and all(map(_is_plain_row, item))):
-            return rows_in(name, item[0], n_columns)
+            return rows_in(name, item[0], n_columns, batched=batched)
     tensor = _data.as_real(name, item).detach()
-    if not _example_rank(tensor.shape, n_columns):
+    if math.prod(tensor.shape[1:]) != n_columns and (batched or tensor.numel() != n_columns):
         raise ValueError(
             f"{name} must give examples of {n_columns} values, one for each visible unit, but it "
             f"gave the shape {tuple(tensor.shape)}."

@@ -1,6 +1,7 @@
 """A training loop that needs no tuning."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal, cast
@@ -8,6 +9,7 @@ from typing import Any, Literal, cast
 import torch
 from torch import nn
 
+from fastrbm import _memory
 from fastrbm._arguments import count, default_generator, generator_device
 from fastrbm._backends.choice import without_autocast
 from fastrbm._ranks import Ranks
@@ -143,6 +145,7 @@ def fit(
         pretrain_epochs=pretrain_epochs,
         validation=validation is not None,
         validate_every=validate_every,
+        autocast=str(autocast),
         **chains,
         **vars(options),
     )
@@ -167,7 +170,9 @@ def fit(
         )
     run = Run(
         model,
-        _loss(inner, batches, sampler, persistent, n_chains, reweight, jump),
+        _loss(
+            inner, batches, sampler, persistent, n_chains, reweight, jump, saving=bool(checkpoints)
+        ),
         batches,
         options,
         epochs,
@@ -205,7 +210,7 @@ def fit(
     )
     with torch.enable_grad(), without_autocast(device):
         if saved:
-            run.resume(saved)
+            run.resume(saved, progress)
         else:
             run.start(train_layers if pretrain_epochs else None)
         del saved
@@ -214,6 +219,7 @@ def fit(
 
 def _source(name: str, data: Any, model: Model | Recurrent | Scaled, **options: Any) -> Source:
     if isinstance(model, Scaled):
+        model.check_names(data[0] if isinstance(data, tuple) and data else data)
         return as_source(name, data, model.base, **options).mapped(model.encode, model.n_visible)
     return as_source(name, data, model, **options)
 
@@ -263,6 +269,8 @@ def _loss(
     n_chains: int | None,
     reweight: bool | None,
     jump: bool | None,
+    *,
+    saving: bool,
 ) -> ContrastiveLoss:
     """Return the loss, with a default for each option that is None."""
     persistent, machine = resolve_persistent(model, persistent), model.machine
@@ -276,7 +284,7 @@ def _loss(
         # Chains that jump share a pool of proposals, so they gain little by outnumbering it.
         most, n_weights = jumps.POOL if jump else 1024, view.n_weights
         n_chains = max(batches.size // batches.ranks.size, 128, min(most, 2**22 // n_weights))
-    return ContrastiveLoss(
+    loss = ContrastiveLoss(
         model,
         sampler,
         persistent,
@@ -285,3 +293,17 @@ def _loss(
         jump=jump,
         generator=batches.generator,
     )
+    _require_memory(loss, batches, saving=saving)
+    return loss
+
+
+def _require_memory(loss: ContrastiveLoss, batches: Batches, *, saving: bool) -> None:
+    """The factors are a little below measured peaks, so that what would fit is not refused."""
+    n_rows = math.ceil(batches.survey.n_rows / len(batches) / batches.ranks.size)
+    n_chains, like = loss.n_chains or n_rows, batches.like
+    each_unit = 4 * (n_rows + n_chains) * like.element_size()
+    each_unit += 4 * (n_chains + jumps.POOL) * 8 * loss.jump
+    view = cast(jumps.Jumpable, loss.model.machine.view())
+    n_bytes = (12 if saving and like.is_cpu else 5) * sum(x.nbytes for x in loss.parameters())
+    advice = "Use a smaller model, batch_size or n_chains."
+    _memory.require(n_bytes + each_unit * view.n_units, like.device, "Training", advice)

@@ -27,13 +27,14 @@ def look_up(order: Tensor, n: int, places: range) -> Tensor:
     while pending.any():
         left, right = np.divmod(values[pending], side)
         for key in keys:
-            left, right = right, (left + _mixed(right + key) % side) % side
+            left, right = right, (left + mixed(right + key) % side) % side
         values[pending] = left * side + right
         pending = values >= n
     return torch.from_numpy(values.astype(np.int64))
 
 
-def _mixed(x: np.ndarray) -> np.ndarray:
+def mixed(x: np.ndarray) -> np.ndarray:
+    """Return a hash of each unsigned 64-bit integer."""
     for _ in range(2):
         x = x * np.uint64(0x9E3779B97F4A7C15)  # 2⁶⁴ over the golden ratio
         x ^= x >> np.uint64(32)

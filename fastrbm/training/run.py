@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from tqdm.auto import tqdm
 
-from fastrbm._data import Moments
 from fastrbm.training import history, steps
 from fastrbm.training.batches import Batch, Batches
 from fastrbm.training.checkpoints import Checkpoints
@@ -22,7 +21,7 @@ from fastrbm.training.history import History, Tally
 from fastrbm.training.loss import ContrastiveLoss
 from fastrbm.training.statistics import Statistics
 from fastrbm.training.steps import Options, Steps
-from fastrbm.training.validation import Validation
+from fastrbm.training.validation import Likelihood, Validation
 
 Callback = Callable[[Any, History], object]
 
@@ -97,9 +96,9 @@ class Run:
     def _epoch(self, bar: "tqdm[Any]") -> bool:
         """Finish the epoch, and return whether a checkpoint is due."""
         number, first = divmod(self.step, len(self.batches))
-        if first == 0:
+        if not self.batches.plan:
             self.batches.shuffle()
-        for batch in self.batches.epoch(number, first):
+        for batch in self._read(number, first):
             with self.guard.watching():
                 due = self._step(batch)
             bar.update()
@@ -110,11 +109,26 @@ class Run:
                 (value,) = self.ranks.mean([self._loss(batch).detach()])
                 self.guard.approve(self.step, value.item())
             self.guard.check()
-        entries = self.tally.entries(len(self.batches))
+        entries, self.batches.plan = self.tally.entries(len(self.batches)), {}
         entries["seconds"], self.tally = time.perf_counter() - self.began, Tally()
         for name, entry in self.ranks.first(lambda: entries).items():
             getattr(self.history, name).append(entry)
         return due
+
+    def _read(self, number: int, first: int) -> Iterator[Batch]:
+        try:
+            yield from self.batches.epoch(number, first)
+        except Exception:
+            # The state is whole between steps, but other ranks would not know to save theirs.
+            if self.ranks.size == 1 and self.step < (number + 1) * len(self.batches):
+                self._save()
+            raise
+
+    def _surveyed(self) -> dict[str, Batches | Likelihood]:
+        surveyed: dict[str, Batches | Likelihood] = {"data": self.batches}
+        if isinstance(self.validation.score, Likelihood):
+            surveyed["validation data"] = self.validation.score
+        return surveyed
 
     def _loss(self, batch: Batch) -> Tensor:
         device = self.batches.like.device
@@ -170,7 +184,7 @@ class Run:
         }
         state = {
             "settings": self.settings,
-            "moments": tuple(self.batches.survey.moments),
+            "fingerprints": {name: x.survey.fingerprint() for name, x in self._surveyed().items()},
             "step": self.step,
             "seconds": time.perf_counter() - self.began,
             "history": asdict(self.history),
@@ -182,11 +196,13 @@ class Run:
         }
         self.checkpoints.write(state, len(self.history.pretraining))
 
-    def resume(self, state: dict[str, Any]) -> None:
+    def resume(self, state: dict[str, Any], progress: bool) -> None:
         assert self.checkpoints is not None
         self.checkpoints.check(state["settings"], self.settings)
-        if self.batches.source.repeatable:
-            self.checkpoints.check_data(Moments(*state["moments"]), self.batches.survey.moments)
+        for name, data in self._surveyed().items():
+            if (before := state["fingerprints"].get(name)) is not None:
+                now, repeatable = data.survey.fingerprint(), data.source.repeatable
+                self.checkpoints.check_data(name, before, now, repeatable=repeatable)
         self.model.load_state_dict(state["model"])
         device = self.batches.like.device
         saved, tally = tree_map_only(
@@ -198,6 +214,9 @@ class Run:
         self.guard.step = self.step = state["step"]
         self.history, self.tally = history.restored(state["history"]), Tally(**tally)
         self.began, self.validation.best = time.perf_counter() - state["seconds"], state["best"]
+        if progress and self.ranks.rank == 0:
+            place = "a finished run" if self._is_over() else f"step {self.step} of {self.total}"
+            print(f"Resuming from {self.checkpoints.path}, which holds {place}.", file=sys.stderr)
 
         # A rank that is new copies another's chains, and parts from them by its own random stream.
         own = state["ranks"][self.ranks.rank % len(state["ranks"])]

@@ -170,7 +170,8 @@ def _without_labels(data: Any) -> Any:
 
 
 def _dataset(source: Source, data: Any) -> Source:
-    find = items.sequences_in if source.sequential else items.rows_in
+    batched = getattr(data, "batch_sampler", None) is not None
+    find = items.sequences_in if source.sequential else partial(items.rows_in, batched=batched)
     unpack = partial(find, source.name, n_columns=source.n_columns)
     if isinstance(data, IterableDataset | DataLoader):
         return replace(source, iterable=data, unpack=unpack, repeatable=False)

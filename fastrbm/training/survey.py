@@ -1,13 +1,16 @@
 """One pass over the data that checks it and describes it, in bounded memory."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fastrbm import _data
 from fastrbm._data import NO_MOMENTS, Moments
+from fastrbm.training import orders
 from fastrbm.training.items import Items
 from fastrbm.training.sources import Source
 
@@ -23,6 +26,7 @@ class Survey:
     moments: Moments = NO_MOMENTS
     dtype: torch.dtype = torch.float32
     probabilities: bool = False  # Whether binary visibles get values other than 0 and 1
+    sketch: Tensor | float = 0.0  # The weighted sum of the rows, each with a sign set by its place
 
     def merged(self, other: "Survey") -> "Survey":
         return Survey(
@@ -32,23 +36,48 @@ class Survey:
             self.moments.merged(other.moments),
             other.dtype,
             self.probabilities or other.probabilities,
+            self.sketch + other.sketch,
         )
+
+    def fingerprint(self) -> Tensor:
+        """Moments alone would be the same for all standardised data."""
+        weight, mean, variance = self.moments
+        sketch = torch.as_tensor(self.sketch) * self.n_rows**0.5 / weight
+        return fingerprint(mean, variance.sqrt(), sketch, dtype=self.dtype)
+
+
+def fingerprint(mean: Tensor, spread: Tensor, *more: Tensor, dtype: torch.dtype) -> Tensor:
+    """Stack these under what the rounding of another processor may change in each column."""
+    rounding = 1e-6 if dtype == torch.float32 else 1e-12
+    return torch.stack([1e-5 * spread + rounding * mean.abs(), mean, spread, *more]).cpu()
+
+
+def are_alike(first: Tensor, second: Tensor) -> bool:
+    """Whether two fingerprints may be of the same rows."""
+    return bool(((first - second).abs() <= first[0]).all())
+
+
+def are_shared(surveys: list[Survey]) -> bool:
+    """Whether the ranks all hold the same data, and not a shard each."""
+    first, mark = surveys[0], surveys[0].fingerprint()
+    return all(x.n_items == first.n_items and are_alike(mark, x.fingerprint()) for x in surveys[1:])
+
+
+def pooled(surveys: list[Survey]) -> Survey:
+    """Describe the ranks' data as a whole."""
+    return surveys[0] if are_shared(surveys) else functools.reduce(Survey.merged, surveys)
 
 
 def survey(source: Source, dtype: torch.dtype, *, binary: bool) -> tuple[Survey, Tensor]:
     """Return the description, on the CPU, and a random sample of the rows."""
     size = min(_MOST_SAMPLED, max(_LEAST_SAMPLED, _SAMPLED_VALUES // source.n_columns))
     result, generator = Survey(), torch.Generator().manual_seed(0)
-    sample, keys = (
-        torch.empty(0, source.n_columns, dtype=dtype, device="cpu"),
-        torch.empty(0, device="cpu"),
-    )
+    sample = torch.empty(0, source.n_columns, dtype=dtype, device="cpu")
+    keys = sample.new_empty(0, dtype=torch.float64)
     for piece in source.pieces():
         first, rows = result.n_items, _rows(piece)
-        if (
-            any(low < 0 or high > 1 for low, high in [*_bounds(source, piece, dtype, first)])
-            and binary
-        ):
+        lows, highs = zip(*_bounds(source, piece, dtype, first), strict=True)
+        if binary and (min(lows) < 0 or max(highs) > 1):
             _data.refuse_range(source.name, filter(len, map(_rows, source.pieces())))
         weights = torch.ones(len(piece), dtype=torch.float64, device="cpu")
         if source.weights is not None:
@@ -59,12 +88,16 @@ def survey(source: Source, dtype: torch.dtype, *, binary: bool) -> tuple[Survey,
         weight, mean, variance = Moments.of(rows, weights)
         between = binary and bool(((rows != 0) & (rows != 1)).any())
         moments = Moments(weight, mean.cpu(), variance.cpu())
-        result = result.merged(Survey(len(piece), len(rows), total, moments, rows.dtype, between))
+        places = np.arange(result.n_rows, result.n_rows + len(rows), dtype=np.uint64)
+        signs = torch.from_numpy(np.sign(orders.mixed(places + 1).view(np.int64)))
+        sketch = (signs * weights) @ rows.to("cpu", torch.float64)
+        part = Survey(len(piece), len(rows), total, moments, rows.dtype, between, sketch)
+        result = result.merged(part)
 
         # The rows with the least of these keys are a sample in proportion to weight.
         own = torch.empty_like(weights).exponential_(generator=generator) / weights
         wanted = own < (keys[-1] if len(keys) == size else torch.inf)
-        keys, order = torch.cat([keys.double(), own[wanted]]).sort()
+        keys, order = torch.cat([keys, own[wanted]]).sort()
         sample = torch.cat([sample, rows.to(sample)[wanted]])[order[:size]]
         keys = keys[:size]
     if not result.n_rows:

@@ -17,7 +17,7 @@ from fastrbm.partition.annealing import AISWarning, ais
 from fastrbm.partition.enumeration import exact_log_z
 from fastrbm.training.history import History
 from fastrbm.training.sources import Source
-from fastrbm.training.survey import survey
+from fastrbm.training.survey import pooled, survey
 
 # Up to this many units are enumerated. A larger model gets a short AIS run.
 _EXACT_UNITS, _STEPS, _CHAINS = 14, 1000, 32
@@ -36,7 +36,8 @@ class Likelihood:
     ) -> None:
         self.model, self.source, self.log_jacobian, self.ranks = model, source, log_jacobian, ranks
         self.like = next(model.parameters())
-        self.survey, self.sample = survey(source, self.like.dtype, binary=model.machine.binary)
+        own, self.sample = survey(source, self.like.dtype, binary=model.machine.binary)
+        self.n_rows, self.survey = own.n_rows, pooled(ranks.gather(own))
 
     @torch.no_grad()
     def __call__(self, _: nn.Module) -> float:
@@ -52,7 +53,7 @@ class Likelihood:
                 else:
                     score = model.elbo if isinstance(model, DeepModel) else model.log_prob
                     totals += score(self._drawn(piece, generator), log_z=log_z).double().sum()  # type: ignore[arg-type]
-        (means,) = self.ranks.mean([totals / self.survey.n_rows], self.survey.n_rows)
+        (means,) = self.ranks.mean([totals / self.n_rows], self.n_rows)
         return means.min().item() + self.log_jacobian
 
     def _log_z(self, model: Model, generator: torch.Generator) -> float:

@@ -19,8 +19,12 @@ class LayeredView(Stack):
         dtype = self.weights[0].dtype
         return _data.checked_rows(name, data, self.sizes[0], dtype, binary=self.binary)
 
+    @property
+    def n_units(self) -> int:
+        return sum(self.sizes)
+
     def require_chains(self, n_chains: int) -> None:
-        _memory.require_chains(n_chains, sum(self.sizes), self.weights[0])
+        _memory.require_chains(n_chains, self.n_units, self.weights[0])
 
     def _blank(self, n_chains: int) -> State:
         return tuple(self.weights[0].new_zeros(n_chains, size) for size in self.sizes)

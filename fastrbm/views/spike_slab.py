@@ -64,8 +64,12 @@ class SpikeSlabView:
         visible = visible.detach().to(self.weight)
         return visible, *(visible.new_zeros(len(visible), len(self.slab_mean)) for _ in range(2))
 
+    @property
+    def n_units(self) -> int:
+        return len(self.weight) + 2 * len(self.slab_mean)
+
     def require_chains(self, n_chains: int) -> None:
-        _memory.require_chains(n_chains, len(self.weight) + 2 * len(self.slab_mean), self.weight)
+        _memory.require_chains(n_chains, self.n_units, self.weight)
 
     def random_start(self, n_chains: int, generator: torch.Generator | None) -> State:
         blank = self.weight.new_zeros(n_chains, len(self.weight))

@@ -2,6 +2,7 @@ import itertools
 import multiprocessing
 import os
 import signal
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -166,6 +167,8 @@ def test_a_run_that_a_callback_stopped_goes_on_and_its_checkpoint_is_a_model(tmp
         ("gaussian", {"batch_size": 6}, "number of steps is 9, and here 6"),
         ("gaussian", {"wrap": lambda x: x + 0.01}, "other data"),
         ("gaussian", {"sample_weight": torch.arange(12)}, "other data"),
+        ("gaussian", {"wrap": lambda x: torch.cat([x[:, :1].flip(0), x[:, 1:]], 1)}, "other data"),
+        ("gaussian", {"autocast": torch.bfloat16}, "there autocast is None"),
         ("slab", {}, "there model is"),
     ],
 )
@@ -186,6 +189,44 @@ def test_other_data_is_noticed_once_it_is_standardised(tmp_path):
     fit(rows)
     with pytest.raises(ValueError, match="other data"):
         fit(torch.randn(8, 3).double())
+
+
+def test_rounding_is_no_other_data_but_other_validation_rows_are(tmp_path, capsys):
+    rows, path = torch.randn(5, 3), tmp_path / "run"
+    train("gaussian", path, validation=rows)
+    train("gaussian", path, validation=rows, wrap=lambda x: x.nextafter(2 * x), progress=True)
+    assert "holds a finished run" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="other validation data"):
+        train("gaussian", path, validation=rows[:4])
+    with pytest.warns(RuntimeWarning, match="the data is not as it was"):
+        train("gaussian", path, validation=rows, wrap=Noisy)
+
+
+def test_a_signal_that_also_ends_the_loaders_workers_loses_no_step(tmp_path, monkeypatch):
+    def with_workers(rows):
+        return DataLoader(Noisy(rows), 4, shuffle=True, num_workers=1)
+
+    def interrupted():
+        os.setpgid(0, 0)
+        before_call(
+            monkeypatch, Steps, "take", 4, lambda: os.killpg(0, signal.SIGTERM) or time.sleep(0.3)
+        )
+        train("gaussian", tmp_path / "run", wrap=with_workers, checkpoint_seconds=1000)
+
+    expected = train("gaussian", wrap=with_workers)
+    assert in_a_child(interrupted) == -signal.SIGTERM
+    assert files.read(tmp_path / "run").training["step"] == 5
+    assert_same_end(train("gaussian", tmp_path / "run", wrap=with_workers), expected)
+
+
+@pytest.mark.parametrize("read", [24, 29])
+def test_data_that_fails_to_load_loses_no_step(read, tmp_path, monkeypatch):
+    expected = train("gaussian", wrap=shuffled)
+    before_call(monkeypatch, Noisy, "__getitem__", read, crash)
+    with pytest.raises(Crash):
+        train("gaussian", tmp_path / "run", wrap=shuffled, checkpoint_seconds=1000)
+    assert files.read(tmp_path / "run").training["step"] == (3 if read == 24 else 4)
+    assert_same_end(train("gaussian", tmp_path / "run", wrap=shuffled), expected)
 
 
 def test_a_file_that_is_no_checkpoint_is_never_overwritten(tmp_path):

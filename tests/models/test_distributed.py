@@ -60,6 +60,9 @@ def test_two_ranks(tmp_path, subtests):
             )
             assert (ours != theirs).float().mean() > 0.2
 
+    with subtests.test("shards with equal moments are each read whole"):
+        assert first["alike shards"] == second["alike shards"] == 2 * 20
+
     with subtests.test("ais pools chains from different streams and bases"):
         ours, theirs = first["ais"], second["ais"]
         assert ours.pop("doubts") == theirs.pop("doubts") == ()

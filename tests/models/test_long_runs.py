@@ -9,6 +9,7 @@ from oracle import assert_identical
 from wrappers import banana, fresh, likelihood
 
 import fastrbm
+from fastrbm import _memory
 from fastrbm.training import validation
 
 
@@ -134,3 +135,9 @@ def test_other_work_that_cannot_finish_is_refused_at_once():
             call()
     with pytest.raises(ValueError, match=r"2\^60 states.*only up to 40.*fastrbm.ais"):
         fastrbm.exact_log_z(fastrbm.RBM(60, 60), max_units=60)
+
+
+def test_a_model_that_fits_in_memory_but_cannot_be_trained_there_is_refused(monkeypatch):
+    monkeypatch.setattr(_memory, "capacity", lambda device: 2**30)
+    with pytest.raises(MemoryError, match=r"Training would take about 1\.\d GiB.*smaller model"):
+        fastrbm.fit(fastrbm.GaussianRBM(5, 100_000), torch.randn(16, 5), epochs=1)

@@ -1,5 +1,6 @@
 import math
 
+import pandas
 import pytest
 import torch
 from oracle import assert_identical
@@ -61,3 +62,12 @@ def test_fit_trains_the_base_on_scaled_rows_and_validates_in_the_users_units():
 def test_bad_arguments_are_named(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fastrbm.Scaled(fastrbm.RBM(2, 2), **options)
+
+
+def test_a_frame_with_its_columns_in_another_order_is_refused():
+    model = fastrbm.Scaled(fastrbm.GaussianRBM(2, 2), columns=["a", "b"])
+    frame = pandas.DataFrame({"b": [1.0, 2.0], "a": [3.0, 5.0]})
+    assert_close(model(frame[["a", "b"]]), model([[3, 1], [5, 2]]))
+    for call in (model, lambda x: model.impute(x, True), lambda x: fastrbm.fit(model, x, epochs=1)):
+        with pytest.raises(ValueError, match=r"Pass frame\[list"):
+            call(frame)

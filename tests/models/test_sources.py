@@ -243,6 +243,8 @@ def spoilt(value):
         (Streamed(lambda once=iter(torch.ones(3, 4)): once), {}, "must start afresh"),  # noqa: B008
         (Streamed(list), {}, "has no rows"),
         (Listed(torch.ones(3, 5)), {}, r"examples of 4 values.*\(5,\)"),
+        (DataLoader(torch.ones(6, 3, 2, 2), 2), {}, "examples of 4 values"),
+        (DataLoader(torch.ones(6, 2), 2), {}, "examples of 4 values"),
         (Listed(torch.ones(3, 2, 4)), {}, "3 items held 6"),
         (Listed([{"a": torch.ones(4), "b": torch.ones(4)}]), {}, "unclear which of"),
         (scipy.sparse.csr_array((10**6, 10**6)), {}, "a column for each of the 4"),

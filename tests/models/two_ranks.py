@@ -105,6 +105,10 @@ def main(folder, rank):
         fastrbm.fit(fastrbm.RBM(12, 2), data, checkpoint=folder / name, **SHORT)
         results[name] = dataset.read[20 if name == "dataset" else 10 :]  # After the first pass
 
+    dataset = Recording(rows[:20].roll(rank, 0))  # The moments agree.
+    fastrbm.fit(fastrbm.RBM(12, 2), dataset, **SHORT)
+    results["alike shards"] = len(dataset.read[20:])
+
     model = fastrbm.RBM(12, 4)
     model.load_state_dict(results["same data"])
     torch.manual_seed(0)

@@ -246,3 +246,26 @@ def test_two_ranks_train_and_score_and_only_the_first_reports(run):
     run("train birds.csv -o alone --exclude ring --hidden 3 --epochs 5")
     alone = json.loads(run("score alone birds.csv --json").out)
     assert shared["nats_per_row"] == pytest.approx(alone["nats_per_row"], abs=0.2)
+
+
+def test_init_goes_on_from_a_model_with_its_columns_and_scaling(run):
+    run(f"train birds.csv -o first --exclude ring {QUICK}")
+    notes = run("train birds.csv -o second --init first --epochs 1 --learning-rate 1e-4 --cd").err
+    assert "it has the header on line 1" in notes
+    first, second = fastrbm.load("first"), fastrbm.load("second")
+    assert first.columns == second.columns and first.scale.equal(second.scale)
+    assert 0 < (first.base.weight - second.base.weight).abs().max() < 0.01
+    for flags, message in [
+        ("-o first --init first", "first"),
+        ("-o third --init first --hidden 3", "leave out --hidden"),
+        ("-o other.csv", "named like data"),
+    ]:
+        assert message in run(f"train birds.csv {flags}", 1).err
+
+
+def test_a_row_of_means_is_refused_and_columns_of_flags_are_named(run):
+    rows = [["name", "x", "flag"], *([f"r{i}", str(i * i), str(i % 2)] for i in range(6))]
+    write("flags.csv", rows)
+    assert "real numbers: flag" in run(f"train flags.csv -o flags {QUICK}").err
+    write("means.csv", [*rows, ["Mean", "9.17", "0.5"]])
+    assert "holds the means" in run("train means.csv -o flags", 1).err

@@ -82,7 +82,8 @@ def test_a_table_as_people_save_it_reads_as_the_clean_one(read, name):
 @pytest.mark.parametrize("text", [CLEAN, GERMAN])
 def test_a_table_needs_no_header(read, text, above):
     table = read(above + text.split("\n", 1)[1])
-    assert table.names is None and numbers(table) == NUMBERS and bool(table.notes) == bool(above)
+    assert table.names is None and numbers(table) == NUMBERS
+    assert "no header" in table.notes[0] and len(table.notes) == 1 + bool(above)
 
 
 def test_another_code_page_can_be_named(read):
