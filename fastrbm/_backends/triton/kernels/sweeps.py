@@ -116,8 +116,8 @@ def half_sweep(
 ) -> None:
     """Draw layer ``index`` from the sum of ``products``, or from ``fields`` if those are given.
 
-    Without a key it takes the means instead. It stores ``count`` terms of what the layer sends, and
-    at the last step the layer itself.
+    Without a key it takes the means instead. It stores ``count`` terms of what the layer sends, if
+    another half-sweep follows, and at the last step the layer itself.
     """
     tile = locate(n_rows, n_units, across, height, width)
     if key is None and clamp.held.data is not None:
@@ -165,9 +165,9 @@ def half_sweep(
             if step == last_step:
                 write(out, place, x)
                 units.report(faults, units.RESULT, 0, tl.where(inside(place), x, 0.0))
-            store_terms(
-                message, place.rows, place.units, tl.where(inside(place), scale * x, 0.0), count
-            )
+            if (step != last_step) | (index % 2 == 1):
+                sent = tl.where(inside(place), scale * x, 0.0)
+                store_terms(message, place.rows, place.units, sent, count)
 
     if annealing.slots is not None:
         if annealing.sums is not None:
