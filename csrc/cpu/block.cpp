@@ -35,6 +35,7 @@ Block::Block(const Network& network, int64_t most_chains)
     if (network.nodes[l].uses(Form::kValues)) state.values = Buffer<float>(patch_rows * kTile);
     if (network.has_totals()) state.totals = Buffer<double>(patch_rows);
   }
+  links_.reserve(network.edges.size());
   for (const Edge& edge : network.edges) {
     const int64_t count = tiles_of(layers_[edge.target]) * capacity * kTile;
     const int64_t settled = network.nodes[edge.source].settled;
@@ -153,6 +154,23 @@ void Block::sum_values(int index, int64_t tile, int64_t sweep) {
                            reinterpret_cast<float*>(links_[index].sums.at(at)));
 }
 
+void Block::sum_in_place(int index, int64_t first_tile, int64_t end_tile, const Sweep& sweep) {
+  const Edge& edge = network_.edges[index];
+  const Source from = source(edge.source, sweep.index);
+  const Strip strip = network_.strip(edge, first_tile);
+  const int64_t settled = network_.nodes[edge.source].settled, at = first_tile * rows_ * kTile;
+  // Where all of the source is drawn, the sums into it read every weight.
+  const bool skips = !network_.nodes[edge.source].incoming.empty() && network_.sweeping() &&
+                     !layers_[edge.source].clamp.data;
+  float* start = links_[index].settled_sums.at(at);
+  if (settled && sweep.index == 0) {
+    kernels_.sum_in_place(from, {{strip, nullptr, 0, settled, nullptr}, end_tile, false}, start);
+  }
+  if (settled == from.units) return;
+  kernels_.sum_in_place(from, {{strip, nullptr, settled, from.units, start}, end_tile, skips},
+                        reinterpret_cast<float*>(links_[index].sums.at(at)));
+}
+
 bool Block::sum_bits(int index, int64_t tile, int64_t sweep) {
   const Edge& edge = network_.edges[index];
   const Source from = source(edge.source, sweep);
@@ -168,11 +186,13 @@ bool Block::sum_bits(int index, int64_t tile, int64_t sweep) {
     }
   }
   uint32_t* sums = links_[index].sums.at(tile * rows_ * kTile);
+  const int width = int(std::min<int64_t>(kTile, layers_[edge.target].units - tile * kTile));
+  if (width < kTile && !from.previous) std::fill_n(sums, rows_ * kTile, 0);
   const State& state = states_[edge.source];
   const Rows listed = {state.order.at(0), state.listed};
   const Rows tabled = {state.order.at(state.listed), rows_ - state.listed};
-  if (tabled.count > 0) kernels_.sum_by_tables(from, tabled, panel, sums);
-  if (listed.count > 0) kernels_.sum_by_lists(from, listed, lists(edge.source), panel, sums);
+  if (tabled.count > 0) kernels_.sum_by_tables(from, tabled, width, panel, sums);
+  if (listed.count > 0) kernels_.sum_by_lists(from, listed, lists(edge.source), width, panel, sums);
   return true;
 }
 
@@ -188,7 +208,9 @@ Inflow Block::inflow(int index, int64_t tile, int64_t sweep) const {
 // False if the network must be packed first.
 bool Block::sum_into(int layer, int64_t tile, int64_t sweep) {
   for (const int edge : network_.nodes[layer].incoming) {
-    if (form(network_.edges[edge].source, sweep) == Form::kValues) {
+    const int from = network_.edges[edge].source;
+    if (network_.nodes[from].in_place) continue;
+    if (form(from, sweep) == Form::kValues) {
       sum_values(edge, tile, sweep);
     } else if (!sum_bits(edge, tile, sweep)) {
       return false;

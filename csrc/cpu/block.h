@@ -33,6 +33,10 @@ class Block {
   // Lists up to `count` of the rows that want it, from the `first` of them on.
   void list(int layer, const Sweep& sweep, int64_t first, int64_t count);
 
+  // Forms an edge's sums for these tiles of its target, ahead of the steps below, if its source is
+  // in place.
+  void sum_in_place(int edge, int64_t first_tile, int64_t end_tile, const Sweep& sweep);
+
   // False if the tile had no distribution to be drawn from, or the network must be packed first.
   bool draw(int layer, int64_t tile, const Sweep& sweep);
   bool relax(int layer, int64_t tile, const Sweep& sweep);

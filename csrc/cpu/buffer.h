@@ -7,23 +7,28 @@
 
 namespace fastrbm::cpu {
 
+// Returns 64-byte aligned memory, or null. Each thread keeps the blocks that it released last for
+// its next call, as aligned allocation and fresh pages can take longer than a sweep.
+void* acquire(size_t bytes) noexcept;
+void release(void* block, size_t bytes) noexcept;
+
 template <class T>
 class Buffer {
  public:
   Buffer() = default;
-  explicit Buffer(int64_t count)
-      : data_(static_cast<T*>(::operator new(sizeof(T) * size_t(count), kAlignment))) {}
+  explicit Buffer(int64_t count) : Buffer(count, std::nothrow) {
+    if (!data_) throw std::bad_alloc();
+  }
   // Empty if there is no memory.
   Buffer(int64_t count, std::nothrow_t)
-      : data_(
-            static_cast<T*>(::operator new(sizeof(T) * size_t(count), kAlignment, std::nothrow))) {}
+      : data_(static_cast<T*>(acquire(sizeof(T) * size_t(count))), {sizeof(T) * size_t(count)}) {}
 
   T* at(int64_t index) const { return data_ ? data_.get() + index : nullptr; }
 
  private:
-  static constexpr std::align_val_t kAlignment{64};
   struct Release {
-    void operator()(T* data) const { ::operator delete(data, kAlignment); }
+    size_t bytes;
+    void operator()(T* data) const { release(data, bytes); }
   };
   std::unique_ptr<T, Release> data_;
 };

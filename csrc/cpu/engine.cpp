@@ -17,14 +17,24 @@ namespace {
 constexpr int64_t kBlockRows = 512;
 constexpr int64_t kListedRows = 32;  // to a task
 
+// Bringing a weight from an outer cache, in multiply-adds.
+constexpr double kFetchCost = 4;
+
 // Multiply-adds in a sweep for which barriers are cheap.
 constexpr double kLongSweep = 1 << 22;
 
-// This many packed weights (8 MiB) overflow a core's share of the caches.
-constexpr double kManyWeights = 1 << 21;
+// The same, for which sharing the tiles beats even thick blocks.
+constexpr double kVeryLongSweep = 1 << 25;
+
+// Storing this many packed weights costs more than the barriers of one sweep.
+constexpr double kManyWeights = 1 << 18;
+
+// Panels that fit in no cache are packed afresh in a call of up to this many steps.
+constexpr int64_t kUnstoredSteps = 3;
 
 struct Plan {
   bool by_rows;
+  bool stores_panels;
   int64_t blocks;  // to a team
   int64_t chains;  // to a block
 };
@@ -43,16 +53,17 @@ Plan plan_for(const Network& network, int64_t steps) {
   const bool thin = rows < 64 * threads;
   // A few chains of many rungs may leave threads idle for more than an eighth of the time.
   const bool uneven = 7 * divide_up(chains, threads) * threads > 8 * chains;
-  // One block needs each panel just once in a single sweep, and so none need be stored.
-  const bool unstored = steps == 1 && chains <= most_chains && network.weights() >= kManyWeights;
-  const bool tiles_pay = chains < threads || unstored ||
-                         ((thin || uneven) && sweep >= kLongSweep * threads) ||
-                         sweep >= kPollInterval;
+  // One block needs each panel just once in a sweep, and packs it best just before, in the cache.
+  const bool brief = steps <= (network.weights() >= 2 * kUncachedWeights ? kUnstoredSteps : 1);
+  const bool unstored = brief && chains <= most_chains && network.weights() >= kManyWeights;
+  const bool tiles_pay =
+      chains < threads || unstored || ((thin || uneven) && sweep >= kLongSweep * threads) ||
+      (tiles >= 4 * threads && sweep >= kVeryLongSweep * threads) || sweep >= kPollInterval;
   const bool by_rows =
       runtime.split == Split::kAutomatic ? !tiles_pay : runtime.split == Split::kRows;
   const int64_t blocks = std::min(chains, by_rows ? threads : divide_up(threads, tiles));
   const int64_t teams = divide_up(chains, blocks * most_chains);
-  return {by_rows, blocks, divide_up(chains, teams * blocks)};
+  return {by_rows, !brief || teams * blocks > 1, blocks, divide_up(chains, teams * blocks)};
 }
 
 // Some blocks that advance together, each phase spread over the threads of `runtime`.
@@ -64,27 +75,33 @@ class Team {
         n_layers_(network.problem.n_layers),
         runtime_(runtime),
         blocks_(blocks),
-        count_(count),
-        cost_((network.row_cost() * blocks->rows() * count +
-               (network.packed ? 0 : kReadCost * network.weights())) /
-              n_layers_) {}
+        count_(count) {}
 
-  // Runs work(block, layer, tile) over every `stride`-th layer from `first`.
+  // Runs work(block, tile) over a layer, at `cost` for each unit of a row.
   template <class Work>
-  void each_tile(int first, int stride, const Work& work) const {
-    for (int layer = first; layer < n_layers_; layer += stride) {
-      runtime_.each(tiles_of(layers_[layer]) * count_, cost_,
-                    [&](int64_t i) { work(blocks_[i % count_], layer, i / count_); });
-    }
+  void each_tile(int layer, double cost, const Work& work) const {
+    const int64_t tasks = tiles_of(layers_[layer]) * count_;
+    runtime_.each(tasks, cost * tasks * kTile * blocks_->rows(),
+                  [&](int64_t i) { work(blocks_[i % count_], i / count_); });
   }
 
-  // Runs `step` over those layers, and returns false if it failed on any tile.
+  // Runs `step` over every `stride`-th layer from `first`, and returns false if it failed on any
+  // tile.
   bool update(int first, int stride, bool (Block::*step)(int, int64_t, const Sweep&),
               const Sweep& sweep) const {
     std::atomic<bool> good{true};
-    each_tile(first, stride, [&](Block& block, int layer, int64_t tile) {
-      if (!(block.*step)(layer, tile, sweep)) good = false;
-    });
+    for (int layer = first; layer < n_layers_; layer += stride) {
+      double cost = kDrawCost;
+      for (const int edge : network_.nodes[layer].incoming) {
+        const int source = network_.edges[edge].source;
+        if (network_.nodes[source].in_place) continue;
+        cost += layers_[source].units *
+                (1 + (network_.packed ? kFetchCost : kReadCost) / blocks_->rows());
+      }
+      each_tile(layer, cost, [&](Block& block, int64_t tile) {
+        if (!(block.*step)(layer, tile, sweep)) good = false;
+      });
+    }
     return good;
   }
 
@@ -96,14 +113,18 @@ class Team {
   void load(float beta) const {
     for (int layer = 0; layer < n_layers_; ++layer) {
       if (network_.nodes[layer].given == Form::kUnused) continue;
-      each_tile(layer, n_layers_,
-                [&](Block& block, int, int64_t tile) { block.load(layer, tile, beta); });
+      each_tile(layer, kReadCost,
+                [&](Block& block, int64_t tile) { block.load(layer, tile, beta); });
     }
   }
 
   // Readies those layers to be summed over.
   void prepare(int first, int stride, const Sweep& sweep) const {
     for (int layer = first; layer < n_layers_; layer += stride) {
+      if (network_.nodes[layer].in_place) {
+        sum_in_place(layer, sweep);
+        continue;
+      }
       bool wanted = false;
       for (int64_t b = 0; b < count_; ++b) wanted |= blocks_[b].choose_lists(layer, sweep);
       if (!wanted) continue;
@@ -116,13 +137,30 @@ class Team {
   }
 
  private:
+  // Each thread takes one long span of the target's tiles.
+  void sum_in_place(int source, const Sweep& sweep) const {
+    for (size_t e = 0; e < network_.edges.size(); ++e) {
+      const Edge& edge = network_.edges[e];
+      if (edge.source != source) continue;
+      const int64_t first = network_.nodes[edge.target].settled / kTile;
+      const int64_t tiles = tiles_of(layers_[edge.target]) - first;
+      const int64_t spans = std::min(tiles, divide_up(runtime_.workers(), count_));
+      const double cost =
+          double(layers_[source].units) * tiles * kTile * (blocks_->rows() + kFetchCost) * count_;
+      runtime_.each(spans * count_, cost, [&](int64_t i) {
+        const int64_t span = i / count_;
+        blocks_[i % count_].sum_in_place(e, first + span * tiles / spans,
+                                         first + (span + 1) * tiles / spans, sweep);
+      });
+    }
+  }
+
   const Network& network_;
   const Layer* layers_;
   int n_layers_;
   const Runtime& runtime_;
   Block* blocks_;
   int64_t count_;
-  double cost_;
 };
 
 // Takes every block through advance(team, step), which is false if it failed, for each step. Then
@@ -169,8 +207,7 @@ bool attempt(const Network& network, const Plan& plan, int64_t steps, const Adva
 template <class Advance, class Finish>
 void run(Network&& network, int64_t steps, const Advance& advance, const Finish& finish) {
   const Plan plan = plan_for(network, steps);
-  // A panel that is used once is best packed just before, so that it never leaves the cache.
-  if (steps > 1 || plan.chains < network.chains()) network.pack();
+  if (plan.stores_panels) network.pack();
   while (!attempt(network, plan, steps, advance, finish)) network.pack();
 }
 
@@ -218,6 +255,9 @@ void gibbs(const Problem& problem, Key key, int64_t steps, const Runtime& runtim
 
 void anneal(const Problem& problem, Key key, int64_t steps, const float* betas, double* log_weights,
             const Runtime& runtime) {
+  if (!std::all_of(betas, betas + steps + 1, [](float beta) { return beta >= 0 && beta <= 1; })) {
+    throw BadValue("a beta is out of range");
+  }
   sweep_layers(problem, Task::kAnneal, key, steps, betas, log_weights, runtime);
 }
 

@@ -1,11 +1,14 @@
 // Compiled once for each instruction set. The table below is its only external symbol.
-#include "cpu/simd/draw.h"
+#include "cpu/simd/bernoulli.h"
 #include "cpu/simd/gated.h"
+#include "cpu/simd/gaussian.h"
+#include "cpu/simd/in_place.h"
 #include "cpu/simd/input.h"
 #include "cpu/simd/inverse.h"
 #include "cpu/simd/lists.h"
 #include "cpu/simd/masked.h"
 #include "cpu/simd/means.h"
+#include "cpu/simd/outer.h"
 #include "cpu/simd/panels.h"
 #include "cpu/simd/products.h"
 #include "cpu/simd/score.h"
@@ -14,11 +17,19 @@
 
 namespace fastrbm::cpu::FASTRBM_ISA {
 
+namespace {
+
+bool draw(const Draw& job) {
+  return job.patch.layer->kind == Kind::kGaussian ? draw_gaussian(job) : draw_bernoulli(job);
+}
+
+}  // namespace
+
 extern const Kernels kKernels;
-const Kernels kKernels = {survey,          load,          pack_floats,  pack_integers,
-                          count_changes,   list_changes,  sum_by_lists, sum_by_tables,
-                          sum_by_products, draw,          relax,        score,
-                          masked_product,  apply_slopes,  gated_affine, gated_gradients,
-                          invert_band,     load_visibles, draw_slabs,   draw_visibles};
+const Kernels kKernels = {
+    survey,          load,          pack_floats,     pack_integers,  count_changes, list_changes,
+    sum_by_lists,    sum_by_tables, sum_by_products, sum_in_place,   draw,          relax,
+    score,           read_bits,     add_outer,       masked_product, apply_slopes,  gated_affine,
+    gated_gradients, invert_band,   load_visibles,   draw_slabs,     draw_visibles};
 
 }  // namespace fastrbm::cpu::FASTRBM_ISA

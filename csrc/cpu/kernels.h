@@ -60,7 +60,7 @@ struct Changes {
 };
 
 // A list may be written this far past its end.
-constexpr int kListSlack = 8;
+constexpr int kListSlack = 16;
 
 struct Lists {
   Changes* changes;   // [row]
@@ -74,6 +74,14 @@ struct Product {
   const float* panel;  // from `first` on; null: the strip is packed on the way
   int64_t first, end;  // `first` is a multiple of 64
   const float* start;  // [row][64]; null for zero
+};
+
+// A product over the tiles from the strip's own to `end_tile`, as [tile][row][64], from weights
+// that are consecutive one way or the other.
+struct InPlace {
+  Product product;
+  int64_t end_tile;
+  bool skips_zeros;  // which would hide a weight that is NaN
 };
 
 // What one neighbour sends to a patch: [row][64] floats, or integers in units of `quantum`.
@@ -120,6 +128,19 @@ struct Score {
   double* energies;     // [row]
 };
 
+// Up to 64 columns of the sum over the rows of factor * outer(left, right), for some left units.
+struct OuterSum {
+  Lists lists;  // for each left unit, the rows in which it is on
+  int64_t first_unit, end_unit;
+  Matrix right, factors;  // the latter is a column, or absent
+  int64_t rows;
+  int width;
+  float* panel;  // [row][64]: gets `right` times the factors
+  float* out;
+  int64_t pitch;
+  bool adds;  // to what `out` holds
+};
+
 // In flow_jobs.h.
 struct GatedGradients;
 struct GatedStep;
@@ -146,16 +167,24 @@ struct Kernels {
   int64_t (*count_changes)(const Source&, int64_t row);
   void (*list_changes)(const Source&, Rows, const Lists&);
 
-  // Three ways to a tile's sums, [row][64]. The first two give identical integers.
-  void (*sum_by_lists)(const Source&, Rows, const Lists&, const uint32_t* panel, uint32_t* sums);
-  void (*sum_by_tables)(const Source&, Rows, const uint32_t* panel, uint32_t* sums);
+  // Four ways to a tile's sums, [row][64]. The first two give identical integers, and
+  // may leave out the columns from `width` on, which must start as zeros.
+  void (*sum_by_lists)(const Source&, Rows, const Lists&, int width, const uint32_t* panel,
+                       uint32_t* sums);
+  void (*sum_by_tables)(const Source&, Rows, int width, const uint32_t* panel, uint32_t* sums);
   void (*sum_by_products)(const Source&, const Product&, float* sums);
+  void (*sum_in_place)(const Source&, const InPlace&, float* sums);
 
   // False if a free unit had no distribution to be drawn from (NaN, or an overflow).
   bool (*draw)(const Draw&);
   // As `draw` without a base and from float sums, but sets the free units to their means.
   bool (*relax)(const Draw&);
   void (*score)(const Score&);
+
+  // Turns at most 64 x 64 zeros and ones into 64 words, and into a word for each column. Returns
+  // the number of ones, or -1 if there is any other value.
+  int64_t (*read_bits)(Matrix, int rows, int columns, uint64_t* by_row, uint64_t* by_column);
+  void (*add_outer)(const OuterSum&);
 
   void (*masked_product)(const MaskedProduct&);
   void (*apply_slopes)(const Slopes&);

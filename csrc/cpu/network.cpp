@@ -3,13 +3,40 @@
 #include <string>
 
 namespace fastrbm::cpu {
-namespace { constexpr int64_t kSurveyRows = 64; }  // namespace
+namespace {
+
+constexpr int64_t kSurveyRows = 64;
+
+// Fewer weights are packed in a few microseconds.
+constexpr double kLeastInPlace = 1 << 14;
+
+// The most rows for which reading in place is faster, and for bits the most steps, and the most
+// rows times steps.
+struct Few {
+  double rows, steps, sweeps;
+};
+constexpr Few kCached = {16, 32, 64}, kUncached = {40, 32, 160};
+
+// Whether a layer's sums are best formed with no packing. Bits repay it over a few steps.
+bool stays_in_place(const Problem& problem, int source, bool real, int64_t steps) {
+  double weights = 0;
+  for (int l = std::max(source - 1, 0); l <= source && l + 1 < problem.n_layers; ++l) {
+    if (problem.weights[l].lower_stride != 1 && problem.weights[l].upper_stride != 1) return false;
+    weights += double(problem.layers[l].units) * problem.layers[l + 1].units;
+  }
+  const Few few = weights < kUncachedWeights ? kCached : kUncached;
+  return weights >= kLeastInPlace && problem.rows <= few.rows &&
+         (real || (steps <= few.steps && steps * problem.rows <= few.sweeps));
+}
+
+}  // namespace
 
 Network::Network(const Problem& problem, Task task, int64_t steps, const Runtime& runtime,
                  const Ladder* ladder)
     : problem(problem), task(task), runtime(runtime), ladder(ladder), nodes(problem.n_layers) {
-  std::vector<unsigned> findings;
-  for (int l = 0; l < problem.n_layers; ++l) findings.push_back(survey(l));
+  std::vector<unsigned> findings(problem.n_layers);
+  for (int l = 0; l < problem.n_layers; ++l) findings[l] = survey(l);
+  edges.reserve(2 * problem.n_layers);
 
   for (int target = 0; target < problem.n_layers; ++target) {
     if (!has_totals() && !(findings[target] & kFree)) continue;
@@ -24,8 +51,9 @@ Network::Network(const Problem& problem, Task task, int64_t steps, const Runtime
       const Layer& layer = problem.layers[source];
       const bool real = task == Task::kMeanField || layer.kind == Kind::kGaussian ||
                         (layer.scale.n_axes && layer.scale.unit_stride);
+      const bool in_place = nodes[source].in_place = stays_in_place(problem, source, real, steps);
       const auto form = [&](unsigned fractional) {
-        return real || (findings[source] & fractional) ? Form::kValues : Form::kBits;
+        return real || in_place || (findings[source] & fractional) ? Form::kValues : Form::kBits;
       };
       const bool odd = source % 2;
       if (!sweeping() || !odd) nodes[source].given = form(kFractional);
@@ -117,7 +145,8 @@ void Network::pack_from(int source) {
   // Settled units are summed over once, and nothing is summed into them: neither needs a panel.
   const int64_t inputs = problem.layers[source].units - node.settled;
   for (Edge& edge : edges) {
-    if (edge.source != source || !node.uses(Form::kValues) || inputs == 0) continue;
+    if (edge.source != source || !node.uses(Form::kValues) || node.in_place || inputs == 0)
+      continue;
     const int64_t skipped = nodes[edge.target].settled / kTile;
     const int64_t tiles = tiles_of(problem.layers[edge.target]) - skipped;
     if (too_coarse) edge.integers = {};

@@ -10,6 +10,9 @@
 
 namespace fastrbm::cpu {
 
+// A matrix of this many weights (16 MiB) is read from memory, and is dear to pack.
+constexpr double kUncachedWeights = 1 << 22;
+
 enum class Task { kGibbs, kAnneal, kTemper, kMeanField, kEnergy, kFreeEnergy };
 
 // How a layer's state reaches its neighbours.
@@ -30,6 +33,9 @@ struct Node {
   std::vector<int> incoming;   // indices of edges
   // Mean field only: the leading units, in whole tiles or to the end, that every row clamps.
   int64_t settled = 0;
+
+  // Whether its values meet the weights where those lie, and need no panels.
+  bool in_place = false;
 
   bool uses(Form form) const { return given == form || drawn == form; }
 };
@@ -64,6 +70,7 @@ class Network {
   int64_t rungs() const { return ladder ? ladder->rungs : 1; }
   int64_t chains() const { return problem.rows / rungs(); }
 
+  bool sweeping() const { return task != Task::kEnergy && task != Task::kFreeEnergy; }
   // Whether rows add up energies or log-weights.
   bool has_totals() const { return task != Task::kGibbs && task != Task::kMeanField; }
 
@@ -72,7 +79,6 @@ class Network {
   const float* float_panel(const Edge& edge, int64_t tile) const;
 
  private:
-  bool sweeping() const { return task != Task::kEnergy && task != Task::kFreeEnergy; }
   unsigned survey(int layer);
   void pack_from(int source);
 };

@@ -16,6 +16,8 @@ const std::vector<Axis>& Batch::row_axes(const Sizes& shape, const Sizes& stride
   };
   require(shape.size() == strides.size() && shape.size() <= shape_.size() + 1);
   require(shape.empty() || shape.back() == 1 || shape.back() == units);
+  static const std::vector<Axis> kNone;
+  if (shape.size() < 2) return kNone;
   std::vector<Axis>& axes = axes_.emplace_back();
   for (size_t back = 1; back <= shape_.size(); ++back) {
     const int64_t size = shape_[shape_.size() - back];

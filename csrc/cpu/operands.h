@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
 #include <vector>
 
 #include "cpu/problem.h"
@@ -31,7 +30,7 @@ class Batch {
 
   Sizes shape_;
   int64_t rows_ = 1;
-  std::deque<std::vector<Axis>> axes_;
+  std::vector<std::vector<Axis>> axes_;  // Moving a vector leaves its elements in place.
 };
 
 }  // namespace fastrbm::cpu

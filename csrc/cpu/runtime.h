@@ -42,15 +42,31 @@ struct Runtime {
   // multiply-adds; too little is not worth waking the threads for.
   template <class Task>
   void each(int64_t count, double cost, const Task& task) const {
-    auto body = [](int64_t begin, int64_t end, void* context) {
-      for (int64_t i = begin; i < end; ++i) (*static_cast<const Task*>(context))(i);
-    };
-    void* context = const_cast<Task*>(&task);
     if (!parallel_for || threads == 1 || count == 1 || cost < kLeastParallelCost) {
-      body(0, count, context);
-    } else if (parallel_for(0, count, 1, body, context) != 0) {
-      throw std::runtime_error("torch_parallel_for failed");
+      for (int64_t i = 0; i < count; ++i) task(i);
+      return;
     }
+    // Each thread starts on a range of its own, whose data it is likely to have in its cache from
+    // the last time. It then helps with the others', as cores that are shared run unevenly.
+    const int64_t ranges = std::min<int64_t>({count, threads, kMostThreads});
+    struct alignas(64) {
+      std::atomic<int64_t> next;
+    } cursors[kMostThreads];
+    for (int64_t r = 0; r < ranges; ++r)
+      cursors[r].next.store(count * r / ranges, std::memory_order_relaxed);
+    auto work = [&](int64_t own) {
+      for (int64_t turn = 0; turn < ranges; ++turn) {
+        const int64_t r = (own + turn) % ranges, end = count * (r + 1) / ranges;
+        std::atomic<int64_t>& next = cursors[r].next;
+        for (int64_t i; next.load(std::memory_order_relaxed) < end && (i = next++) < end;) task(i);
+        if (count == ranges) break;
+      }
+    };
+    auto body = [](int64_t begin, int64_t end, void* context) {
+      for (int64_t own = begin; own < end; ++own) (*static_cast<decltype(work)*>(context))(own);
+    };
+    if (parallel_for(0, ranges, 1, body, &work) != 0)
+      throw std::runtime_error("torch_parallel_for failed");
   }
 
   int64_t workers() const { return parallel_for ? threads : 1; }
@@ -72,6 +88,7 @@ struct Runtime {
   }
 
   static constexpr double kLeastParallelCost = 1 << 19;
+  static constexpr int kMostThreads = 256;
 };
 
 // What reading or drawing one unit costs, in multiply-adds.

@@ -5,7 +5,7 @@
 namespace fastrbm::cpu {
 namespace {
 
-enum Heading : int64_t { kUp = 1, kDown = 2 };
+enum Heading : int64_t { kUnmarked = 0, kUp = 1, kDown = 2 };
 
 // Metropolis's rule. A pair's word is that of unit 0 in its lower rung's row.
 bool accepts(Key key, int64_t row, double log_ratio) {
@@ -34,7 +34,7 @@ void Seating::assign(int64_t first_chain, int64_t chains) {
     for (int64_t chain = first_chain; chain < first_chain + chains; ++chain, ++replica) {
       const int64_t row = rung * all_chains_ + chain;
       seats_[replica] = {row, row, replica, ladder.betas[rung], ladder.betas[rung]};
-      ladder.final_headings[row] = ladder.headings[row];
+      ladder.final_headings[row] = ladder.headings ? ladder.headings[row] : kUnmarked;
       if (rung + 1 < ladder.rungs) ladder.accepted[row] = 0;
     }
   }

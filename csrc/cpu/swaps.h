@@ -12,7 +12,7 @@ struct Ladder {
   int64_t rungs;
   const float* betas;
   int parity;               // the first round tries the pairs (j, j + 1) with j + parity even
-  const int64_t* headings;  // [rung][chain], as swaps.py defines them
+  const int64_t* headings;  // [rung][chain], as swaps.py defines them; null: all unmarked
   int64_t* accepted;        // out: [rung - 1][chain]
   int64_t* final_headings;  // out: [rung][chain]
   int64_t* round_trips;     // out: [chain]

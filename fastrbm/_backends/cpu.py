@@ -1,4 +1,4 @@
-"""The adapter from tensors to the native CPU module, which sees only addresses and strides."""
+"""The adapter from tensors to the native CPU module."""
 
 import contextlib
 import ctypes
@@ -7,25 +7,32 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from fastrbm._backends import cpu_flows, cpu_slabs, values
-from fastrbm._backends.cpu_native import LOAD_FAILURE, Runtime, address, native, operand
+from fastrbm._backends import cpu_flows, cpu_slabs, gradients, values
+from fastrbm._backends.cpu_native import LOAD_FAILURE, Runtime, address, matrix, native
 from fastrbm._backends.flows import Autoregression, Gated, Masked
 from fastrbm._backends.held_first import held_first, restored
 from fastrbm._backends.problem import Exchange, Ladder, Problem, Tempered
-from fastrbm._backends.reference import ReferenceBackend
 from fastrbm._backends.slabs import Slabs
-from fastrbm._backends.units import GaussianUnits, Units
+from fastrbm._backends.units import BernoulliUnits, GaussianUnits
 
 UNAVAILABLE = LOAD_FAILURE
 
 # Whether this processor can run each build of the kernels, fastest first.
 INSTRUCTION_SETS: dict[str, bool] = native.instruction_sets() if native else {}
 BEST = next((name for name, runs in INSTRUCTION_SETS.items() if runs), "")
+
+# Multiply-adds below which looking for zeros costs more than it can save.
+_LEAST_SPARSE_PRODUCT = 2**21
+
+_KINDS = BernoulliUnits, GaussianUnits
+# As in csrc/cpu/runtime.h.
+_METHODS = {"automatic": 0, "lists": 1, "tables": 2}
+_SPLITS = {"automatic": 0, "rows": 1, "tiles": 2}
 
 
 @functools.cache
@@ -49,16 +56,16 @@ def _is_odd(parity: Tensor) -> bool:
     return parity.item() % 2 == 1
 
 
-def _explain(problem: Problem, conditions: Iterable[values.Condition]) -> NoReturn:
-    """Name the bad value that a kernel met."""
-    values.check(conditions)
-    values.explain_failed_draw(problem)
-
-
-def _location_and_variance(layer: Units | None) -> tuple[Any, Any]:
-    if isinstance(layer, GaussianUnits):
-        return operand(layer.mean), operand(layer.variance)
-    return None if layer is None else operand(layer.bias), None
+def _checked(
+    problem: Problem, results: list[Tensor] | None, conditions: Iterable[values.Condition]
+) -> list[Tensor]:
+    """Return the native module's results, or name the bad value that it met."""
+    if results is None:
+        values.check(conditions)
+        values.explain_failed_draw(problem)
+    if 0 in problem.batch:
+        values.check(values.of_variances(problem))
+    return results
 
 
 @dataclass(frozen=True)
@@ -78,29 +85,19 @@ class CpuBackend:
         return UNAVAILABLE
 
     def gibbs(self, problem: Problem, key: Tensor, steps: int) -> list[Tensor]:
-        state = [problem.empty(shape) for shape in problem.shapes()]
-        self._run("gibbs", problem, state, *key.tolist(), steps)
-        return state
+        state = self._call(problem).gibbs(*key.tolist(), steps)
+        return _checked(problem, state, values.of_sweep(problem))
 
     def anneal(self, problem: Problem, key: Tensor, betas: Tensor) -> tuple[list[Tensor], Tensor]:
-        state = [problem.empty(shape) for shape in problem.shapes()]
-        values.check(values.of_betas(betas))
-        betas = betas.contiguous()
-        log_weights = betas.new_empty(problem.batch, dtype=torch.float64)
-        arguments = betas.numel() - 1, address(betas), log_weights.data_ptr()
-        self._run("anneal", problem, state, *key.tolist(), *arguments)
+        results = self._call(problem).anneal(*key.tolist(), betas.contiguous())
+        *state, log_weights = _checked(problem, results, values.of_sweep(problem, betas))
         return state, log_weights
 
     def tempered_gibbs(self, problem: Problem, key: Tensor, ladder: Ladder, steps: int) -> Tempered:
-        state = [problem.empty(shape) for shape in problem.shapes()]
-        betas, (rungs, *chains) = ladder.betas.contiguous(), problem.batch
-        shapes = (rungs - 1, *chains), problem.batch, chains
-        tallies = [problem.empty(shape, torch.int64) for shape in shapes]
-        addresses = [address(x, torch.int64) for x in (ladder.headings, *tallies)]
-        arguments = steps, rungs, address(betas), _is_odd(ladder.parity), *addresses
-        if not self._succeeds("tempered_gibbs", problem, state, *key.tolist(), *arguments):
-            _explain(problem, values.of_tempering(problem, betas))
-        return Tempered(state, *tallies)
+        rungs = ladder.betas.contiguous(), _is_odd(ladder.parity), ladder.headings
+        results = self._call(problem).tempered_gibbs(*key.tolist(), steps, *rungs)
+        results = _checked(problem, results, values.of_tempering(problem, ladder.betas))
+        return Tempered(results[:-3], *results[-3:])
 
     def replica_exchange(self, exchange: Exchange) -> tuple[list[Tensor], Tensor]:
         state, log_ratio, parity, key = exchange
@@ -113,97 +110,94 @@ class CpuBackend:
         ]
         pairs = _is_odd(parity), address(log_ratio, torch.float64), swapped.data_ptr()
         with contextlib.suppress(native.BadValue):
-            native.replica_exchange(cargo, *key.tolist(), rungs, chains, *pairs, self._runtime())
+            native.replica_exchange(cargo, *key.tolist(), rungs, chains, *pairs, self.runtime())
             return copies, swapped
         values.check(values.of_log_ratio(log_ratio, parity))
         raise RuntimeError("log_ratio changed during the call.")
 
     def mean_field(self, problem: Problem, steps: int) -> list[Tensor]:
-        state = [problem.empty(shape) for shape in problem.shapes()]
         arranged, orders = held_first(problem)
-        if not self._succeeds("mean_field", arranged, state, steps):
-            _explain(problem, values.of_sweep(problem))
-        return restored(state, orders)
+        state = self._call(arranged).mean_field(steps)
+        return restored(_checked(problem, state, values.of_sweep(problem)), orders)
 
     def energy(self, problem: Problem) -> Tensor:
-        energy = problem.empty(problem.batch)
-        self._run("energy", problem, [None] * len(problem.layers), energy.data_ptr())
-        return energy
+        return _checked(problem, self._call(problem).energy(), values.of_sweep(problem))[0]
 
     def free_energy(self, problem: Problem, with_means: bool) -> tuple[Tensor, Tensor]:
-        energy = problem.empty(problem.batch)
-        means = energy.new_empty(problem.shapes()[1] if with_means else 0)
-        self._run("free_energy", problem, [None, means if with_means else None], energy.data_ptr())
+        results = self._call(problem).free_energy(with_means)
+        energy, means = _checked(problem, results, values.of_sweep(problem))
         return energy, means
 
     def gradients(
         self, problem: Problem, grad: Tensor, means: Tensor | None, needed: Sequence[bool]
     ) -> list[Tensor]:
-        return ReferenceBackend().gradients(problem, grad, means, needed)
+        results = gradients.of_energy(problem, grad, means, needed, self._sum_outer_products)
+        return [x.contiguous() for x in results]
+
+    def _sum_outer_products(self, left: Tensor, right: Tensor, factors: Tensor) -> Tensor:
+        (rows, lower), upper = left.shape, right.shape[1]
+        if rows * lower * upper >= _LEAST_SPARSE_PRODUCT and rows == len(right) == len(factors):
+            result = left.new_empty(lower, upper)
+            terms = rows, lower, upper, matrix(left), matrix(right), matrix(factors)
+            if native.sum_outer_products(*terms, result.data_ptr(), self.runtime()):
+                return result
+        return gradients.sum_outer_products(left, right, factors)
+
+    def contrast(
+        self, data: Tensor, samples: Tensor, shares: Tensor, *parameters: Tensor
+    ) -> list[Tensor] | None:
+        """Return the free energies of both phases' rows, and the gradients of their weighted sum.
+
+        ``parameters`` are a binary RBM's weight, visible bias and hidden bias. Returns None unless
+        the rows are sparse bits.
+        """
+        (visibles, hiddens), rows = parameters[0].shape, (data.shape[0], samples.shape[0])
+        given = data, samples, shares, *parameters[1:]
+        shapes = (rows[0], visibles), (rows[1], visibles), (sum(rows),), (visibles,), (hiddens,)
+        if tuple(x.shape for x in given) != shapes:
+            return None
+        results = [data.new_empty(*x.shape) for x in (shares, *parameters)]
+        phases = (matrix(data), rows[0]), (matrix(samples), rows[1])
+        model, outputs = map(matrix, parameters), [x.data_ptr() for x in results]
+        done = native.contrast(
+            visibles, hiddens, *model, *phases, matrix(shares), outputs, self.runtime()
+        )
+        return results if done else None
 
     def spike_slab_gibbs(self, model: Slabs, key: Tensor, steps: int) -> list[Tensor]:
-        return cpu_slabs.sweeps(model, key, steps, None, self._runtime())
+        return cpu_slabs.sweeps(model, key, steps, None, self.runtime())
 
     def spike_slab_anneal(self, model: Slabs, key: Tensor, betas: Tensor) -> list[Tensor]:
-        return cpu_slabs.sweeps(model, key, len(betas) - 1, betas, self._runtime())
+        return cpu_slabs.sweeps(model, key, len(betas) - 1, betas, self.runtime())
 
     def masked_linear(self, layer: Masked) -> Tensor:
-        return cpu_flows.masked_linear(layer, self._runtime())
+        return cpu_flows.masked_linear(layer, self.runtime())
 
     def masked_linear_gradients(
         self, layer: Masked, output: Tensor, grad: Tensor, needed: Sequence[bool]
     ) -> list[Tensor]:
-        return cpu_flows.masked_linear_gradients(layer, output, grad, needed, self._runtime())
+        return cpu_flows.masked_linear_gradients(layer, output, grad, needed, self.runtime())
 
     def gated_affine(self, step: Gated) -> tuple[Tensor, Tensor]:
-        return cpu_flows.gated_affine(step, self._runtime())
+        return cpu_flows.gated_affine(step, self.runtime())
 
     def gated_affine_gradients(
         self, step: Gated, grad_y: Tensor, grad_log_det: Tensor
     ) -> list[Tensor]:
-        return cpu_flows.gated_affine_gradients(step, grad_y, grad_log_det, self._runtime())
+        return cpu_flows.gated_affine_gradients(step, grad_y, grad_log_det, self.runtime())
 
     def made_inverse(self, network: Autoregression) -> Tensor:
-        return cpu_flows.made_inverse(network, self._runtime())
+        return cpu_flows.made_inverse(network, self.runtime())
 
-    def _runtime(self) -> Runtime:
+    def runtime(self) -> Runtime:
         return (
             self.instruction_set,
             parallel_for_address(),
             torch.get_num_threads(),
-            ("automatic", "lists", "tables").index(self.method),
-            ("automatic", "rows", "tiles").index(self.split),
+            _METHODS[self.method],
+            _SPLITS[self.split],
         )
 
-    def _run(
-        self, name: str, problem: Problem, outputs: Sequence[Tensor | None], *arguments: int
-    ) -> None:
-        if not self._succeeds(name, problem, outputs, *arguments):
-            _explain(problem, values.of_sweep(problem))
-
-    def _succeeds(
-        self, name: str, problem: Problem, outputs: Sequence[Tensor | None], *arguments: int
-    ) -> bool:
-        """Call the native module, and return False if it met a bad value."""
-        problem, sizes = problem.widened(), problem.sizes()
-        layers = [
-            (
-                isinstance(layer, GaussianUnits),
-                sizes[i],
-                operand(problem.state[i]),
-                operand(problem.clamp[i], torch.bool),
-                *_location_and_variance(layer),
-                operand(layer.scale),
-                *_location_and_variance(problem.base[i] if problem.base else None),
-                0 if output is None else output.data_ptr(),
-            )
-            for i, (layer, output) in enumerate(zip(problem.layers, outputs, strict=True))
-        ]
-        weights = [(address(weight), *weight.stride()) for weight in problem.weights]
-        try:
-            getattr(native.Call(problem.batch, layers, weights, self._runtime()), name)(*arguments)
-        except native.BadValue:
-            return False
-        if 0 in problem.batch:
-            values.check(values.of_variances(problem))
-        return True
+    def _call(self, problem: Problem) -> Any:
+        model = problem.widened().weights, problem.layers, problem.clamp, problem.base or None
+        return native.Call(_KINDS, problem.batch, problem.state, *model, self.runtime())

@@ -1,12 +1,12 @@
 """The energy's derivatives in plain torch. All is differentiable, for second derivatives."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
 from fastrbm._backends.formulas import field
 from fastrbm._backends.problem import Problem
-from fastrbm._backends.units import flatten, scaled
+from fastrbm._backends.units import GaussianUnits, flatten, scaled
 
 
 def inputs(problem: Problem) -> list[Tensor]:
@@ -15,44 +15,78 @@ def inputs(problem: Problem) -> list[Tensor]:
     return [*given, *problem.weights, *flatten(problem.layers)[0]]
 
 
+def sum_outer_products(left: Tensor, right: Tensor, factors: Tensor) -> Tensor:
+    """Return ``Σ factor * outer(left, right)`` over the rows. ``factors`` is a column."""
+    return left.T @ (factors * right)
+
+
 def of_energy(
-    problem: Problem, grad: Tensor, means: Tensor | None, needed: Sequence[bool]
+    problem: Problem,
+    grad: Tensor,
+    means: Tensor | None,
+    needed: Sequence[bool],
+    outer: Callable[[Tensor, Tensor, Tensor], Tensor] = sum_outer_products,
 ) -> list[Tensor]:
     """Return the derivative of ``Σ grad * E`` in each of the `inputs` that is ``needed``.
 
     With ``means`` for a layer that was summed out, they are those of the free energy.
     """
-    layers, weights, grad = problem.layers, problem.widened().weights, grad.unsqueeze(-1)
+    layers, weights, tensors = problem.layers, problem.widened().weights, inputs(problem)
     given = [x for x in problem.state if x is not None]
     state = given if means is None else [*given, means]
-    state = [x.expand(shape) for x, shape in zip(state, problem.shapes(), strict=True)]
-    fields: dict[int, Tensor] = {}
+    state = [
+        x if x.shape == shape else x.expand(shape)
+        for x, shape in zip(state, problem.shapes(), strict=True)
+    ]
+    minus = -grad.unsqueeze(-1)
+    factors = minus.reshape(-1, 1)
     results: list[Tensor | None] = []
+    fields: dict[int, Tensor] = {}
+    slopes: dict[int, Tensor] = {}
+
+    def received(i: int) -> Tensor:
+        if i not in fields:
+            fields[i] = field(i, state, weights, layers)
+        return fields[i]
+
+    def slope(i: int) -> Tensor:
+        if i not in slopes:
+            slopes[i] = layers[i].slope(state[i])
+        return slopes[i]
+
+    def sent(i: int) -> Tensor:
+        return _rows(scaled(layers[i], state[i]))
 
     def wanted() -> bool:
         return needed[len(results)]
 
-    def field_of(index: int) -> Tensor:
-        if index not in fields:
-            fields[index] = field(index, state, weights, layers)
-        return fields[index]
+    def weighed(terms: Tensor) -> Tensor:
+        # For a parameter that all rows share, a product makes one pass in place of two.
+        shared = tensors[len(results)].ndim < 2
+        return _rows(terms).T @ factors[:, 0] if shared else minus * terms
 
-    for i, (layer, x) in enumerate(zip(layers[: len(given)], state, strict=False)):
-        results.append(grad * (layer.slope(x) - scaled(layer, field_of(i))) if wanted() else None)
-    for i, weight in enumerate(weights):
-        lower, upper = scaled(layers[i], state[i]), scaled(layers[i + 1], state[i + 1])
-        results.append(
-            lower.reshape(-1, weight.shape[0]).T @ (-grad * upper).reshape(-1, weight.shape[1])
-            if wanted()
-            else None
-        )
+    for i, layer in enumerate(layers[: len(given)]):
+        results.append(minus * (scaled(layer, received(i)) - slope(i)) if wanted() else None)
+    for i in range(len(weights)):
+        results.append(outer(sent(i), sent(i + 1), factors) if wanted() else None)
     for i, (layer, x) in enumerate(zip(layers, state, strict=True)):
-        for gradient in layer.gradients(x, summed_out=i >= len(given)):
-            results.append(grad * gradient if wanted() else None)
+        if isinstance(layer, GaussianUnits):
+            results.append(weighed(slope(i)) if wanted() else None)
+            # The square of a layer that was summed out is averaged over its units' law.
+            square = slope(i).square() if wanted() else None
+            if square is not None and i >= len(given):
+                square = square + 1 / layer.variance
+            results.append(None if square is None else 0.5 * weighed(square))
+        else:
+            results.append(weighed(x) if wanted() else None)
         if layer.scale is not None:
-            results.append(-grad * x * field_of(i) if wanted() else None)
+            results.append(weighed(x * received(i)) if wanted() else None)
     return [
-        result.sum_to_size(tensor.shape)
-        for result, tensor in zip(results, inputs(problem), strict=True)
+        result if result.shape == tensor.shape else result.sum_to_size(tensor.shape)
+        for result, tensor in zip(results, tensors, strict=True)
         if result is not None
     ]
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x if x.ndim == 2 else x.reshape(-1, x.shape[-1])

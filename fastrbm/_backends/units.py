@@ -50,13 +50,6 @@ class BernoulliUnits:
         """Return the derivative of the potential in ``x``."""
         return -self.bias
 
-    def gradients(self, x: Tensor, summed_out: bool) -> list[Tensor]:
-        """Return the derivative of the potential in each parameter.
-
-        If ``summed_out``, ``x`` is the units' mean and the derivative is averaged over them.
-        """
-        return [-x]
-
 
 @dataclass(frozen=True)
 class GaussianUnits:
@@ -95,11 +88,6 @@ class GaussianUnits:
 
     def slope(self, x: Tensor) -> Tensor:
         return (x - self.mean) / self.variance
-
-    def gradients(self, x: Tensor, summed_out: bool) -> list[Tensor]:
-        slope = self.slope(x)
-        square = slope.square() + 1 / self.variance if summed_out else slope.square()
-        return [-slope, -0.5 * square]
 
 
 Units = BernoulliUnits | GaussianUnits

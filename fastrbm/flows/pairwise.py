@@ -5,6 +5,7 @@ from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
+from torch.linalg import vector_norm
 from torch.nn import functional
 
 from fastrbm import ops
@@ -71,8 +72,9 @@ class PairwiseStep(nn.Module):
         """Return each row's L1 distance between the two networks. Only the decoder learns by it."""
         shift, gate_logit = self.decoder(encoded.y.detach()).unbind(-1)
         log_gate, target = map(functional.logsigmoid, (gate_logit, encoded.gate_logit.detach()))
-        distance: Tensor = (log_gate - target).abs() + (shift - encoded.shift.detach()).abs()
-        return distance.sum(-1)
+        gates, shifts = log_gate - target, shift - encoded.shift.detach()
+        distance: Tensor = vector_norm(gates, 1, -1) + vector_norm(shifts, 1, -1)
+        return distance
 
 
 @torch.no_grad()

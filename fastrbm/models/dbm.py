@@ -104,8 +104,7 @@ class DeepModel(LayeredModel):
 
     def state_energy(self, state: Partial) -> Tensor:
         # With the odd layers summed out, the gradient takes their means and not their samples.
-        like = self.weights[0]
-        return -self.view().log_mass(0, state).to(torch.promote_types(like.dtype, torch.float32))
+        return self.view().free_energy_of_even(state)
 
     def extra_repr(self) -> str:
         return f"sizes={self.sizes}"

@@ -101,6 +101,12 @@ class Model(nn.Module, ABC):
         """Return the free energy of a chain's state, or of `data_state`."""
         return self.free_energy(state[0])
 
+    def fused_contrast(
+        self, data: Tensor, samples: Tensor, shares: Tensor
+    ) -> tuple[Tensor, Tensor] | None:
+        """Return ``energies @ shares`` and the energies of these rows, if one kernel can."""
+        return None
+
     def sample(
         self,
         n: int,

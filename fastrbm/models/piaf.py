@@ -135,7 +135,7 @@ class PIAF(Model):
 
     def reduce(self, rows: Tensor) -> Reduced:
         y, log_det, results = self._encoded(rows, precise=False)
-        if not is_traced() and not y.isfinite().all():
+        if not is_traced() and not torch.stack(y.detach().aminmax()).isfinite().all():
             raise ValueError("The flow took a row of the batch to inf or NaN.")
         return Reduced(self.base.snapshot(), y, log_det.mean(), self._auxiliary(results).mean())
 

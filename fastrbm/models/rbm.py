@@ -10,6 +10,7 @@ from fastrbm._arguments import count
 from fastrbm._backends.choice import without_autocast
 from fastrbm.models.layered import INITIAL_STD, LayeredModel, Tensors
 from fastrbm.models.model import rebound
+from fastrbm.ops._contrast import fused_contrast
 
 
 class RestrictedModel(LayeredModel):
@@ -69,6 +70,13 @@ class RBM(RestrictedModel):
         >>> model(torch.ones(5, 6)).shape, model.sample(3, steps=10).shape
         (torch.Size([5, 4]), torch.Size([3, 6]))
     """
+
+    def fused_contrast(
+        self, data: Tensor, samples: Tensor, shares: Tensor
+    ) -> tuple[Tensor, Tensor] | None:
+        if type(self).free_energy is not RestrictedModel.free_energy:
+            return None
+        return fused_contrast(data, samples, shares, self.weight, self.layers())
 
     @classmethod
     def from_sklearn(cls, estimator: Any) -> Self:

@@ -35,9 +35,17 @@ def problem_of(
     clamp: Optionals,
 ) -> Problem:
     layers = unflatten(parameters, codes)
-    # The dispatcher resolves lazily negated views, but not those in a list of optional tensors.
-    state = [None if x is None else x.resolve_neg() for x in state]
+    state = [None if x is None else _in_memory(x) for x in state]
     return Problem(batch, state, weights, layers[: len(state)], clamp, layers[len(state) :])
+
+
+def _in_memory(x: Tensor) -> Tensor:
+    """The dispatcher resolves lazy negations and zeros, but not in a list of optional tensors."""
+    return (
+        torch.zeros(x.shape, dtype=x.dtype, device=x.device)
+        if x._is_zerotensor()
+        else x.resolve_neg()
+    )
 
 
 def check_call(problem: Problem, key: Tensor | None, steps: int, *, annealed: bool) -> None:

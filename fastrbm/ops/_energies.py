@@ -9,12 +9,11 @@ from torch import Tensor
 
 from fastrbm._backends import choice, formulas, gradients, reference
 from fastrbm._backends.choice import autocasting, choose, without_autocast
-from fastrbm._backends.dispatch import Dispatcher
 from fastrbm._backends.problem import Problem
 from fastrbm._backends.units import flatten, unflatten
 from fastrbm.ops._checks import Arguments
 from fastrbm.ops._layers import Layer
-from fastrbm.ops._library import LIBRARY, define, is_transformed, wants_plain_gradients
+from fastrbm.ops._library import Op, is_transformed, wants_plain_gradients
 
 
 def energy(state: Sequence[Tensor], weights: Sequence[Tensor], layers: Sequence[Layer]) -> Tensor:
@@ -139,26 +138,23 @@ def _save_free_energy(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, T
 
 
 def _backward(
-    ctx: Any, grad: Tensor, tensors: Sequence[Tensor], means: Tensor | None
-) -> list[Tensor | None]:
-    needed = list(ctx.needs_input_grad[1])
-    # On the CPU, torch does as well as a kernel would.
-    if (grad.is_cuda or isinstance(ctx.forced, Dispatcher)) and not wants_plain_gradients(grad):
-        # Autograd runs this in a thread of its own, or after the caller's block has ended.
-        with choice.force(ctx.forced):
-            results = iter(_GRADIENTS(grad, means, list(tensors), ctx.codes, needed))
-    else:
+    ctx: Any, needed: list[bool], grad: Tensor, tensors: Sequence[Tensor], means: Tensor | None
+) -> list[Tensor]:
+    if wants_plain_gradients(grad):
         problem = _problem(grad.shape, tensors, ctx.codes, len(ctx.codes) if means is None else 1)
         with without_autocast(grad.device):
-            results = iter(gradients.of_energy(problem, grad, means, needed))
-    return [next(results) if wanted else None for wanted in needed]
+            return gradients.of_energy(problem, grad, means, needed)
+    # Autograd runs this in a thread of its own, or after the caller's block has ended.
+    with choice.force(ctx.forced):
+        results: list[Tensor] = _GRADIENTS(grad, means, list(tensors), ctx.codes, needed)
+    return results
 
 
-def _energy_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    return _no_gradient(grad.shape), _backward(ctx, grad, ctx.saved_tensors, None), None
+def _energy_backward(ctx: Any, needed: list[bool], grad: Tensor) -> list[Tensor]:
+    return _backward(ctx, needed, grad, ctx.saved_tensors, None)
 
 
-def _free_energy_backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Any, ...]:
+def _free_energy_backward(ctx: Any, needed: list[bool], grad: Tensor, _: Tensor) -> list[Tensor]:
     *tensors, means = ctx.saved_tensors
     # The saved means are constants, which will not do for a second derivative.
     if torch.is_grad_enabled() or not ctx.with_means:
@@ -166,26 +162,19 @@ def _free_energy_backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Any, ...]:
         with without_autocast(grad.device):
             tilt = formulas.hidden_tilt(tensors[0], problem.weights[0], problem.layers)
             means = problem.layers[1].expectation(tilt)
-    return _no_gradient(grad.shape), _backward(ctx, grad, tensors, means), None, None
-
-
-def _no_gradient(batch: Sequence[int]) -> list[None] | None:
-    # Autograd takes an empty list for a list of tensors, and wants a list back.
-    return None if len(batch) else []
+    return _backward(ctx, needed, grad, tensors, means)
 
 
 _MODEL = "SymInt[] batch, Tensor[] tensors, int[] codes"
-_ENERGY = define(f"energy({_MODEL}) -> Tensor", _energy, _fake_energy)
-_FREE_ENERGY = define(
+_ENERGY = Op(f"energy({_MODEL}) -> Tensor", _energy, _fake_energy)
+_FREE_ENERGY = Op(
     f"free_energy({_MODEL}, bool with_means) -> (Tensor, Tensor)", _free_energy, _fake_free_energy
 )
-_GRADIENTS = define(
+_GRADIENTS = Op(
     "gradients(Tensor grad, Tensor? means, Tensor[] tensors, int[] codes, bool[] needed)"
     " -> Tensor[]",
     _gradients,
     _fake_gradients,
 )
-torch.library.register_autograd(_ENERGY, _energy_backward, setup_context=_save_energy, lib=LIBRARY)
-torch.library.register_autograd(
-    _FREE_ENERGY, _free_energy_backward, setup_context=_save_free_energy, lib=LIBRARY
-)
+_ENERGY.differentiate(1, _save_energy, _energy_backward)
+_FREE_ENERGY.differentiate(1, _save_free_energy, _free_energy_backward)

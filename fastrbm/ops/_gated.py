@@ -1,5 +1,6 @@
 """The gated affine step of an autoregressive flow, with its derivatives."""
 
+from itertools import compress
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from fastrbm._backends.choice import choose, without_autocast
 from fastrbm._backends.flows import Gated
 from fastrbm.ops._crossing import MISFIT
 from fastrbm.ops._flow_checks import FlowArguments, as_batch, as_rows, cast
-from fastrbm.ops._library import LIBRARY, define, is_transformed, wants_plain_gradients
+from fastrbm.ops._library import Op, is_transformed, wants_plain_gradients
 
 
 def gated_affine(
@@ -96,22 +97,20 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.save_for_backward(*tensors)
 
 
-def _backward(ctx: Any, grad_y: Tensor, grad_log_det: Tensor) -> tuple[Any, ...]:
+def _backward(ctx: Any, needed: list[bool], grad_y: Tensor, grad_log_det: Tensor) -> list[Tensor]:
     x, shift, gate_logit = ctx.saved_tensors
     step = Gated(x, shift, gate_logit, ctx.inverse)
     if wants_plain_gradients(grad_y) or wants_plain_gradients(grad_log_det):
-        return *flows.gated_affine_gradients(step, grad_y, grad_log_det), None
+        return list(compress(flows.gated_affine_gradients(step, grad_y, grad_log_det), needed))
     with choice.force(ctx.forced):
-        return *_GRADIENTS(*step, grad_y, grad_log_det), None
+        return list(compress(_GRADIENTS(*step, grad_y, grad_log_det), needed))
 
 
 _STEP = "Tensor x, Tensor shift, Tensor gate_logit, bool inverse"
-_GATED_AFFINE = define(
-    f"gated_affine({_STEP}) -> (Tensor, Tensor)", _gated_affine, _fake_gated_affine
-)
-_GRADIENTS = define(
+_GATED_AFFINE = Op(f"gated_affine({_STEP}) -> (Tensor, Tensor)", _gated_affine, _fake_gated_affine)
+_GRADIENTS = Op(
     f"gated_affine_gradients({_STEP}, Tensor grad_y, Tensor grad_log_det) -> Tensor[]",
     _gradients,
     _fake_gradients,
 )
-torch.library.register_autograd(_GATED_AFFINE, _backward, setup_context=_save, lib=LIBRARY)
+_GATED_AFFINE.differentiate(slice(3), _save, _backward)

@@ -22,7 +22,7 @@ from fastrbm.ops._flow_checks import (
     require_matrix,
     require_shape,
 )
-from fastrbm.ops._library import LIBRARY, define, is_transformed, wants_plain_gradients
+from fastrbm.ops._library import Op, is_transformed, wants_plain_gradients
 
 
 def masked_linear(
@@ -123,29 +123,27 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(x, weight, in_degrees, out_degrees, output if ctx.activation else None)
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+def _backward(ctx: Any, needed: list[bool], grad: Tensor) -> Sequence[Tensor]:
     x, weight, in_degrees, out_degrees, output = ctx.saved_tensors
     layer = Masked(x, weight, None, in_degrees, out_degrees, ctx.strict, ctx.activation)
-    needed = ctx.needs_input_grad[:3]
     arguments = grad if output is None else output, grad, needed
     if wants_plain_gradients(grad):
         with without_autocast(grad.device):
-            results = iter(flows.masked_linear_gradients(layer, *arguments))
-    else:
-        # Autograd runs this in a thread of its own, or after the caller's block has ended.
-        with choice.force(ctx.forced):
-            results = iter(_GRADIENTS(*layer, *arguments))
-    return *(next(results) if wanted else None for wanted in needed), None, None, None, None
+            return flows.masked_linear_gradients(layer, *arguments)
+    # Autograd runs this in a thread of its own, or after the caller's block has ended.
+    with choice.force(ctx.forced):
+        results: list[Tensor] = _GRADIENTS(*layer, *arguments)
+    return results
 
 
 _LAYER = (
     "Tensor x, Tensor weight, Tensor? bias, Tensor in_degrees, Tensor out_degrees, bool strict, "
     "int activation"
 )
-_MASKED_LINEAR = define(f"masked_linear({_LAYER}) -> Tensor", _masked_linear, _fake_masked_linear)
-_GRADIENTS = define(
+_MASKED_LINEAR = Op(f"masked_linear({_LAYER}) -> Tensor", _masked_linear, _fake_masked_linear)
+_GRADIENTS = Op(
     f"masked_linear_gradients({_LAYER}, Tensor output, Tensor grad, bool[] needed) -> Tensor[]",
     _gradients,
     _fake_gradients,
 )
-torch.library.register_autograd(_MASKED_LINEAR, _backward, setup_context=_save, lib=LIBRARY)
+_MASKED_LINEAR.differentiate(slice(3), _save, _backward)

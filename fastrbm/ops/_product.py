@@ -3,6 +3,7 @@
 Torch runs a backward pass under autocast if it is called inside the block, or was compiled there.
 """
 
+from itertools import compress
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from fastrbm._backends.choice import without_autocast
 from fastrbm.ops._flow_checks import as_batch, as_rows
-from fastrbm.ops._library import LIBRARY, define, is_transformed
+from fastrbm.ops._library import Op, is_transformed
 
 
 def precise_product(left: Tensor, right: Tensor) -> Tensor:
@@ -32,17 +33,14 @@ def _fake_product(left: Tensor, right: Tensor) -> Tensor:
     return left.new_empty(left.shape[0], right.shape[1])
 
 
-def _save(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs)
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    (left, right), needed = ctx.saved_tensors, ctx.needs_input_grad
-    return (
-        precise_product(grad, right.T) if needed[0] else None,
-        precise_product(left.T, grad) if needed[1] else None,
-    )
+def _backward(ctx: Any, needed: list[bool], grad: Tensor) -> list[Tensor]:
+    left, right = ctx.saved_tensors
+    return [precise_product(*pair) for pair in compress([(grad, right.T), (left.T, grad)], needed)]
 
 
-_PRODUCT = define("product(Tensor left, Tensor right) -> Tensor", _product, _fake_product)
-torch.library.register_autograd(_PRODUCT, _backward, setup_context=_save, lib=LIBRARY)
+_PRODUCT = Op("product(Tensor left, Tensor right) -> Tensor", _product, _fake_product)
+_PRODUCT.differentiate(slice(2), _save, _backward)

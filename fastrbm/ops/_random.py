@@ -4,24 +4,24 @@ A random op is a pure function of a key that its wrapper draws. If it drew insid
 torch.compile could merge two calls into one, and activation checkpointing would replay it wrongly.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.utils._pytree import tree_map
 
 from fastrbm._backends.choice import without_autocast
 from fastrbm.ops._checks import Placement
-from fastrbm.ops._library import LIBRARY, define
+from fastrbm.ops._library import LIBRARY, Op
+
+KEY_BOUND = 2**62
 
 
-def define_random(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def define_random(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Op:
     """Register an op whose results carry no gradient, and that vmap runs entry by entry."""
-    op = define(schema, run, fake)
+    op = Op(schema, run, fake)
 
     def mapped(info: Any, dims: tuple[Any, ...], *arguments: Any) -> tuple[Any, Any]:
         def entry(select: Callable[[Tensor], Tensor]) -> Any:
@@ -33,20 +33,34 @@ def define_random(schema: str, run: Callable[..., Any], fake: Callable[..., Any]
             like = fake(*entry(lambda x: x.new_empty(x.shape[1:])))
             stacked = tree_map(lambda x: x.new_empty(0, *x.shape), like)
         else:
-            results = [op(*entry(itemgetter(index))) for index in range(info.batch_size)]
+            results = [op.registered(*entry(itemgetter(index))) for index in range(info.batch_size)]
             stacked = tree_map(lambda *tensors: torch.stack(tensors), *results)
         return stacked, tree_map(lambda _: 0, stacked)
 
-    LIBRARY.impl(op, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_vmap(op, mapped, lib=LIBRARY)
+    LIBRARY.impl(op.registered, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_vmap(op.registered, mapped, lib=LIBRARY)
     return op
 
 
-@contextmanager
-def sampling_mode(device: torch.device) -> Iterator[None]:
-    """Keep gradients, tangents and autocast out of a backend that is written in torch."""
-    with torch.no_grad(), forward_ad._set_fwd_grad_enabled(False), without_autocast(device):
-        yield
+class sampling_mode:
+    """Keeps gradients, tangents and autocast out of a backend that is written in torch."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.autocast = without_autocast(device)
+
+    def __enter__(self) -> None:
+        self.before = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+        _set_differentiation(False, False)
+        self.autocast.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self.autocast.__exit__(*error)
+        _set_differentiation(*self.before)
+
+
+def _set_differentiation(backward: bool, forward: bool) -> None:
+    torch._C._set_grad_enabled(backward)
+    torch._C._set_fwd_grad_enabled(forward)
 
 
 def resolve_key(
@@ -60,8 +74,8 @@ def resolve_key(
             raise ValueError(f"key must have shape (2,), not {tuple(key.shape)}.")
         return key
     if generator is None:
-        return torch.randint(2**62, (2,), device=arguments.device)
+        return torch.randint(KEY_BOUND, (2,), device=arguments.device)
     if not isinstance(generator, torch.Generator):
         raise TypeError(f"generator must be a torch.Generator, not {type(generator).__name__}.")
-    key = torch.randint(2**62, (2,), generator=generator, device=generator.device)
+    key = torch.randint(KEY_BOUND, (2,), generator=generator, device=generator.device)
     return key.to(arguments.device)

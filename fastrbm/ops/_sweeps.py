@@ -12,6 +12,7 @@ from fastrbm.ops._checks import Arguments
 from fastrbm.ops._crossing import MODEL, Optionals, check_call, count_steps, empty_state, problem_of
 from fastrbm.ops._layers import Layer
 from fastrbm.ops._random import define_random, resolve_key, sampling_mode
+from fastrbm.ops._shortcut import brief_key, ordinary_call, steps_along
 
 
 def gibbs(
@@ -46,6 +47,10 @@ def gibbs(
         >>> visible.shape, hidden.shape
         (torch.Size([5, 3]), torch.Size([5, 2]))
     """
+    if call := ordinary_call(steps, state, weights, layers, clamp):
+        key, generator = brief_key(generator, key), None
+        if result := call.gibbs(*key.tolist(), steps):
+            return tuple(result)
     steps, arguments = count_steps(steps), Arguments(weights)
     start, clamp = arguments.start(state, clamp)
     flat = flatten(arguments.layers(layers))
@@ -79,6 +84,11 @@ def mean_field(
         >>> mean_field(start, [weight], layers, steps=5, clamp=[observed, None])
         (tensor([1.0000, 0.5000]), tensor([0.5000]))
     """
+    # The backend first sorts the units of a layer that is partly held.
+    call = ordinary_call(steps, state, weights, layers, clamp)
+    unsorted = call and any(held is not None and held.numel() > 1 for held in clamp or ())
+    if call and not unsorted and (result := call.mean_field(steps)):
+        return tuple(result)
     steps, arguments = count_steps(steps), Arguments(weights)
     start, clamp = arguments.start(state, clamp)
     flat = flatten(arguments.layers(layers))
@@ -122,6 +132,11 @@ def anneal(
     Returns:
         The state at ``betas[-1]``, and float64 log-weights of shape ``(...)``.
     """
+    steps = steps_along(betas) if log_weights is None and base is not None else 0
+    if call := ordinary_call(steps, state, weights, layers, clamp, base):
+        key, generator = brief_key(generator, key), None
+        if results := call.anneal(*key.tolist(), betas):
+            return tuple(results[:-1]), results[-1]
     arguments = Arguments(weights)
     start, clamp = arguments.start(state, clamp)
     path = arguments.path(layers, base)

@@ -25,6 +25,7 @@ from fastrbm.ops._crossing import (
 )
 from fastrbm.ops._layers import Layer
 from fastrbm.ops._random import define_random, resolve_key, sampling_mode
+from fastrbm.ops._shortcut import ON_CPU, brief_key, is_ordinary, ordinary_call, steps_along
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,6 +90,21 @@ def tempered_gibbs(
         >>> result.state[0][-1].shape, result.attempted
         (torch.Size([10, 6]), tensor([5, 4]))
     """
+    if (
+        base is not None
+        and steps_along(betas) > 0
+        and (headings is None or is_ordinary(headings, torch.int64))
+        and (call := ordinary_call(steps, state, weights, layers, clamp, base))
+    ):
+        key, generator = brief_key(generator, key), None
+        first = parity if type(parity) is int and parity >= 0 else int(_parity(ON_CPU, parity))
+        if results := call.tempered_gibbs(*key.tolist(), steps, betas, first % 2 == 1, headings):
+            *result, accepted, last_headings, round_trips = results
+            turns = [(steps + 1 - (first + pair) % 2) // 2 for pair in range(len(accepted))]
+            attempted, after = map(accepted.new_tensor, (turns, (first + steps) % 2))
+            return TemperedResult(
+                tuple(result), accepted, attempted, round_trips, after, last_headings
+            )
     steps, arguments = count_steps(steps), Arguments(weights)
     start, clamp = arguments.start(state, clamp)
     parameters, codes = flatten(arguments.path(layers, base))
@@ -118,11 +134,11 @@ def tempered_gibbs(
         *result, accepted, headings, round_trips = _TEMPERED_GIBBS(
             *model, key, betas, parity, headings, steps
         )
-    attempted = steps // 2 + steps % 2 * swaps.tried(betas[1:], parity)
+    # Each operation is a launch on a GPU, so one vector gives both the next parity and the turns.
+    odd = (torch.arange(steps % 2, steps % 2 + len(betas), device=key.device) + parity) % 2
+    attempted = odd[:-1] * (steps % 2) + steps // 2
     result = [x.to(arguments.dtype) for x in result]
-    return TemperedResult(
-        tuple(result), accepted, attempted, round_trips, (parity + steps % 2) % 2, headings
-    )
+    return TemperedResult(tuple(result), accepted, attempted, round_trips, odd[0], headings)
 
 
 @overload

@@ -42,6 +42,16 @@ def can_jump(sampler: Sampler, persistent: bool) -> bool:
     return persistent and isinstance(sampler, Gibbs | ParallelTempering)
 
 
+def _moved(chains: Any, visible: Tensor, like: Tensor) -> Any:
+    """Follow a model that has changed its device or dtype."""
+    if (visible.device, visible.dtype) == (like.device, like.dtype):
+        return chains
+    # A sampler's tallies and temperatures keep their own dtypes.
+    return tree_map_only(
+        Tensor, lambda x: x.to(like if x.dtype == visible.dtype else like.device), chains
+    )
+
+
 class ContrastiveLoss(nn.Module):
     """The mean free energy of a batch, less that of the model's samples.
 
@@ -136,11 +146,7 @@ class ContrastiveLoss(nn.Module):
             return sampler.init(model, n_chains, data=batch, generator=generator)
 
         if self.persistent and self.chains is not None:
-            # A sampler's tallies and temperatures keep their own dtypes.
-            own = sampler.visible(self.chains).dtype
-            state = tree_map_only(
-                Tensor, lambda x: x.to(like if x.dtype == own else like.device), self.chains
-            )
+            state = _moved(self.chains, sampler.visible(self.chains), like)
         else:
             state = fresh(self.n_chains or len(batch))
         n_chains = len(sampler.visible(state))
@@ -162,20 +168,28 @@ class ContrastiveLoss(nn.Module):
             # Only here are a wrapped machine's rows and biases known together.
             hidden = data[1:] if self.model.machine is self.model else (model(batch),)
         self.phases = Phases((batch.detach(), *hidden), samples, log_weights)
-        # One call for both phases packs the weights once, and its backward is a single product.
+        n_rows, dtype = len(batch), torch.promote_types(like.dtype, torch.float32)
+        shares = batch.new_full((n_rows + n_chains,), 1 / n_rows, dtype=dtype)
+        shares[n_rows:] = -1 / n_chains if log_weights is None else -log_weights.softmax(0)
+        if fused := model.fused_contrast(batch, samples[0], shares):
+            loss, energies = fused
+        else:
+            energies = model.state_energy(self._together(data, samples)).flatten()
+            loss = energies @ shares.to(energies)
+        if self.persistent and self.training:
+            self.chains, self._scouts, self._weighing = state, scouts, None
+            if self.reweight:
+                own = energies.detach()[n_rows:]
+                self._weighing = torch.zeros_like(own) if log_weights is None else log_weights, own
+        return loss
+
+    def _together(self, data: Partial, samples: Partial) -> Partial:
+        """One call for both phases packs the weights once, and its backward is a single product."""
         both = joined(data, samples)
         if isinstance(self.model, Recurrent):
             # Each frame and its chain share a row of the biases.
-            both = [torch.stack([batch, samples[0]])]
-        of_data, of_samples = torch.split(
-            model.state_energy(both).flatten(), [len(batch), n_chains]
-        )
-        if log_weights is None:
-            log_weights = torch.zeros_like(of_samples)
-        if self.persistent and self.training:
-            self.chains, self._scouts = state, scouts
-            self._weighing = (log_weights, of_samples.detach()) if self.reweight else None
-        return of_data.mean() - (log_weights.softmax(0) * of_samples).sum()
+            return [cast(Tensor, both[0]).unflatten(0, (2, -1))]
+        return both
 
     def _jump(
         self, model: Model, state: Any, data: Partial, generator: torch.Generator | None

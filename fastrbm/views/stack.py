@@ -86,6 +86,23 @@ class Stack:
     def log_mass(self, parity: int, state: Partial) -> Tensor:
         return self.sides().log_mass(parity, state)
 
+    def free_energy_of_even(self, state: Partial) -> Tensor:
+        """Return ``-log_mass(0, state)`` by the kernels, in the precision of the ops.
+
+        Each even layer is an RBM with the odd one above it, whose bias takes in the next even one.
+        """
+        even: Sequence[Tensor] = state  # type: ignore[assignment]
+        units, terms = self.units(), []
+        for i in range(0, len(self.weights), 2):
+            bias = units[i + 1].parameters()["bias"]
+            if i + 1 < len(self.weights):
+                bias = torch.nn.functional.linear(even[i + 2], self.weights[i + 1], bias)
+            layers = self.layers[i], ops.Bernoulli(bias)
+            terms.append(ops.free_energy(even[i], self.weights[i], layers))
+        if len(units) % 2:
+            terms.append(units[-1].potential(even[-1]).sum(-1, dtype=terms[0].dtype))
+        return sum(terms[1:], terms[0])
+
     def means(self, parity: int, state: Partial) -> State:
         return self.sides().means(parity, state)
 

@@ -9,6 +9,7 @@
 #include "check_flows.h"
 #include "check_mean_field.h"
 #include "check_oracle.h"
+#include "check_outer.h"
 #include "check_philox.h"
 #include "check_runtime.h"
 #include "check_slabs.h"
@@ -35,6 +36,8 @@ const struct {
     {"bad_values", bad_values_are_reported},
     {"infinite_biases", infinite_biases_fix_their_units},
     {"zero_rows", zero_rows_are_accepted},
+    {"outer", outer_products_match_the_oracle},
+    {"contrast", contrasts_match_the_oracle},
     {"masked", masked_layers_match_the_oracle},
     {"gated", gated_steps_match_the_oracle},
     {"inverse", inverses_are_fixed_points},

@@ -35,8 +35,11 @@ inline void means_match_the_oracle(Report& report, const cpu::Runtime& runtime) 
   }
   // How many leading units of each layer every row holds: whole tiles are summed over only once.
   const int64_t leading[][3] = {{130, 0, 0}, {64, 0, 9}, {129, 70, 0}, {0, 65, 0}, {130, 70, 9}};
-  for (const auto& counts : leading) {
-    const Model model = make_model({"GBB", {130, 70, 9}, 1, 17, kScaled | kClamped});
+  for (int turn = 0; turn < 10; ++turn) {
+    const auto& counts = leading[turn % 5];
+    // The wider model's few rows read its weights in place.
+    const int64_t units = turn < 5 ? 70 : 128, rows = turn < 5 ? 17 : 3;
+    const Model model = make_model({"GBB", {130, units, 9}, 1, rows, kScaled | kClamped});
     report.subject = "leading units held:";
     for (size_t l = 0; l < 3; ++l) {
       report.subject += " " + std::to_string(counts[l]);

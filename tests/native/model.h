@@ -122,6 +122,12 @@ inline std::vector<Recipe> ragged_recipes() {
       {"BB", {130, 65}, 1, 67},
       {"BB", {3, 5}, 5, 221, kAwkward | kClamped | kScaled},  // more rows than a block holds
       {"BB", {130, 63}, 1, 9, kStrong},
+      // Few rows of these read the weights in place, in bands of every height.
+      {"BB", {131, 127}, 1, 1},
+      {"BB", {2347, 7}, 1, 13},
+      {"GB", {67, 261}, 2, 5, kScaled | kClamped},
+      {"BGB", {129, 130, 17}, 1, 2, kFractional},
+      {"BB", {193, 97}, 3, 1, kAwkward | kClamped, 2},
   };
   for (unsigned i = 0; i < 9 * 16; ++i) {
     const int64_t* batch = batches[random.below(6)];

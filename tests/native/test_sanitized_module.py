@@ -12,18 +12,15 @@ from native_tools import HERE, copy_project, preloaded, require, run
 
 pytestmark = pytest.mark.slow
 
-# Tells the engine of one more unit than the tensor holds, which no call through ops can do.
+# A tensor that has one more unit than its memory holds.
 OVERRUN = """
+import ctypes
 import torch
-from fastrbm import _cpu
-short, enough = torch.zeros(15), torch.zeros(16)
-operand = enough.data_ptr(), [], []
-layers = [
-    (0, 16, (short.data_ptr(), [16], [1]), None, operand, None, None, None, None, 0),
-    (0, 1, operand, None, operand, None, None, None, None, 0),
-]
-call = _cpu.Call([], layers, [(enough.data_ptr(), 1, 1)], ("portable", 0, 1, 0, 0))
-call.energy(enough.data_ptr())
+from fastrbm import ops
+memory = torch.zeros(15)
+claimed = (ctypes.c_float * 16).from_address(memory.data_ptr())
+state = torch.frombuffer(claimed, dtype=torch.float32), torch.zeros(1)
+ops.energy(state, [torch.zeros(16, 1)], [ops.Bernoulli(0.0)] * 2)
 """
 
 

@@ -18,6 +18,7 @@ INSTRUCTION_SETS = [name for name, runs in cpu.INSTRUCTION_SETS.items() if runs]
 WORKLOADS = {
     "one chain": ("BB", (1100, 1030), 1),
     "few chains": ("BB", (784, 500), 5),
+    "a few more, which pack the weights": ("BB", (784, 500), 17),
     "several blocks": ("BB", (130, 70), 1100),
     "gaussian": ("GB", (200, 130), 77),
     "deep and clamped": ("BBGB", (150, 130, 70, 65), 530),

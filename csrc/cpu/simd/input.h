@@ -25,6 +25,7 @@ unsigned survey(const Patch& patch, bool held_only) {
     const uint64_t held = view.held(r), used = held_only ? held : view.valid;
     if (held != view.valid) findings |= kFree;
     if (!used) continue;
+    view.prefetch_state(r + kRowsAhead);
     const Span x = view.state(r);
     const uint64_t fractional =
         used & bits_where([&](int v) { return (x[v] != 0.0f) & (x[v] != 1.0f); });
@@ -40,6 +41,7 @@ unsigned survey(const Patch& patch, bool held_only) {
 void load(const Patch& patch, const Sinks& sinks, float beta) {
   PatchView view(patch);
   for (int64_t r = 0; r < patch.rows; ++r) {
+    view.prefetch_state(r + kRowsAhead);
     const Span x = view.state(r);
     if (sinks.bits) sinks.bits[r] = bits_where([&](int v) { return x[v] != 0.0f; });
     if (!sinks.values) continue;

@@ -20,8 +20,17 @@ struct BitPositions {
 constexpr BitPositions kBitPositions;
 
 // Appends `first` plus the position of each set bit. A loop over the bits would mispredict once a
-// word; this writes eight entries a byte, and keeps those that count.
+// word; this writes an entry for every bit, and keeps those that count.
 FASTRBM_INLINE uint32_t* append_positions(uint32_t* to, uint64_t bits, uint32_t first) {
+#if defined(FASTRBM_AVX512)
+  const Words lanes = iota<Words>(std::make_integer_sequence<int, kLanes>()) + first;
+  FASTRBM_UNROLL
+  for (uint32_t shift = 0; shift < 64; shift += kLanes) {
+    const __m512i positions = __m512i(lanes + shift);
+    write(to, _mm512_mask_compress_epi32(positions, __mmask16(bits >> shift), positions));
+    to += __builtin_popcount(uint16_t(bits >> shift));
+  }
+#else
   typedef uint32_t Eight __attribute__((vector_size(32)));
   FASTRBM_UNROLL
   for (uint32_t shift = 0; shift < 64; shift += 8) {
@@ -32,6 +41,7 @@ FASTRBM_INLINE uint32_t* append_positions(uint32_t* to, uint64_t bits, uint32_t 
     __builtin_memcpy(to, &positions, sizeof positions);
     to += __builtin_popcount(byte);
   }
+#endif
   return to;
 }
 
@@ -78,38 +88,38 @@ void list_changes(const Source& source, Rows listed, const Lists& lists) {
 // Half of the registers hold running sums.
 constexpr int kListVectors = kVectors < kRegisters / 2 ? kVectors : kRegisters / 2;
 
+template <int Vectors>
 FASTRBM_INLINE void apply_changes(Changes changes, const uint32_t* added, const uint32_t* panel,
                                   uint32_t* sums) {
   const uint32_t* removed = added + changes.added;
   const auto weights = [panel](uint32_t index, int v) {
     return read<Words>(panel + int64_t(index) * kTile + v * kLanes);
   };
-  Words total[kListVectors];
+  Words total[Vectors];
   FASTRBM_UNROLL
-  for (int v = 0; v < kListVectors; ++v) {
+  for (int v = 0; v < Vectors; ++v) {
     total[v] = changes.from_zero ? Words{} : read<Words>(sums + v * kLanes);
   }
   // About as many units turn on as off, and taking them in pairs keeps more loads in flight.
   int64_t i = 0;
   for (const int64_t pairs = smaller(changes.added, changes.removed); i < pairs; ++i) {
     FASTRBM_UNROLL
-    for (int v = 0; v < kListVectors; ++v)
-      total[v] += weights(added[i], v) - weights(removed[i], v);
+    for (int v = 0; v < Vectors; ++v) total[v] += weights(added[i], v) - weights(removed[i], v);
   }
   for (; i < changes.added; ++i) {
     FASTRBM_UNROLL
-    for (int v = 0; v < kListVectors; ++v) total[v] += weights(added[i], v);
+    for (int v = 0; v < Vectors; ++v) total[v] += weights(added[i], v);
   }
   for (; i < changes.removed; ++i) {
     FASTRBM_UNROLL
-    for (int v = 0; v < kListVectors; ++v) total[v] -= weights(removed[i], v);
+    for (int v = 0; v < Vectors; ++v) total[v] -= weights(removed[i], v);
   }
   FASTRBM_UNROLL
-  for (int v = 0; v < kListVectors; ++v) write(sums + v * kLanes, total[v]);
+  for (int v = 0; v < Vectors; ++v) write(sums + v * kLanes, total[v]);
 }
 
-void sum_by_lists(const Source& source, Rows listed, const Lists& lists, const uint32_t* panel,
-                  uint32_t* sums) {
+void sum_by_lists(const Source& source, Rows listed, const Lists& lists, int width,
+                  const uint32_t* panel, uint32_t* sums) {
   // Lists read a panel in no order that the hardware can foresee. So each row fetches a share of
   // the next tile's panel, where two panels fit in L2 and there are rows enough to use them.
   const int64_t bytes = source.units * kTile * 4;
@@ -118,9 +128,14 @@ void sum_by_lists(const Source& source, Rows listed, const Lists& lists, const u
   for (int64_t i = 0; i < listed.count; ++i) {
     const int64_t row = listed.index[i];
     for (int64_t line = 0; line < share; ++line) prefetch(panel, bytes + 64 * (i * share + line));
-    for (int column = 0; column < kTile; column += kListVectors * kLanes) {
-      apply_changes(lists.changes[row], lists.indices + row * lists.capacity, panel + column,
-                    sums + row * kTile + column);
+    const uint32_t* list = lists.indices + row * lists.capacity;
+    for (int column = 0; column < width; column += kListVectors * kLanes) {
+      uint32_t* own = sums + row * kTile + column;
+      if (width <= kTile / 2 && kListVectors * kLanes == kTile) {
+        apply_changes<kListVectors / 2>(lists.changes[row], list, panel, own);
+      } else {
+        apply_changes<kListVectors>(lists.changes[row], list, panel + column, own);
+      }
     }
   }
 }

@@ -15,6 +15,12 @@ struct Multiply {
   FASTRBM_INLINE Longs operator()(Longs a, uint32_t b) const { return multiply_low(a, b); }
 };
 
+// The low halves of the lanes of both, by turns.
+template <int... I>
+FASTRBM_INLINE Words low_halves(Longs even, Longs odd, std::integer_sequence<int, I...>) {
+  return Words(shuffle<(I % 2 ? kLanes + I - 1 : I)...>(Floats(even), Floats(odd)));
+}
+
 // One random word for each unit of `tile`, in each of `rows`.
 FASTRBM_INLINE void random_words(Key key, int64_t tile, const int64_t (&rows)[kNoiseRows],
                                  Words (&words)[kNoiseRows][kVectors]) {
@@ -38,7 +44,8 @@ FASTRBM_INLINE void random_words(Key key, int64_t tile, const int64_t (&rows)[kN
       FASTRBM_UNROLL
       for (int word = 0; word < 4; ++word) {
         words[pair / kPairsInRow][word * kPairsInRow + pair % kPairsInRow] =
-            Words((counters[2 * i][word] & 0xFFFFFFFFu) | counters[2 * i + 1][word] << 32);
+            low_halves(counters[2 * i][word], counters[2 * i + 1][word],
+                       std::make_integer_sequence<int, kLanes>());
       }
     }
   }

@@ -8,6 +8,9 @@ namespace {
 
 using Row = Floats[kVectors];
 
+// How early a row of the caller's is asked for.
+constexpr int kRowsAhead = 8;
+
 FASTRBM_INLINE int width_of(const Layer& layer, int64_t tile) {
   return int(smaller(kTile, layer.units - tile * kTile));
 }
@@ -123,6 +126,12 @@ class PatchView {
         base_variance_(layer.base_variance, patch.tile, width, 1.0f) {}
 
   FASTRBM_INLINE Span state(int64_t r) { return state_(patch_.first_row + r); }
+  // Rows lie too far apart for the hardware to prefetch them.
+  FASTRBM_INLINE void prefetch_state(int64_t r) const {
+    if (layer.state.n_axes != 1 || layer.state.unit_stride != 1 || r >= patch_.rows) return;
+    const float* from = layer.state.row(patch_.first_row + r) + patch_.tile * kTile;
+    for (int i = 0; i < width; i += 16) __builtin_prefetch(from + i);
+  }
   FASTRBM_INLINE Span location(int64_t r) { return location_(patch_.first_row + r); }
   FASTRBM_INLINE Span variance(int64_t r) { return variance_(patch_.first_row + r); }
   FASTRBM_INLINE Span scale(int64_t r) { return scale_(patch_.first_row + r); }
@@ -135,6 +144,9 @@ class PatchView {
 
   FASTRBM_INLINE void output(int64_t r, const Floats* x) const {
     float* to = layer.out + (patch_.first_row + r) * layer.units + patch_.tile * kTile;
+    for (int i = 0; r + kRowsAhead < patch_.rows && i < width; i += 16) {
+      __builtin_prefetch(to + kRowsAhead * layer.units + i, 1);
+    }
     if (width == kTile) {
       for (int v = 0; v < kVectors; ++v) write(to + v * kLanes, x[v]);
     } else {

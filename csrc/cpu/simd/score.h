@@ -21,18 +21,46 @@ FASTRBM_INLINE Floats given_energy(PatchView& view, int64_t r, const Row& input)
   return total;
 }
 
-FASTRBM_INLINE Floats bernoulli_free_energy(PatchView& view, int64_t r, const Row& input,
-                                            Row& means) {
-  const Span bias = view.location(r);
-  Floats linear = {}, product = splat(1.0f);
-  for (int v = 0; v < kVectors; ++v) {
-    const Floats logit = lanes_at(view.valid, v) ? bias[v] + input[v] : splat(-kInfinity);
-    const Floats small = exp(minus_abs(logit));
-    linear += max(logit, Floats{});
-    product = fma(product, small, product);
-    means[v] = (logit > 0.0f ? splat(1.0f) : small) / (1.0f + small);
+// Rows go through each stage this many at a time, so that their long chains overlap.
+constexpr int kScoredRows = 8;
+
+FASTRBM_INLINE void gather_input(const Score& job, PatchView& view, int64_t r, Row& input) {
+  view.gather(job.below, job.below ? 1 : 0, {r, r, r, 1, 1}, input);
+  const Span scale = view.scale(r);
+  for (int v = 0; v < kVectors; ++v) input[v] *= scale[v];
+}
+
+FASTRBM_INLINE void add_bernoulli_free_energies(const Score& job, PatchView& view, int64_t first,
+                                                int rows) {
+  Row logits[kScoredRows], smalls[kScoredRows];
+  Floats linear[kScoredRows], products[kScoredRows];
+  for (int i = 0; i < rows; ++i) {
+    gather_input(job, view, first + i, logits[i]);
+    const Span bias = view.location(first + i);
+    for (int v = 0; v < kVectors; ++v) {
+      logits[i][v] += bias[v];
+      if (~view.valid) logits[i][v] = lanes_at(view.valid, v) ? logits[i][v] : splat(-kInfinity);
+      smalls[i][v] = minus_abs(logits[i][v]);
+    }
   }
-  return -(linear + log(product));
+  for (int i = 0; i < rows; ++i) {
+    for (int v = 0; v < kVectors; v += kInStep)
+      exp_each(reinterpret_cast<Floats(&)[kInStep]>(smalls[i][v]));
+  }
+  for (int i = 0; i < rows; ++i) {
+    Row means;
+    linear[i] = Floats{}, products[i] = splat(1.0f);
+    for (int v = 0; v < kVectors; ++v) {
+      linear[i] += max(logits[i][v], Floats{});
+      products[i] = fma(products[i], smalls[i][v], products[i]);
+    }
+    if (!view.layer.out) continue;
+    for (int v = 0; v < kVectors; ++v) {
+      means[v] = (logits[i][v] > 0.0f ? splat(1.0f) : smalls[i][v]) / (1.0f + smalls[i][v]);
+    }
+    view.output(first + i, means);
+  }
+  for (int i = 0; i < rows; ++i) job.energies[first + i] -= sum_lanes(linear[i] + log(products[i]));
 }
 
 FASTRBM_INLINE Floats gaussian_free_energy(PatchView& view, int64_t r, const Row& input,
@@ -50,18 +78,22 @@ FASTRBM_INLINE Floats gaussian_free_energy(PatchView& view, int64_t r, const Row
 
 void score(const Score& job) {
   PatchView view(job.patch);
-  for (int64_t r = 0; r < job.patch.rows; ++r) {
+  const int64_t rows = job.patch.rows;
+  if (job.summed_out && view.layer.kind == Kind::kBernoulli) {
+    for (int64_t r = 0; r < rows; r += kScoredRows) {
+      add_bernoulli_free_energies(job, view, r, int(smaller(kScoredRows, rows - r)));
+    }
+    return;
+  }
+  for (int64_t r = 0; r < rows; ++r) {
     Row input, means;
-    view.gather(job.below, job.below ? 1 : 0, {r, r, r, 1, 1}, input);
-    const Span scale = view.scale(r);
-    for (int v = 0; v < kVectors; ++v) input[v] *= scale[v];
+    gather_input(job, view, r, input);
     if (!job.summed_out) {
+      view.prefetch_state(r + kRowsAhead);
       job.energies[r] += sum_lanes(given_energy(view, r, input));
       continue;
     }
-    job.energies[r] += sum_lanes(view.layer.kind == Kind::kGaussian
-                                     ? gaussian_free_energy(view, r, input, means)
-                                     : bernoulli_free_energy(view, r, input, means));
+    job.energies[r] += sum_lanes(gaussian_free_energy(view, r, input, means));
     if (view.layer.out) view.output(r, means);
   }
 }

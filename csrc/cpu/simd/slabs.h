@@ -90,8 +90,9 @@ bool draw_slabs(const SlabDraw& job) {
     Row logits;
     for (int v = 0; v < vectors; ++v) logits[v] = logit(beta, v);
     if (job.betas) {
-      const Floats change = softplus_change([&](int v) { return logit(job.betas[0], v); },
-                                            [&](int v) { return logits[v]; }, vectors);
+      const auto [linear_part, ratio] = softplus_change(
+          [&](int v) { return logit(job.betas[0], v); }, [&](int v) { return logits[v]; }, vectors);
+      const Floats change = linear_part + log(ratio);
       chains.log_weights[r] += sum_lanes(change);
       check = fma(change, Floats{}, check);
     }

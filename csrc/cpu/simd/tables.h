@@ -7,9 +7,10 @@
 namespace fastrbm::cpu::FASTRBM_ISA {
 namespace {
 
-// Eight tables of 16 rows x 4 vectors take at most 32 KiB, and so stay in L1. Larger groups save
-// additions, but fewer of their tables fit, so the running sums are loaded and stored more often.
-constexpr int kGroupBits = 4, kGroups = 8, kTableVectors = 4;
+// The tables take at most 32 KiB, and so stay in L1. Larger groups save additions, but fewer of
+// their tables fit, so the running sums are loaded and stored more often.
+constexpr int kGroupBits = 4, kGroups = kLanes == 16 ? 16 : 8, kTableVectors = 32 / kGroups;
+constexpr int kTabledUnits = kGroups * kGroupBits;
 
 using Table = Words[1 << kGroupBits][kTableVectors];
 constexpr uint64_t kEntryBytes = kTableVectors * sizeof(Words);
@@ -31,30 +32,31 @@ FASTRBM_INLINE void tabulate(const uint32_t* weights, int64_t count, Table& tabl
   }
 }
 
-template <bool FromZero>
+// Adds the entries of the first `Groups` tables that each row's bits pick.
+template <int Groups>
 FASTRBM_INLINE void look_up(const Table (&tables)[kGroups], const uint64_t* bits, int shift,
-                            Rows rows, const uint32_t* weights, uint32_t* all_sums) {
+                            Rows rows, const uint32_t* ahead, bool from_zero, uint32_t* all_sums) {
   // Each row's bits are read a turn ahead, as all of its look-ups wait for them.
   int64_t row = rows.index[0];
-  uint64_t next = uint32_t(bits[row] >> shift);
+  uint64_t next = bits[row] >> shift;
   for (int64_t i = 0; i < rows.count; ++i) {
     uint32_t* sums = all_sums + row * kTile;
-    // Meanwhile, fetch the panel rows for the next tables.
-    constexpr int64_t kBytes = kGroups * kGroupBits * kTile * 4;
-    prefetch(weights, kBytes + 64 * uint64_t(i) % kBytes);
+    // Meanwhile, fetch this column's share of the panel rows for the next tables.
+    prefetch(ahead, 64 * uint64_t(i) % (Groups * kGroupBits * kEntryBytes));
     const uint64_t word = next;
     row = rows.index[smaller(i + 1, rows.count - 1)];
-    next = uint32_t(bits[row] >> shift);
-    Words total[kTableVectors];
-    FASTRBM_UNROLL
-    for (int v = 0; v < kTableVectors; ++v) {
-      total[v] = FromZero ? Words{} : read<Words>(sums + v * kLanes);
+    next = bits[row] >> shift;
+    Words total[kTableVectors] = {};
+    if (!from_zero) {
+      FASTRBM_UNROLL
+      for (int v = 0; v < kTableVectors; ++v) total[v] = read<Words>(sums + v * kLanes);
     }
     FASTRBM_UNROLL
-    for (int group = 0; group < kGroups; ++group) {
-      // One shift and one mask, where an index would take twice as many operations.
+    for (int group = 0; group < Groups; ++group) {
+      // One rotation and one mask, where an index would take twice as many operations.
+      const int turn = (group * kGroupBits - __builtin_ctzll(kEntryBytes)) & 63;
       const uint64_t offset =
-          word * kEntryBytes >> (group * kGroupBits) & ((1 << kGroupBits) - 1) * kEntryBytes;
+          (word >> turn | word << (-turn & 63)) & ((1 << kGroupBits) - 1) * kEntryBytes;
       const char* entry = reinterpret_cast<const char*>(tables[group]) + offset;
       FASTRBM_UNROLL
       for (int v = 0; v < kTableVectors; ++v) {
@@ -66,21 +68,32 @@ FASTRBM_INLINE void look_up(const Table (&tables)[kGroups], const uint64_t* bits
   }
 }
 
-void sum_by_tables(const Source& source, Rows rows, const uint32_t* panel, uint32_t* sums) {
+template <int Groups>
+FASTRBM_INLINE void add_by_tables(const Source& source, Rows rows, int width, int64_t first,
+                                  const uint32_t* panel, uint32_t* sums) {
   alignas(64) Table tables[kGroups];
-  for (int column = 0; column < kTile; column += kTableVectors * kLanes) {
-    for (int64_t first = 0; first < source.units; first += kGroups * kGroupBits) {
-      for (int group = 0; group < kGroups; ++group) {
-        const int64_t unit = smaller(first + group * kGroupBits, source.units - 1);
-        tabulate(panel + unit * kTile + column, source.units - unit, tables[group]);
-      }
-      const uint64_t* bits = source.bits + first / kTile * source.rows;
-      const uint32_t* weights = panel + first * kTile;
-      if (first == 0) {
-        look_up<true>(tables, bits, 0, rows, weights, sums + column);
-      } else {
-        look_up<false>(tables, bits, int(first % kTile), rows, weights, sums + column);
-      }
+  for (int column = 0; column < width; column += kTableVectors * kLanes) {
+    for (int group = 0; group < Groups; ++group) {
+      const int64_t unit = smaller(first + group * kGroupBits, source.units - 1);
+      tabulate(panel + unit * kTile + column, source.units - unit, tables[group]);
+    }
+    const uint32_t* ahead =
+        panel + (first + Groups * kGroupBits) * kTile + column * Groups * kGroupBits;
+    look_up<Groups>(tables, source.bits + first / kTile * source.rows, int(first % kTile), rows,
+                    ahead, first == 0, sums + column);
+  }
+}
+
+void sum_by_tables(const Source& source, Rows rows, int width, const uint32_t* panel,
+                   uint32_t* sums) {
+  for (int64_t first = 0; first < source.units; first += kTabledUnits) {
+    const int64_t left = source.units - first;
+    if (left > kTabledUnits / 2) {
+      add_by_tables<kGroups>(source, rows, width, first, panel, sums);
+    } else if (left > kTabledUnits / 4) {
+      add_by_tables<kGroups / 2>(source, rows, width, first, panel, sums);
+    } else {
+      add_by_tables<kGroups / 4>(source, rows, width, first, panel, sums);
     }
   }
 }

@@ -145,11 +145,27 @@ FASTRBM_INLINE Longs multiply_low(Longs a, uint32_t b) {
 
 #endif
 
+// The first `count` floats, and then zeros. It reads nothing beyond them. `count` is at least 1.
+FASTRBM_INLINE Floats read_first(const float* from, int64_t count) {
+  if (count >= kLanes) return read<Floats>(from);
+#if defined(FASTRBM_AVX512)
+  return _mm512_maskz_loadu_ps(__mmask16((1u << count) - 1), from);
+#elif defined(FASTRBM_AVX2)
+  return _mm256_maskload_ps(from, __m256i(lanes_of((1u << count) - 1)));
+#else
+  Floats x = {};
+  for (int i = 0; i < count; ++i) x[i] = from[i];
+  return x;
+#endif
+}
+
 // Keeps the compiler from regrouping a running sum of integers, and with it the loads. Zen 2 reads
 // a table fastest line by line.
 FASTRBM_INLINE Words in_order(Words total) {
 #if defined(FASTRBM_AVX2)
   asm("" : "+x"(total));
+#elif defined(FASTRBM_AVX512)
+  asm("" : "+v"(total));
 #endif
   return total;
 }

@@ -1,0 +1,135 @@
+// Reading and making torch's tensors through their Python interface, so that nothing of torch is
+// linked. This takes a tenth of the time that describing them in Python does.
+#pragma once
+
+#include <pybind11/gil_safe_call_once.h>
+
+#include "cpu/binding.h"
+
+namespace fastrbm::cpu {
+
+inline void require(bool fits, const char* rule) {
+  if (!fits) throw std::invalid_argument(rule);
+}
+
+inline py::object owned(PyObject* result) {
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+// An attribute's name, hashed once.
+class Name {
+ public:
+  explicit Name(const char* text) : name_(owned(PyUnicode_InternFromString(text))) {}
+  py::object of(py::handle owner) const {
+    return owned(PyObject_GetAttr(owner.ptr(), name_.ptr()));
+  }
+  py::object called_on(py::handle owner) const {
+    return owned(PyObject_CallMethodNoArgs(owner.ptr(), name_.ptr()));
+  }
+
+ private:
+  py::object name_;
+};
+
+struct Torch {
+  py::object module = py::module_::import("torch");
+  py::object tensor = module.attr("Tensor"), parameter = module.attr("nn").attr("Parameter");
+  py::object float32 = module.attr("float32"), float64 = module.attr("float64");
+  py::object int64 = module.attr("int64"), to_dlpack = module.attr("to_dlpack");
+  Name data_ptr{"data_ptr"}, dtype{"dtype"}, is_cpu{"is_cpu"}, is_neg{"is_neg"};
+  Name new_empty{"new_empty"}, bias{"bias"}, mean{"mean"}, scale{"scale"}, variance{"variance"};
+
+  static const Torch& get() {
+    PYBIND11_CONSTINIT static py::gil_safe_call_once_and_store<Torch> storage;
+    return storage.call_once_and_store_result([] { return Torch(); }).get_stored();
+  }
+
+  // A subclass may give any op a meaning of its own.
+  bool is_exactly_tensor(py::handle x) const {
+    const py::handle type = py::type::handle_of(x);
+    return type.is(tensor) || type.is(parameter);
+  }
+};
+
+// The items of a list or a tuple.
+class Items {
+ public:
+  explicit Items(py::handle sequence) {
+    require(PyList_Check(sequence.ptr()) || PyTuple_Check(sequence.ptr()), "expected a sequence");
+    tuple_ = owned(PySequence_Tuple(sequence.ptr()));
+  }
+  size_t size() const { return PyTuple_GET_SIZE(tuple_.ptr()); }
+  py::handle operator[](size_t i) const { return PyTuple_GET_ITEM(tuple_.ptr(), i); }
+
+ private:
+  py::object tuple_;
+};
+
+// The head of DLPack's DLManagedTensor, whose layout that standard fixes.
+struct Described {
+  char* data;
+  int32_t device_type, device_index, ndim;
+  uint8_t type_code, bits;
+  uint16_t lanes;
+  const int64_t *shape, *strides;
+  uint64_t byte_offset;
+};
+constexpr int32_t kOnCpu = 1;
+
+struct Type {
+  uint8_t code, bits;
+};
+constexpr Type kInt64 = {0, 64}, kFloat32 = {2, 32}, kBool = {6, 8};
+
+// A shape, or strides.
+struct Integers {
+  const int64_t* values = nullptr;
+  size_t count = 0;
+
+  size_t size() const { return count; }
+  int64_t operator[](size_t i) const { return values[i]; }
+  const Batch::Sizes& copy_to(Batch::Sizes& sizes) const {
+    sizes.assign(values, values + count);
+    return sizes;
+  }
+};
+
+inline void* data_of(py::handle tensor) {
+  return PyLong_AsVoidPtr(Torch::get().data_ptr.called_on(tensor).ptr());
+}
+
+// A CPU tensor, which this keeps alive.
+struct Strided {
+  py::object owner;
+  const void* data = nullptr;  // null: absent, or empty
+  Integers shape, strides;
+
+  Strided() = default;
+  Strided(py::handle tensor, Type type) {
+    const Torch& torch = Torch::get();
+    owner = owned(PyObject_CallOneArg(torch.to_dlpack.ptr(), tensor.ptr()));
+    const auto* x = static_cast<const Described*>(PyCapsule_GetPointer(owner.ptr(), "dltensor"));
+    if (!x) throw py::error_already_set();
+    require(x->device_type == kOnCpu && x->type_code == type.code && x->bits == type.bits &&
+                (x->strides || x->ndim == 0),
+            "a tensor has the wrong dtype or device");
+    require(torch.is_neg.called_on(tensor).ptr() == Py_False, "a tensor is lazily negated");
+    shape = {x->shape, size_t(x->ndim)}, strides = {x->strides, size_t(x->ndim)};
+    require(x->data || std::count(x->shape, x->shape + x->ndim, 0), "a tensor has no memory");
+    if (x->data) data = x->data + x->byte_offset;
+  }
+};
+
+// A contiguous tensor on the device of `like`, and by default of its dtype.
+inline py::object new_empty(py::handle like, const Batch::Sizes& shape, py::handle dtype = {}) {
+  py::tuple sizes(shape.size());
+  for (size_t i = 0; i < shape.size(); ++i)
+    PyTuple_SET_ITEM(sizes.ptr(), i, py::int_(shape[i]).release().ptr());
+  // Torch parses separate sizes in half the time of a tuple.
+  if (shape.empty()) sizes = py::make_tuple(sizes);
+  const py::object options = dtype ? py::object(py::dict(py::arg("dtype") = dtype)) : py::object();
+  return owned(PyObject_Call(Torch::get().new_empty.of(like).ptr(), sizes.ptr(), options.ptr()));
+}
+
+}  // namespace fastrbm::cpu

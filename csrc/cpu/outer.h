@@ -1,0 +1,40 @@
+// Gradients in the weights where the lower layer is sparse and binary, as images of digits are.
+// Each function declines, by returning false, if a dense product would be faster or is needed.
+#pragma once
+
+#include "cpu/runtime.h"
+
+namespace fastrbm::cpu {
+
+struct Batched {
+  Matrix values;
+  int64_t rows;
+};
+
+struct OuterProducts {
+  int64_t rows, left_units, right_units;
+  Matrix left, right, factors;  // the last is a column
+};
+
+// Writes the sum over the rows of factor * outer(left, right) to a contiguous matrix.
+bool sum_outer_products(const OuterProducts& terms, float* out, const Runtime& runtime);
+
+// A binary RBM and the rows of both phases. The biases are rows, and so are the shares, which run
+// through one phase and then the other.
+struct Contrast {
+  int64_t visibles, hiddens;
+  Matrix weight, visible_bias, hidden_bias;
+  Batched phases[2];
+  Matrix shares;
+};
+
+// Contiguous: each row's free energy, and the gradients of the sum of those times their shares.
+struct Contrasted {
+  float *energies, *weight, *visible_bias, *hidden_bias;
+};
+
+// Takes each tile of hidden units from its sums to its gradient without leaving the cache. It also
+// declines if an energy is not finite.
+bool contrast(const Contrast& job, const Contrasted& out, const Runtime& runtime);
+
+}  // namespace fastrbm::cpu

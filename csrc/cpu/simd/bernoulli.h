@@ -1,0 +1,180 @@
+// Drawing and weighing a patch of Bernoulli units.
+//
+// From its sum to its bit, a unit is one chain of some eighty cycles, and a processor's window
+// holds few of those. So a band of rows goes through one short stage at a time.
+#pragma once
+
+#include "cpu/simd/draw.h"
+
+namespace fastrbm::cpu::FASTRBM_ISA {
+namespace {
+
+constexpr int kBandRows = 8;
+
+// `HasBase` spares plain sweeps, the fastest, from asking at every row.
+template <bool HasBase>
+class BernoulliBand {
+ public:
+  FASTRBM_INLINE explicit BernoulliBand(const Draw& job)
+      : job_(job), view_(job.patch), vectors_((view_.width + kLanes - 1) / kLanes) {
+    const Layer& layer = view_.layer;
+    const Inflow& inflow = job.inflows[0];
+    simple_ = job.n_inflows == 1 && inflow.quantum && !inflow.row_scale.data && !layer.clamp.data &&
+              !layer.location.n_axes && !layer.scale.n_axes && !layer.base_location.n_axes;
+    // The quantum is a power of two, so folding the scale into it rounds nothing.
+    for (int v = 0; simple_ && v < kVectors; ++v)
+      gains_[v] = Span{inflow.quantum}[v] * view_.scale(0)[v];
+  }
+
+  // False if a free unit had no distribution.
+  FASTRBM_INLINE bool run() {
+    const bool weighs = HasBase && job_.log_weights, draws = !HasBase || !job_.weigh_only;
+    for (first_ = 0; first_ < job_.patch.rows; first_ += kBandRows) {
+      rows_ = int(smaller(kBandRows, job_.patch.rows - first_));
+      find_logits(draws);
+      if (draws) fire();
+      if (weighs && !job_.odd) weigh_free_units();
+      for (int i = 0; i < rows_; ++i)
+        finish(i, draws ? on_[i] & view_.valid & ~held_[i] : 0, weighs);
+    }
+    return !bits_of(check_ != check_);
+  }
+
+ private:
+  FASTRBM_INLINE Seat seat(int i) const {
+    return HasBase ? seat_of(job_, first_ + i) : Seat{first_ + i, first_ + i, first_ + i, 1, 1};
+  }
+
+  FASTRBM_INLINE void find_logits(bool draws) {
+    for (int i = 0; i < rows_; ++i) {
+      const Seat own = seat(i);
+      if constexpr (HasBase) prefetch_sums(job_, first_ + i + kBandRows);
+      const Span bias = view_.location(own.row);
+      Row logits;
+      if (simple_) {
+        const Span sums{static_cast<const float*>(job_.inflows[0].sums) + own.replica * kTile};
+        FASTRBM_UNROLL
+        for (int v = 0; v < kVectors; ++v)
+          logits[v] = fma(gains_[v], to_floats(Ints(sums[v])), bias[v]);
+        held_[i] = 0;
+      } else {
+        view_.gather(job_.inflows, job_.n_inflows, own, logits);
+        const Span scale = view_.scale(own.row);
+        FASTRBM_UNROLL
+        for (int v = 0; v < kVectors; ++v) logits[v] = fma(scale[v], logits[v], bias[v]);
+        held_[i] = view_.held(own.row);
+      }
+      if constexpr (HasBase) {
+        const Span base = view_.base_location(own.row);
+        const Floats beta = splat(drawn_beta(job_, own));
+        FASTRBM_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          logits[v] = fma(beta, slopes_[i][v] = logits[v] - base[v], base[v]);
+        }
+      }
+      if (!draws) continue;
+      // The next row overwrites the vectors that hold no unit.
+      Floats* odds = odds_ + i * vectors_;
+      FASTRBM_UNROLL
+      for (int v = 0; v < kVectors; ++v) odds[v] = limited(-logits[v]);
+      // What is not drawn may be NaN. Missing units are so only if their neighbours' state is.
+      for (int v = 0; held_[i] && v < kVectors; ++v)
+        odds[v] = lanes_at(held_[i], v) ? Floats{} : odds[v];
+    }
+  }
+
+  FASTRBM_INLINE void fire() {
+    const int count = rows_ * vectors_;
+    for (int i = 0; i < kVectors + kInStep; ++i) odds_[count + i] = Floats{};
+    Floats check = {};
+    for (int first = 0; first < count; first += kInStep) {
+      Floats(&odds)[kInStep] = reinterpret_cast<Floats(&)[kInStep]>(odds_[first]);
+      exp_each(odds);
+      check += (odds[0] + odds[1]) + (odds[2] + odds[3]);
+    }
+    check_ += check * 0.0f;
+    for (int first = 0; first < rows_; first += kNoiseRows) {
+      Words words[kNoiseRows][kVectors];
+      words_of(job_, first_ + first, words);
+      FASTRBM_UNROLL
+      for (int i = 0; i < kNoiseRows; ++i) {
+        const Floats* odds = odds_ + (first + i) * vectors_;
+        uint64_t on = 0;
+        FASTRBM_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          const FiringTest<Floats> test = firing_test(to_floats(Ints(words[i][v] >> 8)), odds[v]);
+          on |= bits_below(test.lhs, test.rhs) << (v * kLanes);
+        }
+        on_[first + i] = on;
+      }
+    }
+  }
+
+  // Finds the change in the log-partition functions of an even layer.
+  FASTRBM_INLINE void weigh_free_units() {
+    Floats ratios[kBandRows];
+    for (int i = 0; i < rows_; ++i) {
+      const Seat own = seat(i);
+      const Span base = view_.base_location(own.row);
+      const auto logit = [&](float beta) {
+        return [&, beta](int v) {
+          const Floats slope =
+              held_[i] ? (lanes_at(held_[i], v) ? Floats{} : slopes_[i][v]) : slopes_[i][v];
+          return fma(splat(beta), slope, base[v]);
+        };
+      };
+      const SoftplusChange change =
+          softplus_change(logit(own.beta_before), logit(own.beta_after), vectors_);
+      changes_[i] = change.linear, ratios[i] = change.ratio;
+    }
+    for (int i = 0; i < rows_; ++i) changes_[i] += log(ratios[i]);
+  }
+
+  FASTRBM_INLINE void finish(int i, uint64_t on, bool weighs) {
+    const Seat own = seat(i);
+    const Sinks& sinks = job_.sinks;
+    const uint64_t held = held_[i];
+    if (sinks.bits) {
+      sinks.bits[own.replica] = on;
+      if (held) {
+        const Span given = view_.state(own.origin);
+        sinks.bits[own.replica] |= held & bits_where([&](int v) { return given[v] != 0.0f; });
+      }
+    }
+    Floats change = {};
+    if (sinks.output || sinks.values || (weighs && (job_.odd || held))) {
+      Row x;
+      for (int v = 0; v < kVectors; ++v) x[v] = lanes_at(on, v) ? splat(1.0f) : Floats{};
+      view_.restore_held(own, held, x);
+      view_.emit(sinks, own, x, view_.scale(own.row));
+      if (weighs && job_.odd) {
+        const Span bias = view_.location(own.row), base = view_.base_location(own.row);
+        for (int v = 0; v < kVectors; ++v) change = fma(bias[v] - base[v], x[v], change);
+      } else if (weighs && held) {
+        for (int v = 0; v < kVectors; ++v)
+          change += lanes_at(held, v) ? slopes_[i][v] * x[v] : Floats{};
+      }
+      change *= own.beta_after - own.beta_before;
+    }
+    if (weighs) check_ += add_to_log_weight(job_, own, job_.odd ? change : change + changes_[i]);
+  }
+
+  const Draw job_;
+  PatchView view_;
+  const int vectors_;  // that hold units
+  bool simple_;        // the logits are `gains_` times the integer sums, plus one bias
+  int64_t first_;
+  int rows_;
+  Row gains_;
+  Row slopes_[kBandRows];  // of the logits in beta
+  Floats odds_[(kBandRows + 1) * kVectors + kInStep], changes_[kBandRows], check_ = {};
+  uint64_t held_[kBandRows], on_[kBandRows];
+};
+
+bool draw_bernoulli(const Draw& job) {
+  if (job.patch.layer->base_location.data) return BernoulliBand<true>(job).run();
+  return BernoulliBand<false>(job).run();
+}
+
+}  // namespace
+}  // namespace fastrbm::cpu::FASTRBM_ISA

@@ -1,0 +1,177 @@
+// Sums for a few rows, straight from the caller's weights. Packing would cost more than it saves.
+//
+// Memory is read in long runs, whichever way the weights lie. The order of additions depends on
+// neither the other rows nor the span of tiles.
+#pragma once
+
+#include <type_traits>
+
+#include "cpu/simd/vector.h"
+
+namespace fastrbm::cpu::FASTRBM_ISA {
+namespace {
+
+// With four vectors to a row, the accumulators take three quarters of the registers.
+constexpr int kPlaceRows = kRegisters * 3 / 16, kPlaceVectors = 4;
+
+// The runs of weights that are read side by side. The hardware prefetches about twice as many.
+constexpr int kRuns = 16;
+
+FASTRBM_INLINE const float* value_at(const Source& source, int64_t row, int64_t unit) {
+  return source.values + (uint64_t(unit) / kTile * source.rows + row) * kTile +
+         uint64_t(unit) % kTile;
+}
+
+// Calls work(rows, first_row), with `rows` as a constant, until the rows are used up.
+template <int Rows, class Work>
+FASTRBM_INLINE void in_bands(int64_t row, int64_t end, const Work& work) {
+  for (; row + Rows <= end; row += Rows) work(std::integral_constant<int, Rows>(), row);
+  if constexpr (Rows > 1) in_bands<(Rows > 2 ? Rows * 2 / 3 : 1)>(row, end, work);
+}
+
+// Up to kRuns source units, each with its run of weights and its value in each of a few rows.
+template <int Rows>
+struct Runs {
+  const float* weights;
+  int64_t stride;
+  const float* values;  // [row][64]
+  uint32_t counted;     // a bit for each unit
+
+  // Only a lone vector may be ragged.
+  template <int Vectors>
+  FASTRBM_INLINE void add_to(float* sums, int64_t unit, int64_t width) const {
+    Floats total[Rows][Vectors] = {};
+    for (uint32_t left = counted; left; left &= left - 1) {
+      const int k = __builtin_ctz(left);
+      Floats run[Vectors];
+      FASTRBM_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        run[v] = read_first(weights + k * stride + unit + v * kLanes, Vectors > 1 ? kLanes : width);
+      }
+      FASTRBM_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        const Floats value = splat(values[r * kTile + k]);
+        FASTRBM_UNROLL
+        for (int v = 0; v < Vectors; ++v) total[r][v] = fma(value, run[v], total[r][v]);
+      }
+    }
+    FASTRBM_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      FASTRBM_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        float* at = sums + r * kTile + v * kLanes;
+        write(at, read<Floats>(at) + total[r][v]);
+      }
+    }
+  }
+};
+
+// Each source unit's weights are consecutive: add them up, scaled.
+void add_runs(const Source& source, const InPlace& job, int64_t first_unit, int64_t end_unit,
+              float* sums) {
+  const Product& product = job.product;
+  const int64_t stride = product.strip.source_stride;
+  // A short run costs less than a mispredicted branch.
+  const bool skips = job.skips_zeros && product.strip.target->units >= kTile;
+  for (int64_t first = product.first; first < product.end; first += kRuns) {
+    const int count = int(smaller(kRuns, product.end - first));
+    in_bands<kPlaceRows>(0, source.rows, [&](auto band, int64_t row) {
+      constexpr int rows = decltype(band)::value;
+      Runs<rows> runs = {product.strip.weights + first * stride, stride,
+                         value_at(source, row, first), skips ? 0 : ~0u};
+      for (int r = 0; skips && r < rows; ++r) {
+        for (int k = 0; k < count; k += kLanes) {
+          runs.counted |= bits_of(read<Floats>(runs.values + r * kTile + k) != 0.0f) << k;
+        }
+      }
+      runs.counted &= (1u << count) - 1;
+      const auto at = [&](int64_t unit) {
+        return sums + ((unit - first_unit) / kTile * source.rows + row) * kTile + unit % kTile;
+      };
+      int64_t unit = first_unit;
+      for (; unit + kPlaceVectors * kLanes <= end_unit; unit += kPlaceVectors * kLanes) {
+        runs.template add_to<kPlaceVectors>(at(unit), unit, 0);
+      }
+      for (; unit < end_unit; unit += kLanes)
+        runs.template add_to<1>(at(unit), unit, end_unit - unit);
+    });
+  }
+}
+
+// The sums of neighbouring lanes: first those of a, then those of b.
+template <int... I>
+FASTRBM_INLINE Floats add_pairs(Floats a, Floats b, std::integer_sequence<int, I...>) {
+  return shuffle<2 * I...>(a, b) + shuffle<2 * I + 1 ...>(a, b);
+}
+
+// Leaves the sum of each vector in one of the first four lanes.
+FASTRBM_INLINE Floats sum_each(const Floats (&x)[4]) {
+  const auto lanes = std::make_integer_sequence<int, kLanes>();
+  Floats sums = add_pairs(add_pairs(x[0], x[1], lanes), add_pairs(x[2], x[3], lanes), lanes);
+  for (int width = kLanes; width > 4; width /= 2) sums = add_pairs(sums, sums, lanes);
+  return sums;
+}
+
+// Each target unit's weights are consecutive: take dot products.
+void add_dots(const Source& source, const Product& product, int64_t first_unit, int64_t end_unit,
+              float* sums) {
+  for (int64_t unit = first_unit; unit < end_unit; unit += kPlaceVectors) {
+    const float* weights[kPlaceVectors];
+    for (int i = 0; i < kPlaceVectors; ++i) {
+      weights[i] =
+          product.strip.weights + smaller(unit + i, end_unit - 1) * product.strip.target_stride;
+    }
+    in_bands<kPlaceRows>(0, source.rows, [&](auto band, int64_t row) {
+      constexpr int rows = decltype(band)::value;
+      Floats total[rows][kPlaceVectors] = {};
+      const auto add = [&](const float* values, int64_t k,
+                           int64_t count) __attribute__((always_inline)) {
+        FASTRBM_UNROLL
+        for (int i = 0; i < kPlaceVectors; ++i) {
+          const Floats run = read_first(weights[i] + k, count);
+          FASTRBM_UNROLL
+          for (int r = 0; r < rows; ++r) {
+            total[r][i] = fma(read<Floats>(values + r * kTile), run, total[r][i]);
+          }
+        }
+      };
+      int64_t k = product.first;
+      for (; k + kTile <= product.end; k += kTile) {
+        const float* values = value_at(source, row, k);
+        for (int i = 0; i < kPlaceVectors; ++i) {
+          for (int line = 0; line < kTile; line += 16) {
+            prefetch(weights[i] + k + line, 4 * kPlaceVectors * product.strip.target_stride);
+          }
+        }
+        for (int j = 0; j < kTile; j += kLanes) add(values + j, k + j, kLanes);
+      }
+      for (; k < product.end; k += kLanes) add(value_at(source, row, k), k, product.end - k);
+      float* to = sums + ((unit - first_unit) / kTile * source.rows + row) * kTile + unit % kTile;
+      FASTRBM_UNROLL
+      for (int r = 0; r < rows; ++r) {
+        typedef float Four __attribute__((vector_size(16)));
+        Floats found = sum_each(total[r]);
+        if (end_unit - unit < 4) found = lanes_of((1 << (end_unit - unit)) - 1) ? found : Floats{};
+        write(to + r * kTile, read<Four>(to + r * kTile) + read<Four>(&found));
+      }
+    });
+  }
+}
+
+void sum_in_place(const Source& source, const InPlace& job, float* sums) {
+  const Strip& strip = job.product.strip;
+  const int64_t count = (job.end_tile - strip.tile) * source.rows * kTile;
+  for (int64_t at = 0; at < count; at += kLanes) {
+    write(sums + at, job.product.start ? read<Floats>(job.product.start + at) : Floats{});
+  }
+  const int64_t first = strip.tile * kTile,
+                end = smaller(job.end_tile * kTile, strip.target->units);
+  if (strip.target_stride == 1) {
+    add_runs(source, job, first, end, sums);
+  } else {
+    add_dots(source, job.product, first, end, sums);
+  }
+}
+
+}  // namespace
+}  // namespace fastrbm::cpu::FASTRBM_ISA

@@ -1,0 +1,121 @@
+"""The loss of a binary RBM on sparse rows, which one CPU kernel gives with its gradient."""
+
+import copy
+import math
+
+import pytest
+import torch
+from layouts import among_junk, transposed
+from torch.testing import assert_close
+
+import fastrbm
+
+CLOSE = {"rtol": 1e-5, "atol": 1e-5, "check_dtype": False}
+
+
+def sparse_rbm(n_visible=70, n_hidden=67, kind=fastrbm.RBM):
+    model = kind(n_visible, n_hidden)
+    with torch.no_grad():
+        model.weight.normal_(0, 1 / math.sqrt(n_hidden))
+        model.visible_bias.normal_(-2.5, 0.3)
+        model.hidden_bias.normal_()
+    return model
+
+
+def sparse_rows(*shape):
+    return (torch.rand(shape) < 0.15).float()
+
+
+def is_fused(value):
+    return "Contrast" in value.grad_fn.name()
+
+
+def exact(loss):
+    """Return the loss over its last phases in float64, and the parameters that that depends on."""
+    model, phases = copy.deepcopy(loss.model).double(), loss.phases
+    with fastrbm.backend("reference"):
+        of_data, of_samples = (
+            model.free_energy(x[0].double()) for x in (phases.data, phases.model)
+        )
+    log_weights = torch.zeros(len(of_samples)) if phases.log_weights is None else phases.log_weights
+    return of_data.mean() - log_weights.double().softmax(0) @ of_samples, [*model.parameters()]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "rows", "chains", "layout"),
+    [
+        ((70, 67), 5, 130, torch.clone),
+        ((64, 64), 64, 64, transposed),
+        ((131, 1), 65, 1, among_junk),
+        ((9, 200), 300, 257, torch.clone),
+    ],
+)
+def test_it_has_the_value_and_the_gradient_of_float64(backend, sizes, rows, chains, layout):
+    model = sparse_rbm(*sizes)
+    for parameter in model.parameters():
+        parameter.data = layout(parameter.data)
+    loss = fastrbm.ContrastiveLoss(model, fastrbm.Gibbs(), n_chains=chains, reweight=True)
+    for factor in (1, 1, -0.5):
+        value = loss(layout(sparse_rows(rows, sizes[0])))
+        expected, parameters = exact(loss)
+        assert is_fused(value) == (backend == "cpu")
+        assert_close(value, expected, **CLOSE | {"atol": 1e-4})
+        found = torch.autograd.grad(factor * value, [*model.parameters()])
+        assert_close(found, torch.autograd.grad(factor * expected, parameters), **CLOSE)
+        with torch.no_grad():
+            model.visible_bias += 0.1 * torch.randn(sizes[0])
+    assert chains == 1 or loss.phases.log_weights.std() > 0.01
+
+
+def test_it_can_be_differentiated_again_and_twice():
+    model = sparse_rbm()
+    loss, parameters = fastrbm.ContrastiveLoss(model, fastrbm.Gibbs()), [*model.parameters()]
+    value = loss(sparse_rows(20, 70))
+    assert is_fused(value)
+    expected, wide = exact(loss)
+    first = torch.autograd.grad(expected, wide, create_graph=True)
+    for _ in range(2):
+        (3 * value).backward(retain_graph=True)
+    assert_close([x.grad / 6 for x in parameters], first, **CLOSE)
+
+    def curvature(gradients, inputs):
+        return torch.autograd.grad(
+            sum(x.square().sum() for x in gradients), inputs, materialize_grads=True
+        )
+
+    found = torch.autograd.grad(value, parameters, create_graph=True)
+    assert_close(curvature(found, parameters), curvature(first, wide), **CLOSE)
+
+
+def test_threads_change_no_bit(set_threads):
+    model, batch, results = sparse_rbm(300, 200), sparse_rows(150, 300), []
+    for threads in (1, 2, 5):
+        set_threads(threads)
+        torch.manual_seed(1)
+        value = fastrbm.ContrastiveLoss(model, fastrbm.Gibbs())(batch)
+        assert is_fused(value)
+        results.append([value, *torch.autograd.grad(value, [*model.parameters()])])
+    assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
+
+
+class Penalised(fastrbm.RBM):
+    def free_energy(self, visible):
+        return super().free_energy(visible) + (visible @ self.weight).square().sum(-1)
+
+
+@pytest.mark.parametrize(
+    "case", ["grey", "dense", "many rows", "learned rows", "subclass", "frozen bias"]
+)
+def test_what_the_kernel_cannot_serve_is_right_too(case):
+    model = sparse_rbm(kind=Penalised if case == "subclass" else fastrbm.RBM)
+    batch = sparse_rows(2000 if case == "many rows" else 20, 70)
+    batch = {"grey": batch / 2, "dense": 1 - batch}.get(case, batch)
+    batch.requires_grad_(case == "learned rows")
+    model.visible_bias.requires_grad_(case != "frozen bias")
+    loss = fastrbm.ContrastiveLoss(model, fastrbm.Gibbs())
+    value = loss(batch)
+    expected, parameters = exact(loss)
+    assert is_fused(value) == (case == "frozen bias")
+    (value + expected).backward()
+    assert_close([x.grad for x in model.parameters()], [x.grad for x in parameters], **CLOSE)
+    assert (batch.grad is not None) == (case == "learned rows")
