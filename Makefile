@@ -34,9 +34,9 @@ lint: $(VENV)/installed
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $$(find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
-# DATA=folder adds the trained MNIST model. ARGS go to pytest.
+# DATA=folder adds the jobs on MNIST, and rewrites the figures in the docs. ARGS go to pytest.
 bench: $(VENV)/bench-installed
-	$(BIN)/python -m pytest bench $(if $(DATA),--data=$(DATA)) $(ARGS)
+	$(BIN)/python -m pytest bench $(if $(DATA),--data=$(DATA) --write) $(ARGS)
 
 # On a machine with an NVIDIA GPU. It installs nothing if $(PYTHON) has what it needs.
 gpu-check:

@@ -1,65 +1,64 @@
-import sys
-from dataclasses import replace
+from collections import defaultdict
 from pathlib import Path
 
+import jobs
+import page
 import pytest
 
-from fastrbm.benchmark.workloads import Stack, Workload
+from fastrbm.benchmark.timing import BASELINE
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
-from mnist_files import load_mnist, load_rbm
-
-# visible, hidden, chains, steps
-RANDOM = {
-    "784x500": (784, 500, 256, 20),
-    "64x32": (64, 32, 64, 100),
-    "4096x4096": (4096, 4096, 256, 10),
-}
+TABLES = pytest.StashKey[dict]()
 
 
 def pytest_addoption(parser):
     parser.addoption(
         "--data", type=Path, help="the folder with mnist.npz and rbm_mnist_cd25_500.npz"
     )
+    parser.addoption("--write", action="store_true", help="rewrite the docs' figures and plot")
 
 
-def trained(folder):
-    model = load_rbm(folder / "rbm_mnist_cd25_500.npz").requires_grad_(False)
-    start = load_mnist(folder)[1][:256]
-    return Workload(model.weight, model.visible_bias, model.hidden_bias, start, steps=20)
+def pytest_configure(config):
+    config.stash[TABLES] = defaultdict(list)
 
 
-@pytest.fixture(scope="session", params=["trained", "trained-one-step", *RANDOM, "gaussian"])
-def named_workload(request):
-    name, folder = request.param, request.config.getoption("--data")
-    if name in RANDOM:
-        return name, Workload.random(*RANDOM[name])
-    if name == "gaussian":
-        return name, Workload.random(4096, 500, 64, 20, gaussian=True)
-    if folder is None:
-        pytest.skip("needs --data")
-    return name, replace(trained(folder), steps=20 if name == "trained" else 1)
+@pytest.fixture
+def tables(request):
+    """Give each table's rows so far, by the name of its marker in the docs."""
+    return request.config.stash[TABLES]
 
 
-@pytest.fixture(scope="session")
-def trained_stack(request):
-    folder = request.config.getoption("--data")
-    if folder is None:
-        pytest.skip("needs --data")
-    model = trained(folder)
-    return Stack([model.weight], [model.visible_bias, model.hidden_bias])
+@pytest.fixture
+def report(tables):
+    """Give a function that adds a job's timings to a table."""
+
+    def add(table, title, timings):
+        own, *others = (timing for timing in timings if timing.name != BASELINE)
+        beside = {timing.name.capitalize(): page.number(timing.speedup) for timing in others}
+        tables[table].append({"Work": title, "Speed": page.speed(own), **beside})
+
+    return add
 
 
-def pytest_terminal_summary(terminalreporter):
-    reports = terminalreporter.stats.get("passed", [])
-    rows = [value for report in reports for key, value in report.user_properties if key == "ratios"]
-    if rows:
-        terminalreporter.section("speed against the rival at 1.00, interleaved: median (quartiles)")
-    for name, timings in rows:
-        terminalreporter.line(name)
-        for timing in timings:
-            low, high = timing.speedup_quartiles
-            terminalreporter.line(
-                f"  {timing.name:<14}{1e3 * timing.seconds:>10.2f} ms"
-                f"{timing.speedup:>8.2f} ({low:.2f} to {high:.2f})"
-            )
+@pytest.fixture
+def make_job(request):
+    def make(row, scale=jobs.Scale()):  # noqa: B008
+        try:
+            return row.make(request.config.getoption("--data"), scale)
+        except jobs.NeedsData:
+            pytest.skip("needs --data")
+
+    return make
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    tables = config.stash[TABLES]
+    for name, rows in tables.items():
+        terminalreporter.section(name)
+        terminalreporter.line(page.table(rows))
+    if not config.getoption("--write"):
+        return
+    # A page of figures from different runs would name the wrong machine for some.
+    if {"failed", "error", "skipped", "deselected"} & terminalreporter.stats.keys():
+        terminalreporter.line("The docs are unchanged, as not every benchmark ran and passed.")
+    else:
+        terminalreporter.line(page.write(Path(__file__).parents[1], tables))

@@ -3,6 +3,8 @@
 import numpy as np
 import torch
 
+from fastrbm.benchmark.workloads import TemperingWorkload
+
 
 def compiled(workload):
     # One sweep is compiled, as unrolling the loop only lengthens the compilation.
@@ -54,11 +56,15 @@ def repeated(sweep, start, steps):
     return run
 
 
-RIVALS = {
-    "fastrbm": lambda workload: workload.run_fastrbm,
-    "plain torch": lambda workload: workload.run_plain_torch,
-    "torch.compile": compiled,
-    "scikit-learn": scikit_learn,
-    "learnergy": learnergy,
-    "bare matmuls": lambda workload: workload.run_bare_matmuls,
-}
+def compiled_tempering(workload):
+    """Two rounds are compiled, which give each pair a turn."""
+    torch.compiler.reset()
+
+    @torch.compile
+    def two_rounds(visible):
+        return TemperingWorkload(workload.model, [visible, None], 2).plain_rounds()[0]
+
+    return repeated(two_rounds, workload.start[0], workload.steps // 2)
+
+
+LIBRARIES = {"torch.compile": compiled, "scikit-learn": scikit_learn, "learnergy": learnergy}

@@ -32,7 +32,9 @@ class Made:
         ]
         layers = [torch.nn.Linear(len(below), len(above)) for below, above in self.sides]
         self.weights, self.biases = [x.weight for x in layers], [x.bias for x in layers]
-        self.title = f"{'-'.join(map(str, (columns, *hidden, 2 * columns)))}: {rows} rows"
+        self.title = (
+            f"{'-'.join(map(str, (columns, *hidden, 2 * columns)))}: {rows:,} row{'s' * (rows > 1)}"
+        )
 
     def fused(self, x):
         for i, (below, above) in enumerate(self.sides):
@@ -68,23 +70,8 @@ def assert_agree(runs):
     assert (found - expected).abs().median() <= 1e-5 * expected.abs().mean()
 
 
-def test_one_layer(record_property):
-    torch.manual_seed(0)
-    x, weight = (torch.randn(rows, 1024, requires_grad=True) for rows in (125, 1024))
-    degrees, mask, grad = torch.arange(1024), torch.ones(1024, 1024).tril(), torch.randn(125, 1024)
-    forwards = {
-        "fastrbm": lambda: ops.masked_linear(x, weight, in_degrees=degrees, out_degrees=degrees),
-        BASELINE: lambda: functional.linear(x, weight * mask),
-        "no mask": lambda: functional.linear(x, weight),
-    }
-    runs = {name: with_gradients(run, (x, weight), grad) for name, run in forwards.items()}
-    title = "masked_linear 1024-1024: 125 rows, forward and backward"
-    record_property("ratios", (title, interleave(runs, rounds=15)))
-    assert_agree(runs)
-
-
 @pytest.mark.parametrize("name", NETWORKS)
-def test_training_a_network(name, record_property):
+def test_training_a_network(name, report):
     made = Made(*NETWORKS[name])
     parameters, grad = made.weights + made.biases, torch.randn_like(made.fused(made.x))
     forwards = {
@@ -93,12 +80,12 @@ def test_training_a_network(name, record_property):
     }
     runs = {rival: with_gradients(run, parameters, grad) for rival, run in forwards.items()}
     title = f"MADE {made.title}, forward and backward"
-    record_property("ratios", (title, interleave(runs, rounds=15)))
+    report("flows", title, interleave(runs, rounds=15))
     assert_agree(runs)
 
 
 @pytest.mark.parametrize("name", NETWORKS)
-def test_gated_step(name, record_property):
+def test_gated_step(name, report):
     rows, columns, _ = NETWORKS[name]
     torch.manual_seed(0)
     x, made = (torch.randn(rows, size, requires_grad=True) for size in (columns, 2 * columns))
@@ -116,14 +103,14 @@ def test_gated_step(name, record_property):
         rival: with_gradients(run, (made, x), grads)
         for rival, run in (("fastrbm", fused), (BASELINE, plain))
     }
-    title = f"gated_affine {columns}: {rows} rows, forward and backward"
-    record_property("ratios", (title, interleave(runs, rounds=15)))
+    title = f"`gated_affine` {columns}: {rows} rows, forward and backward"
+    report("flows", title, interleave(runs, rounds=15))
     assert_agree(runs)
 
 
 @pytest.mark.parametrize(("name", "rows"), [("digits", 125), ("digits", 1), ("frames", 2000)])
 @torch.no_grad()
-def test_inverse(name, rows, record_property):
+def test_inverse(name, rows, report):
     """The rivals mask their weights beforehand. "One pass" is a unit of cost, and no inverse."""
     made = Made(rows, *NETWORKS[name][1:])
     y, weights = made.x, made.masked_weights()
@@ -143,5 +130,5 @@ def test_inverse(name, rows, record_property):
         BASELINE: iterated,
         "one pass": lambda: one_pass(y),
     }
-    record_property("ratios", (f"made_inverse {made.title}", interleave(runs, rounds=3)))
+    report("flows", f"`made_inverse` {made.title}", interleave(runs, rounds=3))
     torch.testing.assert_close(runs["fastrbm"](), iterated())

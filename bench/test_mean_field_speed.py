@@ -12,21 +12,20 @@ SCATTERED = torch.rand(64, 4096, generator=torch.Generator().manual_seed(0)) < 0
 
 # sizes, Gaussian visibles, rows, sweeps, the observed visibles
 WORKLOADS = {
-    "faces": (FACES, True, 64, 10, None),
-    "faces-30-sweeps": (FACES, True, 64, 30, None),
-    "faces-half-observed": (FACES, True, 64, 10, RIGHT_HALF),
-    "faces-mask-by-row": (FACES, True, 64, 10, SCATTERED),
-    "500x500x500": ((500, 500, 500), False, 64, 10, None),
-    "64x32x16": ((64, 32, 16), False, 64, 10, None),
+    "deep, all visibles held": (FACES, True, 64, 10, None),
+    "deep, half observed": (FACES, True, 64, 10, RIGHT_HALF),
+    "deep, a mask for each row": (FACES, True, 64, 10, SCATTERED),
+    "500-500-500": ((500, 500, 500), False, 64, 10, None),
+    "500-500-500, one row": ((500, 500, 500), False, 1, 10, None),
+    "64-32-16": ((64, 32, 16), False, 64, 10, None),
 }
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
-def test_mean_field(name, record_property):
+def test_mean_field(name, report):
     sizes, gaussian, rows, steps, observed = WORKLOADS[name]
     model = Stack.random(sizes, gaussian=gaussian)
     workload = MeanFieldWorkload(model, model.random_state(rows), steps, observed)
     runs = {"fastrbm": workload.run_fastrbm, BASELINE: workload.run_plain_torch}
-    title = f"mean field {name}: {rows} rows, {steps} sweeps"
-    record_property("ratios", (title, interleave(runs, rounds=15)))
+    report("mean-field", name, interleave(runs, rounds=15))
     torch.testing.assert_close(*(run() for run in runs.values()), rtol=0, atol=1e-4)

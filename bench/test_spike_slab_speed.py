@@ -12,7 +12,6 @@ from fastrbm.benchmark.timing import BASELINE, interleave
 # visible, hidden, chains
 SIZES = {
     "digits": (784, 100, 125),
-    "images": (1024, 200, 125),
     "frames": (56, 200, 2000),
     "tiny": (22, 5, 128),
 }
@@ -21,7 +20,7 @@ SIZES = {
 class Chains:
     """A random model that has a distribution. About half of its spikes are on."""
 
-    def __init__(self, n_visible, n_hidden, chains, modulated):
+    def __init__(self, n_visible, n_hidden, chains):
         torch.manual_seed(0)
         weight = torch.randn(n_visible, n_hidden)
         self.weight = 0.8 * weight / torch.linalg.matrix_norm(weight, 2)
@@ -29,26 +28,23 @@ class Chains:
             1 + torch.rand(n_visible),
             torch.randn(n_hidden),
             slab_mean=0.3 * torch.randn(n_hidden),
-            modulation=torch.rand_like(weight) / n_visible if modulated else None,
+            modulation=torch.rand_like(weight) / n_visible,
         )
         self.start = torch.randn(chains, n_visible) * self.units.precision.rsqrt()
-        self.title = f"{n_visible}x{n_hidden}{', modulated' * modulated}: {chains} chains"
+        self.title = f"{n_visible} × {n_hidden}, {chains:,} chains"
 
     def fields(self, visible):
-        modulation = self.units.modulation
-        return visible @ self.weight, None if modulation is None else visible.square() @ modulation
+        return visible @ self.weight, visible.square() @ self.units.modulation
 
     def logits(self, linear, quadratic, beta):
         tilt = torch.add(self.units.slab_mean, linear, alpha=beta / 2)
         logits = torch.addcmul(self.units.spike_bias, linear, tilt, value=beta)
-        return logits if quadratic is None else logits.sub_(quadratic, alpha=beta / 2)
+        return logits.sub_(quadratic, alpha=beta / 2)
 
     def draw(self, linear, logits, beta):
         spike = torch.rand_like(logits).lt_(logits.sigmoid_())
         gated = torch.randn_like(linear).add_(linear, alpha=beta).add_(self.units.slab_mean)
-        precision, modulation = self.units.precision, self.units.modulation
-        if modulation is not None:
-            precision = torch.addmm(precision, spike, modulation.T, alpha=beta)
+        precision = torch.addmm(self.units.precision, spike, self.units.modulation.T, alpha=beta)
         field, deviation = gated.mul_(spike) @ self.weight.T, precision.rsqrt()
         return torch.randn_like(field).addcmul_(field, deviation, value=beta).mul_(deviation)
 
@@ -76,29 +72,27 @@ def assert_same_mean(first, second):
 
 
 @pytest.mark.parametrize("steps", [1, 20])
-@pytest.mark.parametrize("modulated", [False, True])
 @pytest.mark.parametrize("name", SIZES)
-def test_gibbs(name, modulated, steps, record_property):
-    chains = Chains(*SIZES[name], modulated)
+def test_gibbs(name, steps, report):
+    chains = Chains(*SIZES[name])
     model = chains.start, chains.weight, chains.units
     runs = {
         "fastrbm": lambda: ops.spike_slab_gibbs(*model, steps=steps)[0],
         BASELINE: lambda: chains.plain_gibbs(steps),
     }
-    title = f"spike_slab_gibbs {chains.title}, {steps} sweeps"
-    record_property("ratios", (title, interleave(runs, rounds=9)))
+    title = f"{chains.title}, {steps} sweep{'s' * (steps > 1)}"
+    report("slabs", title, interleave(runs, rounds=9))
     assert_same_mean(*(run().square().mean(-1) for run in runs.values()))
 
 
-@pytest.mark.parametrize("modulated", [False, True])
 @pytest.mark.parametrize("name", SIZES)
-def test_anneal(name, modulated, record_property):
-    chains, betas = Chains(*SIZES[name], modulated), torch.linspace(0, 1, 51)
+def test_anneal(name, report):
+    chains, betas = Chains(*SIZES[name]), torch.linspace(0, 1, 51)
     model = chains.start, chains.weight, chains.units
     runs = {
         "fastrbm": lambda: ops.spike_slab_anneal(*model, betas=betas)[1],
         BASELINE: lambda: chains.plain_anneal(betas),
     }
-    title = f"spike_slab_anneal {chains.title}, {len(betas) - 1} steps"
-    record_property("ratios", (title, interleave(runs, rounds=5)))
+    title = f"{chains.title}, {len(betas) - 1} annealing steps"
+    report("slabs", title, interleave(runs, rounds=5))
     assert_same_mean(*(run() for run in runs.values()))

@@ -54,13 +54,21 @@ def captured(run: Callable[[], Tensor]) -> Callable[[], Tensor]:
     return replay
 
 
-def take_turns(rivals: Mapping[str, Callable[[], Tensor]], rounds: int) -> list[dict[str, float]]:
-    """Return each rival's seconds for a call in each of ``rounds``, after a warm-up."""
-    calls = {}
+def take_turns(
+    rivals: Mapping[str, Callable[[], Tensor]], rounds: int, *, pause: float = 0.0
+) -> list[dict[str, float]]:
+    """Return each rival's seconds for a call in each of ``rounds``, after a warm-up.
+
+    ``pause`` is the seconds before a round in which the last rival's threads may stop spinning.
+    """
+    calls, turns = {}, []
     for name, run in rivals.items():
         _time(run, 1)
         calls[name] = 1 + int(_SHORTEST_TURN / _time(run, 1))
-    return [{name: _time(run, calls[name]) for name, run in rivals.items()} for _ in range(rounds)]
+    for _ in range(rounds):
+        time.sleep(pause)
+        turns.append({name: _time(run, calls[name]) for name, run in rivals.items()})
+    return turns
 
 
 def summarise(turns: Sequence[Mapping[str, float]], baseline: str = BASELINE) -> list[Timing]:

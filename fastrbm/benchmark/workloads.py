@@ -1,5 +1,6 @@
 """Jobs to time, as fastrbm does them and as users write them in plain torch."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,6 +23,8 @@ class Workload:
     start: Tensor
     steps: int
     variance: Tensor | None = None
+    layers: Sequence[ops.Bernoulli | ops.Gaussian] = dataclasses.field(init=False)
+    deviation: Tensor | None = dataclasses.field(init=False)
 
     @classmethod
     def random(
@@ -45,22 +48,24 @@ class Workload:
             return cls(weight, -weight.sum(1) / 2, weight.new_zeros(n_hidden), start, steps, ones)
         return cls(weight, -weight.sum(1) / 2, -weight.sum(0) / 2, start, steps)
 
-    def run_fastrbm(self) -> Tensor:
-        visible = (
-            ops.Bernoulli(self.visible_bias)
-            if self.variance is None
-            else ops.Gaussian(self.visible_bias, self.variance, scale=1 / self.variance)
+    def __post_init__(self) -> None:
+        # Each side prepares what it can once, as a user with a fixed model would.
+        layers = Stack([self.weight], [self.visible_bias, self.hidden_bias], self.variance).layers()
+        object.__setattr__(self, "layers", layers)
+        object.__setattr__(
+            self, "deviation", None if self.variance is None else self.variance.sqrt()
         )
-        layers = visible, ops.Bernoulli(self.hidden_bias)
-        return ops.gibbs((self.start, None), [self.weight], layers, steps=self.steps)[0]
+
+    def run_fastrbm(self) -> Tensor:
+        return ops.gibbs((self.start, None), [self.weight], self.layers, steps=self.steps)[0]
 
     def plain_sweep(self, visible: Tensor) -> Tensor:
         inputs = visible if self.variance is None else visible / self.variance
         hidden = torch.bernoulli(torch.sigmoid(torch.addmm(self.hidden_bias, inputs, self.weight)))
         field = torch.addmm(self.visible_bias, hidden, self.weight.T)
-        if self.variance is None:
+        if self.deviation is None:
             return torch.bernoulli(torch.sigmoid(field))
-        return torch.addcmul(field, self.variance.sqrt(), torch.randn_like(field))
+        return torch.addcmul(field, self.deviation, torch.randn_like(field))
 
     def run_plain_torch(self) -> Tensor:
         visible = self.start
@@ -183,25 +188,31 @@ class TemperingWorkload:
         return state[0].view(self._shape)
 
     def run_plain_torch(self) -> Tensor:
-        """Follow the same algorithm: swaps are judged from the fields, with no extra product."""
+        return self.plain_rounds()[0]
+
+    def plain_rounds(self, parity: int = 0) -> list[Tensor]:
+        """Follow the same algorithm: swaps are judged from the fields, with no extra product.
+
+        The odd layers, which the next round draws afresh, are returned unswapped.
+        """
         model, (rungs, chains, _) = self.model, self._shape
         beta, depth = self._betas.view(-1, 1, 1), len(model.biases)
         state = [beta if x is None else x for x in self.start]
         variance = None if model.variance is None else (2 - beta) * model.variance
         rung, rows = torch.arange(rungs), torch.arange(rungs * chains).view(rungs, chains)
 
-        def fields(parity: int) -> dict[int, Tensor]:
-            visible = state[0] if variance is None or parity == 0 else state[0] / variance
+        def fields(first: int) -> dict[int, Tensor]:
+            visible = state[0] if variance is None or first == 0 else state[0] / variance
             inputs = [x.flatten(0, 1) for x in (visible, *state[1:])]
             biases = list(model.biases)
             if variance is not None:
                 biases[0] = beta.new_zeros(())
             return {
                 i: model.field(i, inputs, biases[i]).view(rungs, chains, -1)
-                for i in range(parity, depth, 2)
+                for i in range(first, depth, 2)
             }
 
-        for step in range(self.steps):
+        for step in range(parity, parity + self.steps):
             partner = (rung + 1 - 2 * ((rung + step) % 2)).clamp(0, rungs - 1)
             other, gain = beta[partner], torch.zeros(rungs, chains)
             for i, field in fields(1).items():
@@ -224,7 +235,7 @@ class TemperingWorkload:
                 else:
                     field.add_(model.biases[0])
                     state[i] = field.addcmul_(variance.sqrt(), torch.randn_like(field))
-        return state[0]
+        return state
 
 
 @dataclass(frozen=True)
@@ -249,6 +260,9 @@ class MeanFieldWorkload:
         )[1]
 
     def run_plain_torch(self) -> Tensor:
+        return self.plain_means()[1]
+
+    def plain_means(self) -> list[Tensor]:
         """Compute the input from the visibles that all rows hold only once."""
         model, observed, visible = self.model, self.observed, self.start[0]
         assert visible is not None
@@ -272,4 +286,4 @@ class MeanFieldWorkload:
                 means[0] = field.sigmoid_() if variance is None else field.div_(variance)
                 if observed.ndim > 1:
                     means[0] = torch.where(observed, inputs, means[0])
-        return means[1]
+        return means

@@ -1,0 +1,89 @@
+"""The arithmetic that a job cannot avoid, counted in multiply-adds of one lane.
+
+A vector unit does one such operation in the time of any other, so a large matrix product gives the
+machine's rate. Memory traffic, packing, the optimiser and Python count as free.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+from fastrbm import ops
+
+# Philox takes 30 operations for a word, and a logistic or normal draw from it about 24 more.
+DRAW = 54
+# One exponential and what goes with it: a mean, or a term of a log-weight.
+EXPONENTIAL = 16
+# Tables of the subset sums of four rows leave an addition for every fourth weight.
+TABLES = 0.25
+
+PEAK_SIZE = 1536
+
+
+@dataclass(frozen=True)
+class Product:
+    """A product that plain torch makes ``times`` times, of which fastrbm needs ``share``."""
+
+    rows: int
+    inputs: int
+    outputs: int
+    times: int = 1
+    share: float = 1.0
+
+    @property
+    def operations(self):
+        return self.rows * self.inputs * self.outputs * self.times * self.share
+
+
+def bare(products):
+    """Return a call that makes the products densely, and nothing else."""
+    pairs = [(torch.rand(x.rows, x.inputs), torch.rand(x.inputs, x.outputs)) for x in products]
+
+    def run():
+        for product, pair in zip(products, pairs, strict=True):
+            for _ in range(product.times):
+                result = torch.mm(*pair)
+        return result
+
+    return run
+
+
+def peak():
+    return bare([Product(PEAK_SIZE, PEAK_SIZE, PEAK_SIZE)])
+
+
+def share_of(now, before=None):
+    """Return the part of a product that is left if a layer is binary: by lists, or by tables."""
+    counts = now.mean(-1)
+    if before is not None:
+        counts = counts.minimum((now != before).float().mean(-1))
+    return counts.clamp(max=TABLES).mean().item()
+
+
+def sweeps(workload, beta=1.0):
+    """Return the products of a workload's sweeps, with the densities that its chains show."""
+    (rows, visibles), hiddens = workload.start.shape, len(workload.hidden_bias)
+    layers = [ops.Bernoulli(beta * bias) for bias in (workload.visible_bias, workload.hidden_bias)]
+    shares = [1.0, TABLES]
+    if workload.variance is None:
+        layers[0] = ops.Bernoulli(layers[0].bias, scale=beta)
+        before = ops.gibbs((workload.start, None), [workload.weight], layers, steps=workload.steps)
+        now = ops.gibbs(before, [workload.weight], layers)
+        shares = [
+            share_of(x, y if workload.steps > 1 else None) for x, y in zip(now, before, strict=True)
+        ]
+    sizes = (visibles, hiddens), (hiddens, visibles)
+    return [
+        Product(rows, *size, workload.steps, share)
+        for size, share in zip(sizes, shares, strict=True)
+    ]
+
+
+def draws(workload, exponentials=0):
+    """Return the operations of the draws, with so many more exponentials for each visible."""
+    (rows, visibles), hiddens = workload.start.shape, len(workload.hidden_bias)
+    return (
+        rows
+        * workload.steps
+        * (DRAW * (visibles + hiddens) + EXPONENTIAL * exponentials * visibles)
+    )

@@ -1,0 +1,69 @@
+"""The samplers against plain torch over many shapes, to find any where they lose."""
+
+from dataclasses import replace
+
+import annealing
+import page
+import pytest
+
+from fastrbm.benchmark.timing import BASELINE, interleave
+from fastrbm.benchmark.workloads import Stack, TemperingWorkload, Workload
+
+SHAPES = (
+    *((16, 16), (100, 37), (16, 4096), (4096, 16)),
+    *((256, 256), (784, 500), (1500, 1001), (4096, 4096)),
+)
+CHAINS = 1, 3, 17, 64, 255, 1024, 4096
+
+# In a call of more multiply-adds than this, further steps only dilute the packing.
+LONG_CALL = 2e10
+
+
+def gibbs(workload):
+    return workload.run_fastrbm, workload.run_plain_torch
+
+
+def tempering(workload):
+    stack = Stack([workload.weight], [workload.visible_bias, workload.hidden_bias])
+    start = stack.random_state(2, -(-len(workload.start) // 2))
+    return gibbs(TemperingWorkload(stack, start, workload.steps))
+
+
+# the calls, Gaussian visibles, steps
+KINDS = {
+    "Gibbs, 1 step": (gibbs, False, 1),
+    "Gibbs, 10 steps": (gibbs, False, 10),
+    "Gaussian Gibbs, 1 step": (gibbs, True, 1),
+    "Gaussian Gibbs, 10 steps": (gibbs, True, 10),
+    "`anneal`, 1 step": (annealing.bare_steps, False, 1),
+    "`tempered_gibbs`, 1 round": (tempering, False, 1),
+}
+
+
+def ratio(fused, plain, *, long):
+    runs = {"fastrbm": fused, BASELINE: plain}
+    first = interleave(runs, rounds=1 if long else 5)[0].speedup
+    # A close call gets a longer run, whose result stands whichever way it goes.
+    return first if first > 1.2 else interleave(runs, rounds=5 if long else 31)[0].speedup
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_shape(shape, tables):
+    models = {x: Workload.random(*shape, max(CHAINS), 1, gaussian=x) for x in (False, True)}
+    row, worst = {"Units": f"{shape[0]} × {shape[1]}"}, {}
+    for chains in CHAINS:
+        ratios, work = {}, 2 * chains * shape[0] * shape[1]
+        for kind, (calls, gaussian, steps) in KINDS.items():
+            if steps == 1 or steps * work < LONG_CALL:
+                model = models[gaussian]
+                workload = replace(model, start=model.start[:chains], steps=steps)
+                ratios[kind] = ratio(*calls(workload), long=work > LONG_CALL)
+        least = min(ratios, key=ratios.get)
+        row[f"{chains:,}"], worst[least, chains] = page.number(ratios[least]), ratios[least]
+    kind, _ = min(worst, key=worst.get)
+    tables["grid"].append(row | {"Least in the row": kind})
+    # With half their units on, the models give the kernels no sparsity to gain by.
+    assert (
+        abs(replace(models[False], start=models[False].start[:255]).run_fastrbm().mean() - 0.5)
+        < 0.1
+    )

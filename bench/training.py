@@ -1,0 +1,154 @@
+"""Whole training steps: sampling, gradient and update.
+
+fastrbm's is the loop of the manual, with autograd and a torch optimiser. The RBM's and the DBM's in
+plain torch write the gradient out and update in place, which is faster than autograd.
+"""
+
+import copy
+from itertools import count, cycle
+
+import torch
+from torch.nn import functional
+
+import fastrbm
+from fastrbm.benchmark.workloads import MeanFieldWorkload, Stack, TemperingWorkload, Workload
+
+
+class Step:
+    """Trains a copy of the model on one batch after another."""
+
+    def __init__(self, model, batches, rate):
+        self.model, self.batches, self.rate = copy.deepcopy(model), cycle(batches), rate
+
+
+class FusedStep(Step):
+    def __init__(self, model, batches, rate, sampler, optimiser=torch.optim.SGD, **options):
+        super().__init__(model, batches, rate)
+        self.loss = fastrbm.ContrastiveLoss(self.model, sampler, **options)
+        self.optimiser = optimiser(self.model.parameters(), rate, fused=True)
+
+    def __call__(self):
+        loss = self.loss(next(self.batches))
+        loss.backward()
+        self.optimiser.step()
+        self.optimiser.zero_grad()
+        return loss
+
+
+class PlainRBMStep(Step):
+    """PCD."""
+
+    def __init__(self, model, batches, rate, sweeps, *, compiled=False):
+        super().__init__(model, batches, rate)
+        tensors = (x.detach() for x in self.model.parameters())
+        self.rbm, self.chains = Workload(*tensors, batches[0], sweeps), batches[0]
+        self.sweep, self.update = (
+            torch.compile(part) if compiled else part
+            for part in (self.rbm.plain_sweep, self._update)
+        )
+
+    def _update(self, batch, chains):
+        rbm, rate = self.rbm, self.rate / len(batch)
+        up, down = (torch.addmm(rbm.hidden_bias, x, rbm.weight).sigmoid_() for x in (batch, chains))
+        rbm.weight.addmm_(batch.T, up, alpha=rate).addmm_(chains.T, down, alpha=-rate)
+        rbm.visible_bias.add_(batch.sum(0) - chains.sum(0), alpha=rate)
+        rbm.hidden_bias.add_(up.sum(0) - down.sum(0), alpha=rate)
+
+    def __call__(self):
+        for _ in range(self.rbm.steps):
+            self.chains = self.sweep(self.chains)
+        self.update(next(self.batches), self.chains)
+        return self.chains
+
+
+class PlainDeepStep(Step):
+    """Mean field for the batch, and a round of tempering, in a Gaussian DBM."""
+
+    def __init__(self, model, batches, rate, rungs):
+        super().__init__(model, batches, rate)
+        self.model.requires_grad_(False)
+        self.state, self.parity = self._stack().random_state(rungs, len(batches[0])), count()
+
+    def _stack(self):
+        model = self.model
+        return Stack([*model.weights], [*model.biases], model.log_variance.exp())
+
+    def __call__(self):
+        stack, batch = self._stack(), next(self.batches)
+        start = [batch, *(batch.new_full((len(batch), n), 0.5) for n in self.model.sizes[1:])]
+        means = MeanFieldWorkload(stack, start, self.model.mean_field_steps).plain_means()
+        self.state = TemperingWorkload(stack, self.state, 1).plain_rounds(next(self.parity))
+        # A swap leaves the odd layers behind, so they are taken at their means.
+        samples = [x[-1] for x in self.state]
+        inputs = [samples[0] / stack.variance, *samples[1:]]
+        for i in range(1, len(samples), 2):
+            samples[i] = stack.field(i, inputs, stack.biases[i]).sigmoid_()
+        visible, *hidden = map(torch.cat, zip([batch, *means[1:]], samples, strict=True))
+        signs = torch.tensor([self.rate, -self.rate]).repeat_interleave(len(batch)) / len(batch)
+
+        inputs, offset = [visible / stack.variance, *hidden], visible - stack.biases[0]
+        slope = offset / stack.variance
+        spread = torch.addcmul(
+            0.5 * offset * slope, inputs[0], hidden[0] @ stack.weights[0].T, value=-1
+        )
+        self.model.log_variance.addmv_(spread.T, signs)
+        for bias, x in zip(stack.biases, [slope, *hidden], strict=True):
+            bias.addmv_(x.T, signs)
+        for weight, lower, upper in zip(stack.weights, inputs, hidden, strict=False):
+            weight.addmm_(lower.T, upper * signs[:, None])
+        return visible
+
+
+class PlainFlowStep(Step):
+    """CD-1 and Adam on a pIAF-GRBM of one step with ReLUs, by autograd. The masks are made once."""
+
+    def __init__(self, model, batches, rate):
+        super().__init__(model, batches, rate)
+        (self.flow,) = self.model.flow
+        self.masks = [
+            (layer.out_degrees[:, None] >= layer.in_degrees + layer.strict).float()
+            for layer in self.flow.encoder.layers
+        ]
+        self.optimiser = torch.optim.Adam(self.model.parameters(), rate, fused=True)
+
+    def _made(self, network, x):
+        for layer, mask in zip(network.layers, self.masks, strict=True):
+            x = functional.linear(x, layer.weight * mask, layer.bias)
+            x = x if layer.strict else x.relu_()
+        return x[:, ::2], x[:, 1::2]
+
+    def loss(self, batch):
+        shift, logit = self._made(self.flow.encoder, batch)
+        log_gate, base = functional.logsigmoid(logit), self.model.base
+        y = torch.addcmul(batch, batch - shift, (-logit).exp())
+        own_shift, own_logit = self._made(self.flow.decoder, y.detach())
+        distance = (functional.logsigmoid(own_logit) - log_gate.detach()).abs()
+        distance = distance + (own_shift - shift.detach()).abs()
+        variance, parameters = base.log_variance.exp(), (base.visible_bias, base.hidden_bias)
+        with torch.no_grad():
+            samples = Workload(base.weight, *parameters, y, 1, variance).plain_sweep(y)
+        both = torch.cat([y, samples])
+        field = torch.addmm(base.hidden_bias, both / variance, base.weight)
+        energy = (0.5 / variance * (both - base.visible_bias).square()).sum(1)
+        of_data, of_samples = (energy - functional.softplus(field).sum(1)).chunk(2)
+        return (of_data - of_samples + (log_gate + distance).sum(1)).mean()
+
+    def __call__(self):
+        loss = self.loss(next(self.batches))
+        loss.backward()
+        self.optimiser.step()
+        self.optimiser.zero_grad()
+        return loss
+
+
+def scikit_learn_step(model, batches, rate):
+    """Its PCD-1 keeps the hidden units, and so takes one product less."""
+    from sklearn.neural_network import BernoulliRBM
+
+    arrays = cycle([batch.numpy() for batch in batches])
+    rbm = BernoulliRBM(model.n_hidden, learning_rate=rate, batch_size=len(batches[0]))
+    rbm.partial_fit(next(arrays))
+    rbm.components_ = model.weight.detach().T.numpy().copy(order="F")
+    rbm.intercept_visible_ = model.visible_bias.detach().numpy().copy()
+    rbm.intercept_hidden_ = model.hidden_bias.detach().numpy().copy()
+    return lambda: torch.from_numpy(rbm.partial_fit(next(arrays)).intercept_hidden_)
