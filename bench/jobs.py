@@ -151,14 +151,14 @@ def gdbm(folder, scale):
         *steps,
         products,
         draws,
-        {"torch.compile": lambda: torch.compile(training.PlainDeepStep(*given, rungs))},
+        {"torch.compile": lambda: training.PlainDeepStep(*given, rungs, compiled=True)},
     )
 
 
-def masked_linear(folder, scale):
-    rows = 125 * scale.chains
-    x, weight = (torch.randn(n, 1024, requires_grad=True) for n in (rows, 1024))
-    degrees, mask, grad = torch.arange(1024), torch.ones(1024, 1024).tril(), torch.randn(rows, 1024)
+def masked_linear(folder, scale, rows=125, size=1024):
+    rows *= scale.chains
+    x, weight = (torch.randn(n, size, requires_grad=True) for n in (rows, size))
+    degrees, mask, grad = torch.arange(size), torch.ones(size, size).tril(), torch.randn(rows, size)
 
     def fused(x, weight):
         return ops.masked_linear(x, weight, in_degrees=degrees, out_degrees=degrees)
@@ -169,8 +169,8 @@ def masked_linear(folder, scale):
     def both_ways(forward):
         return lambda: torch.autograd.grad(forward(x, weight), (x, weight), grad)[0]
 
-    products = [Product(rows, 1024, 1024, 2, 0.5), Product(1024, rows, 1024, 1, 0.5)]
-    others = {"torch.compile": lambda: both_ways(torch.compile(plain))}
+    products = [Product(rows, size, size, 2, 0.5), Product(size, rows, size, 1, 0.5)]
+    others = {"torch.compile": lambda: both_ways(torch.compile(plain, fullgraph=True))}
     return Job(both_ways(fused), both_ways(plain), products, 0, others)
 
 
@@ -186,7 +186,7 @@ def piaf(folder, scale):
 
     def compiled():
         step = training.PlainFlowStep(*given)
-        step.loss = torch.compile(step.loss)
+        step.loss = torch.compile(step.loss, fullgraph=True)
         return step
 
     return Job(
@@ -205,9 +205,11 @@ class Row:
     function: Callable
     arguments: tuple = ()
     has_steps: bool = True
+    against: tuple[str, float] | None = None  # Another rival, and the target against that
 
     def make(self, folder, scale=Scale()):
         torch.manual_seed(0)
+        torch.compiler.reset()
         return self.function(folder, scale, *self.arguments)
 
 
@@ -224,7 +226,9 @@ ROWS = {
     "ais": Row("AIS, trained, 100 chains, 1,000 steps", 6, ais),
     "tempering": Row("Tempering, trained, 16 × 32 chains, 20 rounds", 6, tempering),
     "pcd-10": Row("PCD-10 step on MNIST, 784 × 500, batch 128", 4, pcd, (10,)),
-    "pcd-1": Row("PCD-1 step on MNIST, 784 × 500, batch 128", 2, pcd, (1,)),
+    "pcd-1": Row(
+        "PCD-1 step on MNIST, 784 × 500, batch 128", 2, pcd, (1,), against=("scikit-learn", 3)
+    ),
     "gdbm": Row("GDBM step, 4096-500-500-500, batch 64", 2, gdbm, has_steps=False),
     "masked": Row(
         "`masked_linear` and its backward, 125 × 1024 × 1024", 1.6, masked_linear, has_steps=False

@@ -3,13 +3,23 @@
 import numpy as np
 import torch
 
-from fastrbm.benchmark.workloads import TemperingWorkload
+from fastrbm.benchmark.workloads import TemperingWorkload, fire
 
 
 def compiled(workload):
     # One sweep is compiled, as unrolling the loop only lengthens the compilation.
-    torch.compiler.reset()
     sweep = torch.compile(workload.plain_sweep, fullgraph=True)
+    return repeated(sweep, workload.start, workload.steps)
+
+
+def in_place(workload):
+    if workload.variance is not None:
+        return None
+
+    def sweep(visible):
+        hidden = fire(torch.addmm(workload.hidden_bias, visible, workload.weight))
+        return fire(torch.addmm(workload.visible_bias, hidden, workload.weight.T))
+
     return repeated(sweep, workload.start, workload.steps)
 
 
@@ -58,13 +68,17 @@ def repeated(sweep, start, steps):
 
 def compiled_tempering(workload):
     """Two rounds are compiled, which give each pair a turn."""
-    torch.compiler.reset()
 
-    @torch.compile
+    @torch.compile(fullgraph=True)
     def two_rounds(visible):
         return TemperingWorkload(workload.model, [visible, None], 2).plain_rounds()[0]
 
     return repeated(two_rounds, workload.start[0], workload.steps // 2)
 
 
-LIBRARIES = {"torch.compile": compiled, "scikit-learn": scikit_learn, "learnergy": learnergy}
+LIBRARIES = {
+    "in place": in_place,
+    "torch.compile": compiled,
+    "scikit-learn": scikit_learn,
+    "learnergy": learnergy,
+}

@@ -3,11 +3,17 @@
 from dataclasses import replace
 
 import annealing
+import jobs
 import page
 import pytest
+import torch
+import training
+from test_spike_slab_speed import Chains
 
+import fastrbm
+from fastrbm import ops
 from fastrbm.benchmark.timing import BASELINE, interleave
-from fastrbm.benchmark.workloads import Stack, TemperingWorkload, Workload
+from fastrbm.benchmark.workloads import MeanFieldWorkload, Stack, TemperingWorkload, Workload
 
 SHAPES = (
     *((16, 16), (100, 37), (16, 4096), (4096, 16)),
@@ -42,9 +48,9 @@ KINDS = {
 
 def ratio(fused, plain, *, long):
     runs = {"fastrbm": fused, BASELINE: plain}
-    first = interleave(runs, rounds=1 if long else 5)[0].speedup
+    first = interleave(runs, rounds=3 if long else 5)[0].speedup
     # A close call gets a longer run, whose result stands whichever way it goes.
-    return first if first > 1.2 else interleave(runs, rounds=5 if long else 31)[0].speedup
+    return first if first > 1.2 else interleave(runs, rounds=7 if long else 31)[0].speedup
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
@@ -67,3 +73,44 @@ def test_shape(shape, tables):
         abs(replace(models[False], start=models[False].start[:255]).run_fastrbm().mean() - 0.5)
         < 0.1
     )
+
+
+def pcd_step(rows, units):
+    model, batches = fastrbm.RBM(units, units), torch.rand(4, rows, units).round().unbind()
+    return training.FusedStep(model, batches, 0.01, fastrbm.Gibbs()), training.PlainRBMStep(
+        model, batches, 0.01, 1
+    )
+
+
+def masked_layer(rows, units):
+    job = jobs.masked_linear(None, jobs.Scale(), rows, units)
+    return job.fused, job.plain
+
+
+def mean_field(rows, units):
+    stack = Stack.random([units] * 3)
+    return gibbs(MeanFieldWorkload(stack, stack.random_state(rows), 10))
+
+
+def slab_sweep(rows, units):
+    chains = Chains(units, units, rows)
+    model = chains.start, chains.weight, chains.units
+    return lambda: ops.spike_slab_gibbs(*model)[0], lambda: chains.plain_gibbs(1)
+
+
+OTHERS = {
+    "PCD-1 step": pcd_step,
+    "`masked_linear` and its backward": masked_layer,
+    "`mean_field`, 10 sweeps": mean_field,
+    "`spike_slab_gibbs`, 1 step": slab_sweep,
+}
+
+
+@pytest.mark.parametrize(("name", "units"), [(name, n) for name in OTHERS for n in (16, 250, 1500)])
+def test_other_work(name, units, tables):
+    row = {"Work": name, "Units a layer": f"{units:,}"}
+    for rows in (1, 17, 255, 1024):
+        fused, plain = OTHERS[name](rows, units)
+        assert fused().isfinite().all() and plain().isfinite().all()
+        row[f"{rows:,}"] = page.number(ratio(fused, plain, long=False))
+    tables["other-grid"].append(row)

@@ -48,12 +48,17 @@ def test_job(name, make_job, tables, benchmark):
     floor = timings["peak"].speedup * floors.PEAK_SIZE**3 / job.operations
     threads = summarise(turns, "one thread")[0].speedup
     rivals = sorted((timings[rival] for rival in others), key=lambda x: -x.speedup)
+    speed, aim = page.speed(own), f"{row.target:g}"
+    if row.against:
+        rival, target = row.against
+        speed += f"; {page.number(summarise(turns, rival)[0].speedup)} against {rival}"
+        aim += f"; {target:g}"
     tables["headline"].append(
         {
             "Work": row.title,
             "ms": page.number(1e3 * own.seconds),
-            "Speed": page.speed(own),
-            "Aim": f"{row.target:g}",
+            "Speed": speed,
+            "Aim": aim,
             "Others": ", ".join(f"{x.name} {page.number(x.speedup)}" for x in rivals),
             "Bare matmuls": page.number(bare),
             "Floor": page.number(floor),

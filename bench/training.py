@@ -5,7 +5,7 @@ plain torch write the gradient out and update in place, which is faster than aut
 """
 
 import copy
-from itertools import count, cycle
+from itertools import cycle
 
 import torch
 from torch.nn import functional
@@ -43,7 +43,7 @@ class PlainRBMStep(Step):
         tensors = (x.detach() for x in self.model.parameters())
         self.rbm, self.chains = Workload(*tensors, batches[0], sweeps), batches[0]
         self.sweep, self.update = (
-            torch.compile(part) if compiled else part
+            torch.compile(part, fullgraph=True) if compiled else part
             for part in (self.rbm.plain_sweep, self._update)
         )
 
@@ -64,22 +64,28 @@ class PlainRBMStep(Step):
 class PlainDeepStep(Step):
     """Mean field for the batch, and a round of tempering, in a Gaussian DBM."""
 
-    def __init__(self, model, batches, rate, rungs):
+    def __init__(self, model, batches, rate, rungs, *, compiled=False):
         super().__init__(model, batches, rate)
+        self.advance = torch.compile(self._advance, fullgraph=True) if compiled else self._advance
         self.model.requires_grad_(False)
-        self.state, self.parity = self._stack().random_state(rungs, len(batches[0])), count()
+        self.state, self.parity = self._stack().random_state(rungs, len(batches[0])), cycle((0, 1))
 
     def _stack(self):
         model = self.model
         return Stack([*model.weights], [*model.biases], model.log_variance.exp())
 
     def __call__(self):
-        stack, batch = self._stack(), next(self.batches)
+        self.state = self.advance(next(self.batches), self.state, next(self.parity))
+        self.state[1::2] = [None] * len(self.state[1::2])
+        return self.state[0]
+
+    def _advance(self, batch, state, parity):
+        stack = self._stack()
         start = [batch, *(batch.new_full((len(batch), n), 0.5) for n in self.model.sizes[1:])]
         means = MeanFieldWorkload(stack, start, self.model.mean_field_steps).plain_means()
-        self.state = TemperingWorkload(stack, self.state, 1).plain_rounds(next(self.parity))
+        state = TemperingWorkload(stack, state, 1).plain_rounds(parity)
         # A swap leaves the odd layers behind, so they are taken at their means.
-        samples = [x[-1] for x in self.state]
+        samples = [x[-1] for x in state]
         inputs = [samples[0] / stack.variance, *samples[1:]]
         for i in range(1, len(samples), 2):
             samples[i] = stack.field(i, inputs, stack.biases[i]).sigmoid_()
@@ -96,7 +102,7 @@ class PlainDeepStep(Step):
             bias.addmv_(x.T, signs)
         for weight, lower, upper in zip(stack.weights, inputs, hidden, strict=False):
             weight.addmm_(lower.T, upper * signs[:, None])
-        return visible
+        return state
 
 
 class PlainFlowStep(Step):
@@ -151,4 +157,9 @@ def scikit_learn_step(model, batches, rate):
     rbm.components_ = model.weight.detach().T.numpy().copy(order="F")
     rbm.intercept_visible_ = model.visible_bias.detach().numpy().copy()
     rbm.intercept_hidden_ = model.hidden_bias.detach().numpy().copy()
-    return lambda: torch.from_numpy(rbm.partial_fit(next(arrays)).intercept_hidden_)
+
+    def step():
+        rbm.partial_fit(next(arrays))
+        return torch.from_numpy(rbm.intercept_hidden_)
+
+    return step

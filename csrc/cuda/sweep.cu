@@ -30,6 +30,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
       step.after[0] = step.after[1] = read_beta(problem, schedule.betas + number + 1);
     }
     for (int lowest = 1; lowest >= 0; --lowest) {
+      step.final_half = lowest == 0 && i == schedule.steps - 1;
       for_each_tile(problem, worker, lowest, [&](Tile tile) {
         Values values = {};
         // An odd layer's first fields are what checks the start.

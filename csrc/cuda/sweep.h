@@ -13,6 +13,7 @@ struct Step {
   Key key;
   float before[2], after[2];  // each chain's inverse temperatures
   bool first;
+  bool final_half = false;  // whose messages nothing reads
 };
 
 // Waits for the team, and for any others in its cluster.
@@ -181,7 +182,7 @@ __device__ __forceinline__ void update_units(Values& values, const Problem& prob
         message[site.chain][site.word] = site.real ? outcome.scale * outcome.x : 0.0f;
         if (kMode == Mode::kAnneal) gains[site.chain] += site.real ? outcome.gain : 0.0f;
       });
-  send(problem, worker, tile, message);
+  if (!step.final_half) send(problem, worker, tile, message);
 }
 
 // Turns a tile's fields into its new state, and sends that to the team.

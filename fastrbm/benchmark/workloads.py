@@ -128,8 +128,8 @@ class Stack:
         return bias
 
 
-def _fire(logits: Tensor) -> Tensor:
-    # On the CPU this is faster than torch.bernoulli.
+def fire(logits: Tensor) -> Tensor:
+    """Draw bits in place. On the CPU this is faster than ``torch.bernoulli``."""
     return torch.rand_like(logits).lt_(logits.sigmoid_())
 
 
@@ -144,15 +144,19 @@ class TemperingWorkload:
     model: Stack
     start: Sequence[Tensor | None]
     steps: int
+    _betas: Tensor = dataclasses.field(init=False)
+    _partners: Tensor = dataclasses.field(init=False)  # Of each rung, for each parity
 
-    @cached_property
+    @property
     def _shape(self) -> torch.Size:
         assert self.start[0] is not None
         return self.start[0].shape
 
-    @cached_property
-    def _betas(self) -> Tensor:
-        return torch.linspace(0, 1, self._shape[0])
+    def __post_init__(self) -> None:
+        n = self._shape[0]
+        beside = [[j + 1 - 2 * ((j + parity) % 2) for j in range(n)] for parity in (0, 1)]
+        object.__setattr__(self, "_betas", torch.linspace(0, 1, n))
+        object.__setattr__(self, "_partners", torch.tensor(beside).clamp(0, n - 1))
 
     def run_fastrbm(self) -> Tensor:
         model = self.model
@@ -213,10 +217,10 @@ class TemperingWorkload:
             }
 
         for step in range(parity, parity + self.steps):
-            partner = (rung + 1 - 2 * ((rung + step) % 2)).clamp(0, rungs - 1)
+            partner = self._partners[step % 2]
             other, gain = beta[partner], torch.zeros(rungs, chains)
             for i, field in fields(1).items():
-                state[i] = _fire(field.mul_(beta))
+                state[i] = fire(field.mul_(beta))
                 gain += (other - beta)[..., 0] * (state[i] @ model.biases[i])
             even = fields(0)
             for i, field in even.items():
@@ -231,7 +235,7 @@ class TemperingWorkload:
             for i, field in even.items():
                 field = field.flatten(0, 1).index_select(0, moved).view_as(field).mul_(beta)
                 if i > 0 or variance is None:
-                    state[i] = _fire(field)
+                    state[i] = fire(field)
                 else:
                     field.add_(model.biases[0])
                     state[i] = field.addcmul_(variance.sqrt(), torch.randn_like(field))

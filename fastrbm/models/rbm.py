@@ -74,7 +74,8 @@ class RBM(RestrictedModel):
     def fused_contrast(
         self, data: Tensor, samples: Tensor, shares: Tensor
     ) -> tuple[Tensor, Tensor] | None:
-        if type(self).free_energy is not RestrictedModel.free_energy:
+        methods = self.free_energy, self.state_energy
+        if [getattr(x, "__func__", x) for x in methods] != [RBM.free_energy, RBM.state_energy]:
             return None
         return fused_contrast(data, samples, shares, self.weight, self.layers())
 

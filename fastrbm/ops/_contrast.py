@@ -28,11 +28,14 @@ def fused_contrast(
         and all(is_plain(x) and x.is_cpu and x.dtype == torch.float32 for x in (*rows, *parameters))
         and torch.is_grad_enabled()
         and weight.requires_grad
+        # Activation checkpointing must find the same tensors saved when it runs again.
+        and torch._C._autograd._top_saved_tensors_default_hooks(False) is None
         and not any(x.requires_grad for x in rows)
         and (results := backend.contrast(*rows, *parameters))
     ):
         return None
-    return _Contrast.apply(results, *rows, *parameters), results[0]
+    # The caller is free to overwrite a batch before the backward pass.
+    return _Contrast.apply(results, data.clone(), samples, shares, *parameters), results[0]
 
 
 class _Contrast(torch.autograd.Function):

@@ -7,6 +7,7 @@ import pytest
 import torch
 from layouts import among_junk, transposed
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import fastrbm
 
@@ -119,3 +120,30 @@ def test_what_the_kernel_cannot_serve_is_right_too(case):
     (value + expected).backward()
     assert_close([x.grad for x in model.parameters()], [x.grad for x in parameters], **CLOSE)
     assert (batch.grad is not None) == (case == "learned rows")
+
+
+def test_a_batch_may_be_overwritten_or_come_from_inference_mode():
+    loss = fastrbm.ContrastiveLoss(sparse_rbm(), fastrbm.Gibbs())
+    with torch.inference_mode():
+        frozen = sparse_rows(20, 70)
+    assert is_fused(loss(frozen))
+    value = loss(batch := sparse_rows(20, 70))
+    expected = torch.autograd.grad(*exact(loss))
+    batch.fill_(1)
+    for _ in range(2):
+        found = torch.autograd.grad(value, [*loss.parameters()], retain_graph=True)
+        assert_close(found, expected, **CLOSE)
+
+
+def test_an_energy_that_is_replaced_on_one_model_is_used():
+    model = sparse_rbm()
+    model.free_energy = lambda visible: 0 * fastrbm.RBM.free_energy(model, visible)
+    assert fastrbm.ContrastiveLoss(model, fastrbm.Gibbs())(sparse_rows(20, 70)) == 0
+
+
+def test_a_checkpointed_loss_may_be_profiled_backwards():
+    loss, batch = fastrbm.ContrastiveLoss(sparse_rbm(), fastrbm.Gibbs(), False), sparse_rows(20, 70)
+    value = checkpoint(loss, batch, use_reentrant=False)
+    expected = torch.autograd.grad(*exact(loss))
+    with torch.profiler.profile():
+        assert_close(torch.autograd.grad(value, [*loss.parameters()]), expected, **CLOSE)

@@ -75,6 +75,14 @@ def test_the_written_out_steps_follow_the_gradient_of_the_loss(deep):
     assert (found - expected).abs().max() < 0.1 and expected.abs().max() > 0.25
 
 
+def test_scikit_learns_step_trains_a_copy_of_the_model():
+    model = perturbed(fastrbm.RBM(6, 4))
+    moved = (
+        training.scikit_learn_step(model, [torch.rand(50, 6).round()], 0.01)() - model.hidden_bias
+    )
+    assert 0 < moved.abs().max() <= 0.01
+
+
 def test_the_plain_flow_has_the_gradient_of_the_loss():
     model = perturbed(fastrbm.PIAF(fastrbm.GaussianRBM(4, 3), hidden=(8, 8), activation="relu"))
     batch = torch.rand(20_000, 4)
