@@ -24,7 +24,7 @@ test: $(VENV)/installed
 test-kernels: $(VENV)/installed
 	$(PYTEST) -m kernels
 
-# Sanitizers, other compilers and architectures, and installs from a wheel and from git.
+# Sanitizers, other compilers and architectures, installs from a wheel and from git, long training.
 test-slow: $(VENV)/installed $(VENV)/triton-3.6
 	$(PYTEST) -m slow
 

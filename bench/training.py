@@ -21,11 +21,8 @@ class Step:
         self.model, self.batches, self.rate = copy.deepcopy(model), cycle(batches), rate
 
 
-class FusedStep(Step):
-    def __init__(self, model, batches, rate, sampler, optimiser=torch.optim.SGD, **options):
-        super().__init__(model, batches, rate)
-        self.loss = fastrbm.ContrastiveLoss(self.model, sampler, **options)
-        self.optimiser = optimiser(self.model.parameters(), rate, fused=True)
+class AutogradStep(Step):
+    """A subclass has a ``loss`` of a batch, and an ``optimiser``."""
 
     def __call__(self):
         loss = self.loss(next(self.batches))
@@ -33,6 +30,13 @@ class FusedStep(Step):
         self.optimiser.step()
         self.optimiser.zero_grad()
         return loss
+
+
+class FusedStep(AutogradStep):
+    def __init__(self, model, batches, rate, sampler, optimiser=torch.optim.SGD, **options):
+        super().__init__(model, batches, rate)
+        self.loss = fastrbm.ContrastiveLoss(self.model, sampler, **options)
+        self.optimiser = optimiser(self.model.parameters(), rate, fused=True)
 
 
 class PlainRBMStep(Step):
@@ -105,7 +109,7 @@ class PlainDeepStep(Step):
         return state
 
 
-class PlainFlowStep(Step):
+class PlainFlowStep(AutogradStep):
     """CD-1 and Adam on a pIAF-GRBM of one step with ReLUs, by autograd. The masks are made once."""
 
     def __init__(self, model, batches, rate):
@@ -138,13 +142,6 @@ class PlainFlowStep(Step):
         energy = (0.5 / variance * (both - base.visible_bias).square()).sum(1)
         of_data, of_samples = (energy - functional.softplus(field).sum(1)).chunk(2)
         return (of_data - of_samples + (log_gate + distance).sum(1)).mean()
-
-    def __call__(self):
-        loss = self.loss(next(self.batches))
-        loss.backward()
-        self.optimiser.step()
-        self.optimiser.zero_grad()
-        return loss
 
 
 def scikit_learn_step(model, batches, rate):

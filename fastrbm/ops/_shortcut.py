@@ -40,7 +40,7 @@ def brief_key(generator: torch.Generator | None, key: Tensor | None) -> Tensor:
 
 def direct_backend() -> cpu.CpuBackend | None:
     """Return the CPU backend, if a call may go straight to it."""
-    if is_watched() or native is None:
+    if is_watched() or cpu.UNAVAILABLE:
         return None
     backend = choice.forced() or _DEFAULT
     return backend if type(backend) is cpu.CpuBackend else None

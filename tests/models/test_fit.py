@@ -39,6 +39,7 @@ def test_fit_comes_near_the_source_however_the_batches_divide(n_rows, options):
 
 
 @pytest.mark.parametrize(("scale", "shift"), [(1, 0), (100, 1000), (1e-4, 0)])
+@pytest.mark.slow
 def test_gaussian_fit_comes_near_the_source_in_any_units(scale, shift):
     train, test = (scale * blobs(n) + shift for n in (2000, 20_000))
     model = fitted(train, "GaussianRBM", epochs=30)
@@ -47,6 +48,7 @@ def test_gaussian_fit_comes_near_the_source_in_any_units(scale, shift):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_reweighting_alone_keeps_the_proportions_of_two_clusters(seed):
     def draw(n_rows):
         return ((torch.rand(n_rows, 1) < 0.2) ^ (torch.rand(n_rows, 30) < 0.05)).float()
@@ -147,6 +149,7 @@ def test_a_frozen_parameter_stays(name):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("constant_columns", [2, 12])
+@pytest.mark.slow
 def test_constant_columns_leave_everything_finite(kind, constant_columns):
     data = two_clusters(100)
     data[:, :constant_columns] = torch.arange(constant_columns) % 2
@@ -155,6 +158,7 @@ def test_constant_columns_leave_everything_finite(kind, constant_columns):
     assert math.isfinite(likelihood(model, data))
 
 
+@pytest.mark.slow
 def test_a_learned_standard_deviation_stops_at_its_floor():
     data = two_clusters(200, noise=0)
     model = fitted(data, "GaussianRBM", epochs=100, min_std=0.5)
@@ -162,6 +166,7 @@ def test_a_learned_standard_deviation_stops_at_its_floor():
     assert ratio.min().item() == pytest.approx(0.5, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_weight_decay_shrinks_the_weights():
     data = two_clusters(500)
     assert fitted(data, weight_decay=0.1).weight.norm() < 0.6 * fitted(data).weight.norm()

@@ -75,6 +75,7 @@ def test_the_auxiliary_loss_is_the_papers():
     assert_close(model.decode(encoded, exact=False), model.location + model.scale * decoded)
 
 
+@pytest.mark.slow
 def test_training_teaches_the_decoder_to_undo_the_encoder():
     model = fresh("flow-gaussian", 2, steps=1, hidden=(32, 32), activation="relu")
     rows, untaught = banana(512), copy.deepcopy(model.flow[0].decoder)

@@ -16,11 +16,12 @@ pytestmark = pytest.mark.slow
 OVERRUN = """
 import ctypes
 import torch
-from fastrbm import ops
+from fastrbm import backend, ops
 memory = torch.zeros(15)
 claimed = (ctypes.c_float * 16).from_address(memory.data_ptr())
 state = torch.frombuffer(claimed, dtype=torch.float32), torch.zeros(1)
-ops.energy(state, [torch.zeros(16, 1)], [ops.Bernoulli(0.0)] * 2)
+with backend("cpu", instruction_set="portable"):
+    ops.energy(state, [torch.zeros(16, 1)], [ops.Bernoulli(0.0)] * 2)
 """
 
 

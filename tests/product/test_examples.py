@@ -38,17 +38,20 @@ def test_the_demo_beats_independent_pixels_and_draws(tmp_path):
     assert (tmp_path / "new" / "digits.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_mnist_example_learns_black_images(folder):
     options = ["--epochs=50", "--hidden=8", "--ais-steps=200", f"--picture={folder / 'a.png'}"]
     # The start from the data's statistics alone scores 784 log(51/52) = -15.2.
     assert -10 < number("log-likelihood:", run("mnist.py", folder, *options)) <= 0
 
 
+@pytest.mark.slow
 def test_the_check_against_published_scores_fails_on_other_models(folder):
     output = run("published.py", folder, status=1)
     assert number("exact log Z", output) == pytest.approx(786 * np.log(2), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_the_face_example_completes_and_draws_and_a_fold_never_reads_the_test_faces(tmp_path):
     random = np.random.default_rng(0)
     images = 120 + 30 * random.normal(size=(400, 1, 1)) + 10 * random.normal(size=(400, 12, 12))
@@ -78,6 +81,7 @@ def test_the_image_example_takes_any_array_and_states_its_units(tmp_path):
         assert (tmp_path / f"own_{name}.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_frog_example_tells_two_species_apart(tmp_path):
     random, kinds = np.random.default_rng(0), np.arange(100) % 2
     calls = random.normal(size=(100, 6)) + 8 * kinds[:, None]
@@ -90,6 +94,7 @@ def test_the_frog_example_tells_two_species_apart(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["mocap", "gtzan"])
+@pytest.mark.slow
 def test_the_sequence_example_predicts_smooth_motion(tmp_path, name):
     random = np.random.default_rng(0)
     waves = np.sin(np.arange(50)[:, None] / 9 + random.uniform(0, 7, (50, 1, 3)))
