@@ -28,7 +28,29 @@ def plain_log_weights(workload, base, betas):
     return log_weights
 
 
-def whole_estimates(workload, data):
+def compiled_log_weights():
+    """Return the same with each step compiled. Its betas are tensors, so one graph serves all."""
+
+    @torch.compile(fullgraph=True)
+    def step(workload, visible, base, before, after):
+        gain, weight = workload.visible_bias - base, workload.weight
+        field = torch.addmm(workload.hidden_bias, visible, weight)
+        change = (softplus(after * field) - softplus(before * field)).sum(1)
+        hidden = torch.bernoulli(torch.sigmoid(after * field))
+        drawn = torch.bernoulli(torch.sigmoid(base + after * torch.addmm(gain, hidden, weight.T)))
+        return drawn, change + (after - before) * (visible @ gain)
+
+    def log_weights(workload, base, betas):
+        visible, total = workload.start, torch.zeros(len(workload.start), dtype=torch.float64)
+        for pair in pairwise(torch.tensor(betas)):
+            visible, change = step(workload, visible, base, *pair)
+            total += change
+        return total
+
+    return log_weights
+
+
+def whole_estimates(workload, data, anneal=plain_log_weights):
     """Return calls that fit a base to ``data`` and estimate log Z, forwards only."""
     (n_chains, _), model = workload.start.shape, fastrbm.RBM(*workload.weight.shape)
     model.load_state_dict({name: getattr(workload, name) for name in model.state_dict()})
@@ -42,7 +64,7 @@ def whole_estimates(workload, data):
         base = ((data.sum(0) + 1) / (len(data) + 2)).logit()
         start = torch.bernoulli(base.sigmoid().expand(n_chains, -1))
         betas = schedule(workload.steps).tolist()
-        log_weights = plain_log_weights(replace(workload, start=start), base, betas)
+        log_weights = anneal(replace(workload, start=start), base, betas)
         base_log_z = softplus(base).sum() + model.n_hidden * math.log(2)
         return base_log_z + log_weights.logsumexp(0) - math.log(n_chains)
 

@@ -74,10 +74,16 @@ def gibbs(folder, scale, *arguments):
 def ais(folder, scale):
     workload = trained(folder, 100 * scale.chains, 1000 * scale.steps)
     products = floors.sweeps(replace(workload, steps=20), beta=2 / 3)  # The schedule's mean
+    given = workload, mnist(folder)[0][:2000]
     return Job(
-        *annealing.whole_estimates(workload, mnist(folder)[0][:2000]),
+        *annealing.whole_estimates(*given),
         [replace(product, times=workload.steps) for product in products],
         floors.draws(workload, 1),
+        {
+            "torch.compile": lambda: annealing.whole_estimates(
+                *given, annealing.compiled_log_weights()
+            )[1]
+        },
     )
 
 
@@ -206,6 +212,10 @@ class Row:
     arguments: tuple = ()
     has_steps: bool = True
     against: tuple[str, float] | None = None  # Another rival, and the target against that
+
+    def scales(self):
+        scales = {"as it is": Scale(), "10 × chains": Scale(10)}
+        return scales | {"10 × steps": Scale(1, 10)} if self.has_steps else scales
 
     def make(self, folder, scale=Scale()):
         torch.manual_seed(0)

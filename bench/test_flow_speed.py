@@ -103,7 +103,7 @@ def test_gated_step(name, report):
         rival: with_gradients(run, (made, x), grads)
         for rival, run in (("fastrbm", fused), (BASELINE, plain))
     }
-    title = f"`gated_affine` {columns}: {rows} rows, forward and backward"
+    title = f"`gated_affine` {columns}: {rows:,} rows, forward and backward"
     report("flows", title, interleave(runs, rounds=15))
     assert_agree(runs)
 

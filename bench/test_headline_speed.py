@@ -32,6 +32,8 @@ def test_job(name, make_job, tables, benchmark):
     job = make_job(row)
     others = {rival: run for rival, make in job.others.items() if (run := make())}
     runs = {
+        # After the pause, the first turn finds the cores asleep, so it counts for nothing.
+        "waking": floors.peak(),
         "fastrbm": job.fused,
         BASELINE: job.plain,
         "one thread": on_one_thread(job.fused),
@@ -40,18 +42,23 @@ def test_job(name, make_job, tables, benchmark):
         **others,
     }
     assert benchmark.pedantic(job.fused, rounds=3, warmup_rounds=1).isfinite().all()
-    turns = take_turns(runs, 5 if job.operations > 1e10 else 21, pause=0.05)
+    turns = take_turns(
+        runs, 5 if job.operations > 1e10 else 21, pause=0.25 if "scikit-learn" in others else 0
+    )
     timings = {timing.name: timing for timing in summarise(turns)}
     benchmark.extra_info.update({rival: asdict(timing) for rival, timing in timings.items()})
 
+    def against(rival):
+        return next(x.speedup for x in summarise(turns, rival) if x.name == "fastrbm")
+
     own, bare = timings["fastrbm"], timings["bare"].speedup
     floor = timings["peak"].speedup * floors.PEAK_SIZE**3 / job.operations
-    threads = summarise(turns, "one thread")[0].speedup
+    threads = against("one thread")
     rivals = sorted((timings[rival] for rival in others), key=lambda x: -x.speedup)
     speed, aim = page.speed(own), f"{row.target:g}"
     if row.against:
         rival, target = row.against
-        speed += f"; {page.number(summarise(turns, rival)[0].speedup)} against {rival}"
+        speed += f"; {page.number(against(rival))} against {rival}"
         aim += f"; {target:g}"
     tables["headline"].append(
         {
