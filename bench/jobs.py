@@ -18,6 +18,8 @@ import fastrbm
 from fastrbm import ops
 from fastrbm.benchmark.workloads import Stack, TemperingWorkload, Workload
 
+OWN_LOOP = "fastrbm with autograd"
+
 
 @dataclass(frozen=True)
 class Scale:
@@ -119,11 +121,14 @@ def pcd(folder, scale, sweeps):
     given = model, batches, 0.01
     workload = Workload(*(x.detach() for x in model.parameters()), batches[0], sweeps)
     gradient = Product(2 * rows, 784, 500, 2, floors.share_of(batches[0]))
-    others = {"torch.compile": lambda: training.PlainRBMStep(*given, sweeps, compiled=True)}
+    others = {
+        "torch.compile": lambda: training.PlainRBMStep(*given, sweeps, compiled=True),
+        OWN_LOOP: lambda: training.FusedStep(*given, fastrbm.Gibbs(sweeps)),
+    }
     if sweeps == 1:
         others["scikit-learn"] = lambda: training.scikit_learn_step(*given)
     return Job(
-        training.FusedStep(*given, fastrbm.Gibbs(sweeps)),
+        training.DescentStep(*given, fastrbm.Gibbs(sweeps)),
         training.PlainRBMStep(*given, sweeps),
         [*floors.sweeps(workload), gradient],
         floors.draws(workload) + 2 * rows * 500 * EXPONENTIAL,

@@ -1,6 +1,7 @@
 """The samplers against plain torch over many shapes, to find any where they lose."""
 
 from dataclasses import replace
+from functools import partial
 
 import annealing
 import jobs
@@ -75,11 +76,9 @@ def test_shape(shape, tables):
     )
 
 
-def pcd_step(rows, units):
-    model, batches = fastrbm.RBM(units, units), torch.rand(4, rows, units).round().unbind()
-    return training.FusedStep(model, batches, 0.01, fastrbm.Gibbs()), training.PlainRBMStep(
-        model, batches, 0.01, 1
-    )
+def pcd_step(rows, units, step=training.DescentStep):
+    given = fastrbm.RBM(units, units), torch.rand(4, rows, units).round().unbind(), 0.01
+    return step(*given, fastrbm.Gibbs()), training.PlainRBMStep(*given, 1)
 
 
 def masked_layer(rows, units):
@@ -100,6 +99,7 @@ def slab_sweep(rows, units):
 
 OTHERS = {
     "PCD-1 step": pcd_step,
+    "PCD-1 step with autograd": partial(pcd_step, step=training.FusedStep),
     "`masked_linear` and its backward": masked_layer,
     "`mean_field`, 10 sweeps": mean_field,
     "`spike_slab_gibbs`, 1 step": slab_sweep,
@@ -109,7 +109,7 @@ OTHERS = {
 @pytest.mark.parametrize(("name", "units"), [(name, n) for name in OTHERS for n in (16, 250, 1500)])
 def test_other_work(name, units, tables):
     row = {"Work": name, "Units a layer": f"{units:,}"}
-    for rows in (1, 17, 255, 1024):
+    for rows in (1, 17, 255, 1024, 4096):
         fused, plain = OTHERS[name](rows, units)
         assert fused().isfinite().all() and plain().isfinite().all()
         row[f"{rows:,}"] = page.number(ratio(fused, plain, long=False))

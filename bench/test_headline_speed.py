@@ -71,7 +71,7 @@ def test_job(name, make_job, tables, benchmark):
             "Floor": page.number(floor),
             "Against one thread": page.number(threads),
             "_own": own,
-            "_other": rivals[0].speedup if rivals else math.nan,
+            "_other": next((x.speedup for x in rivals if x.name != jobs.OWN_LOOP), math.nan),
             "_bare": bare,
             "_floor": floor,
         }

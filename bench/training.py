@@ -1,7 +1,7 @@
 """Whole training steps: sampling, gradient and update.
 
-fastrbm's is the loop of the manual, with autograd and a torch optimiser. The RBM's and the DBM's in
-plain torch write the gradient out and update in place, which is faster than autograd.
+The RBM's and the DBM's in plain torch write the gradient out and update in place, which is faster
+than autograd. fastrbm's go through autograd and a torch optimiser, or else through ``descend``.
 """
 
 import copy
@@ -37,6 +37,16 @@ class FusedStep(AutogradStep):
         super().__init__(model, batches, rate)
         self.loss = fastrbm.ContrastiveLoss(self.model, sampler, **options)
         self.optimiser = optimiser(self.model.parameters(), rate, fused=True)
+
+
+class DescentStep(Step):
+    def __init__(self, model, batches, rate, sampler):
+        super().__init__(model, batches, rate)
+        self.loss = fastrbm.ContrastiveLoss(self.model, sampler)
+
+    def __call__(self):
+        self.loss.descend(next(self.batches), rate=self.rate)
+        return self.loss.chains[0]
 
 
 class PlainRBMStep(Step):

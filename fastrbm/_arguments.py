@@ -18,7 +18,7 @@ def count(name: str, value: int, *, least: int = 1) -> int:
 
 def amount(name: str, value: float, *, zero: bool = False) -> float:
     """Return ``value`` as a float, if it is finite and positive (or zero, if allowed)."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    if isinstance(value, bool) or not isinstance(value, (float, numbers.Real)):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}.")
     if not (math.isfinite(value) and (value > 0 or (zero and value == 0))):
         rule = "not negative" if zero else "positive"

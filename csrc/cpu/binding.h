@@ -20,7 +20,6 @@ namespace py = pybind11;
 using Unlocked = py::call_guard<py::gil_scoped_release>;
 
 using Address = uintptr_t;
-using Tensor = std::optional<std::tuple<Address, Batch::Sizes, Batch::Sizes>>;
 // address, and the strides of the rows and the columns
 using MatrixArguments = std::tuple<Address, int64_t, int64_t>;
 // instruction set, torch_parallel_for, threads, method, split
@@ -56,13 +55,6 @@ T* pointer(Address address) {
 
 inline Matrix matrix_of(const MatrixArguments& matrix) {
   return {pointer(std::get<0>(matrix)), std::get<1>(matrix), std::get<2>(matrix)};
-}
-
-template <class T = float>
-Operand<T> operand_of(Batch& batch, const Tensor& tensor, int64_t units) {
-  if (!tensor) return {};
-  const auto& [data, shape, strides] = *tensor;
-  return batch.operand(pointer<const T>(data), shape, strides, units);
 }
 
 }  // namespace fastrbm::cpu

@@ -1,30 +1,73 @@
 // The Python module's functions for flows.
 #pragma once
 
-#include "cpu/binding.h"
+#include "cpu/binding_intake.h"
 #include "cpu/gated.h"
 #include "cpu/masked.h"
 
 namespace fastrbm::cpu {
 
-// rows, inputs, outputs, x, weight, the two degrees, strict, activation
-using MaskedArguments = std::tuple<int64_t, int64_t, int64_t, MatrixArguments, MatrixArguments,
-                                   Address, Address, bool, int>;
+// A masked layer on a matrix of rows, checked for all that could make the kernels unsafe.
+class MaskedCall : Intake {
+ public:
+  // `own`: the arguments are a user's, as Intake describes.
+  MaskedCall(bool own, py::handle x, py::handle weight, py::handle in_degrees,
+             py::handle out_degrees, bool strict, int activation, const RuntimeArguments& settings)
+      : Intake(own ? py::object(py::none()) : py::tuple(), settings),
+        x_(checked(x, kFloat32)),
+        weight_(checked(weight, kFloat32)),
+        ins_(checked(in_degrees, kInt64)),
+        outs_(checked(out_degrees, kInt64)) {
+    like_ = py::reinterpret_borrow<py::object>(weight);
+    require(x_.shape.size() == 2 && outs_.shape.size() == 1, "expected a matrix of rows");
+    const int64_t rows = x_.shape[0], inputs = x_.shape[1], outputs = outs_.shape[0];
+    require(weight_.has_shape({outputs, inputs}) && ins_.has_shape({inputs}) && inputs <= INT32_MAX,
+            "the shapes do not fit");
+    require((inputs < 2 || ins_.strides[0] == 1) && (outputs < 2 || outs_.strides[0] == 1),
+            "degrees must be contiguous");
+    layer_ = {rows,
+              inputs,
+              outputs,
+              x_.matrix(),
+              weight_.matrix(),
+              static_cast<const int64_t*>(ins_.data),
+              static_cast<const int64_t*>(outs_.data),
+              strict,
+              Activation(activation)};
+  }
 
-inline MaskedLayer masked_layer_of(const MaskedArguments& layer) {
-  const auto& [rows, inputs, outputs, x, weight, in_degrees, out_degrees, strict, activation] =
-      layer;
-  if (inputs > INT32_MAX) throw std::invalid_argument("too many inputs");
-  return {rows,
-          inputs,
-          outputs,
-          matrix_of(x),
-          matrix_of(weight),
-          pointer<int64_t>(in_degrees),
-          pointer<int64_t>(out_degrees),
-          strict,
-          Activation(activation)};
-}
+  py::object forward(py::handle given_bias) {
+    const Strided bias = given_bias.is_none() ? Strided() : checked(given_bias, kFloat32);
+    require(!bias.owner || bias.has_shape({layer_.outputs}), "the bias does not fit");
+    py::list results;
+    float* out = add<float>(results, {layer_.rows, layer_.outputs});
+    run(results, [&] { masked_linear(layer_, bias.matrix(), out, runtime_); });
+    return results[0];
+  }
+
+  // In x, the weight and the bias, with None for each that is not needed.
+  py::object gradients(py::handle given_output, py::handle given_grad, std::array<bool, 3> needed) {
+    const Strided output = checked(given_output, kFloat32), grad = checked(given_grad, kFloat32);
+    for (const Strided* y : {&output, &grad}) {
+      require(y->has_shape({layer_.rows, layer_.outputs}), "a gradient does not fit");
+    }
+    py::list results;
+    const auto room = [&](bool wanted, const Batch::Sizes& shape) {
+      if (!wanted) results.append(py::none());
+      return wanted ? add<float>(results, shape) : nullptr;
+    };
+    const MaskedGradients out = {room(needed[0], {layer_.rows, layer_.inputs}),
+                                 room(needed[1], {layer_.outputs, layer_.inputs}),
+                                 room(needed[2], {layer_.outputs})};
+    return run(results, [&] {
+      masked_linear_gradients(layer_, output.matrix(), grad.matrix(), out, runtime_);
+    });
+  }
+
+ private:
+  Strided x_, weight_, ins_, outs_;
+  MaskedLayer layer_ = {};
+};
 
 // rows, columns, x, shift, logit, inverse
 using GatedArguments =
@@ -39,22 +82,28 @@ inline GatedStep gated_step_of(const GatedArguments& step) {
 using MadeArguments = std::tuple<int64_t, MatrixArguments, MatrixArguments, Address>;
 
 inline void bind_flows(py::module_& module) {
-  module.def(
-      "masked_linear",
-      [](const MaskedArguments& layer, const MatrixArguments& bias, Address out,
-         const RuntimeArguments& settings) {
-        masked_linear(masked_layer_of(layer), matrix_of(bias), pointer(out), runtime_of(settings));
-      },
-      Unlocked());
-  module.def(
-      "masked_linear_gradients",
-      [](const MaskedArguments& layer, const MatrixArguments& output, const MatrixArguments& grad,
-         Address of_x, Address of_weight, Address of_bias, const RuntimeArguments& settings) {
-        masked_linear_gradients(masked_layer_of(layer), matrix_of(output), matrix_of(grad),
-                                {pointer(of_x), pointer(of_weight), pointer(of_bias)},
-                                runtime_of(settings));
-      },
-      Unlocked());
+  using py::handle;
+  // Each returns None if it declines a user's `own` arguments.
+  module.def("masked_linear", [](bool own, handle x, handle weight, handle bias, handle in_degrees,
+                                 handle out_degrees, bool strict, int activation,
+                                 const RuntimeArguments& settings) {
+    const auto take = [&]() -> py::object {
+      if (own && !is_cpu_float(weight)) return py::none();
+      return MaskedCall(own, x, weight, in_degrees, out_degrees, strict, activation, settings)
+          .forward(bias);
+    };
+    return own ? if_ordinary<py::object>(py::none(), take) : take();
+  });
+  module.def("masked_linear_gradients", [](bool own, handle x, handle weight, handle in_degrees,
+                                           handle out_degrees, bool strict, int activation,
+                                           handle output, handle grad, std::array<bool, 3> needed,
+                                           const RuntimeArguments& settings) {
+    const auto take = [&] {
+      return MaskedCall(own, x, weight, in_degrees, out_degrees, strict, activation, settings)
+          .gradients(output, grad, needed);
+    };
+    return own ? if_ordinary<py::object>(py::none(), take) : take();
+  });
   module.def(
       "gated_affine",
       [](const GatedArguments& step, Address y, Address log_det, const RuntimeArguments& settings) {

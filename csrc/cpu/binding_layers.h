@@ -1,25 +1,21 @@
 // The Python module's class for a call on a layered model.
 #pragma once
 
-#include <cmath>
-#include <forward_list>
-#include <limits>
-
-#include "cpu/binding_tensors.h"
+#include "cpu/binding_intake.h"
 #include "cpu/engine.h"
 
 namespace fastrbm::cpu {
 
 // A model and its state, checked for all that could make the engine unsafe. Each method returns new
 // tensors, or None if the engine met a bad value.
-class Call {
+class Call : Intake {
  public:
   // `kinds` are the classes of a Bernoulli and of a Gaussian layer. `clamp` and `base` may be None.
   // So may `batch`: the arguments are then a user's own for a sweep, and must pass every check of
   // the op with nothing to convert. Throws std::invalid_argument.
   Call(py::handle kinds, py::handle batch, py::handle state, py::handle weights, py::handle layers,
        py::handle clamp, py::handle base, const RuntimeArguments& settings)
-      : runtime_(runtime_of(settings)), unchecked_(batch.is_none()) {
+      : Intake(batch, settings) {
     const Items matrices(weights), states(state), units(layers), classes(kinds);
     const size_t count = matrices.size() + 1;
     const std::optional<Items> masks = optional_items(clamp), bases = optional_items(base);
@@ -45,9 +41,7 @@ class Call {
       given.base = parameters((*bases)[l], layers_[l].kind);
       require(!given.base.scale.owner, "a base has a scale");
     }
-    if (!unchecked_) shape_ = batch.cast<Batch::Sizes>();
-    for (const int64_t size : shape_) require(size >= unchecked_, "bad batch shape");
-    batch_.emplace(shape_);
+    settle_batch(batch);
     for (size_t l = 0; l < count; ++l) bind(given_[l], layers_[l]);
     problem_ = {batch_->rows(), int(count), layers_.data(), weights_.data()};
   }
@@ -107,7 +101,7 @@ class Call {
     require(layers_.size() == 2, "a free energy is of two layers");
     py::list results;
     float* energies = add<float>(results, shape_);
-    float* means = add<float>(results, with_means ? shape_of(layers_[1]) : Batch::Sizes{0});
+    float* means = add<float>(results, with_means ? shape_of(layers_[1].units) : Batch::Sizes{0});
     layers_[1].out = with_means ? means : nullptr;
     return run(results, [&] { cpu::free_energy(problem_, energies, runtime_); });
   }
@@ -120,8 +114,6 @@ class Call {
     Strided state, clamp;
     Parameters own, base;
   };
-
-  static Key key(int64_t seed, int64_t offset) { return {uint64_t(seed), uint64_t(offset)}; }
 
   static std::optional<Items> optional_items(py::handle sequence) {
     return sequence.is_none() ? std::nullopt : std::optional(Items(sequence));
@@ -143,18 +135,6 @@ class Call {
     return true;
   }
 
-  Strided checked(py::handle x, Type dtype) const {
-    require(!unchecked_ || torch_.is_exactly_tensor(x), "expected a plain tensor");
-    return {x, dtype};
-  }
-
-  Strided vector(py::handle x) const {
-    Strided betas = checked(x, kFloat32);
-    require(betas.shape.size() == 1 && betas.shape[0] > 1 && betas.strides[0] == 1,
-            "betas must be a contiguous vector");
-    return betas;
-  }
-
   void add_weight(size_t l, py::handle x) {
     const Strided& weight = matrices_.emplace_back(checked(x, kFloat32));
     require(weight.shape.size() == 2 && (l == 0 || weight.shape[0] == layers_[l].units),
@@ -167,29 +147,6 @@ class Call {
         {static_cast<const float*>(weight.data), weight.strides[0], weight.strides[1]});
   }
 
-  // Widens the batch shape to take in a tensor of (..., units). `bind` finds any conflict.
-  Strided tensor(py::handle x, Type dtype) {
-    Strided result = checked(x, dtype);
-    const Integers& own = result.shape;
-    if (own.size() > shape_.size() + 1)
-      shape_.insert(shape_.begin(), own.size() - 1 - shape_.size(), 1);
-    for (size_t back = 1; back < own.size(); ++back) {
-      int64_t& size = shape_[shape_.size() - back];
-      if (size == 1) size = own[own.size() - 1 - back];
-    }
-    return result;
-  }
-
-  Strided parameter(py::object x) {
-    if (!PyFloat_CheckExact(x.ptr())) return tensor(x, kFloat32);
-    const double value = PyFloat_AS_DOUBLE(x.ptr());
-    require(std::abs(value) <= std::numeric_limits<float>::max(), "a number is no finite float");
-    Strided number;
-    number.data = &numbers_.emplace_front(value);
-    number.owner = std::move(x);
-    return number;
-  }
-
   Parameters parameters(py::handle layer, Kind kind) {
     Parameters found;
     found.location = parameter((kind == Kind::kGaussian ? torch_.mean : torch_.bias).of(layer));
@@ -198,13 +155,7 @@ class Call {
     return found;
   }
 
-  template <class T>
-  void bind(const Strided& x, int64_t units, Operand<T>& operand) {
-    if (!x.owner) return;
-    operand = batch_->operand(static_cast<const T*>(x.data), x.shape.copy_to(sizes_),
-                              x.strides.copy_to(strides_), units);
-  }
-
+  using Intake::bind;
   void bind(const Given& given, Layer& layer) {
     bind(given.state, layer.units, layer.state);
     bind(given.clamp, layer.units, layer.clamp);
@@ -215,45 +166,12 @@ class Call {
     bind(given.base.variance, layer.units, layer.base_variance);
   }
 
-  const Batch::Sizes& shape_of(const Layer& layer) {
-    sizes_ = shape_;
-    sizes_.push_back(layer.units);
-    return sizes_;
-  }
-
-  // Appends a new tensor, and returns its memory.
-  template <class T>
-  T* add(py::list& results, const Batch::Sizes& shape, py::handle dtype = {}) const {
-    const py::object tensor = new_empty(like_, shape, dtype);
-    results.append(tensor);
-    return static_cast<T*>(data_of(tensor));
-  }
-
   py::list new_state() {
     py::list state;
-    for (Layer& layer : layers_) layer.out = add<float>(state, shape_of(layer));
+    for (Layer& layer : layers_) layer.out = add<float>(state, shape_of(layer.units));
     return state;
   }
 
-  template <class Work>
-  static py::object run(py::list results, const Work& work) {
-    try {
-      const py::gil_scoped_release unlocked;
-      work();
-    } catch (const BadValue&) {
-      return py::none();
-    }
-    return std::move(results);
-  }
-
-  const Torch& torch_ = Torch::get();
-  Runtime runtime_;
-  bool unchecked_;
-  py::object like_;
-  Batch::Sizes shape_;
-  std::optional<Batch> batch_;
-  Batch::Sizes sizes_, strides_;  // scratch
-  std::forward_list<float> numbers_;
   std::vector<Strided> matrices_;
   std::vector<Given> given_;
   std::vector<Layer> layers_;
@@ -265,22 +183,11 @@ class Call {
 inline std::unique_ptr<Call> ordinary_call(py::handle kinds, py::handle state, py::handle weights,
                                            py::handle layers, py::handle clamp, py::handle base,
                                            const RuntimeArguments& settings) {
-  try {
-    // Calls on other devices and in other dtypes are common, so they are spared an exception.
-    const Torch& torch = Torch::get();
+  return if_ordinary<std::unique_ptr<Call>>(nullptr, [&]() -> std::unique_ptr<Call> {
     const Items matrices(weights);
-    if (!matrices.size() || !torch.is_exactly_tensor(matrices[0]) ||
-        torch.is_cpu.of(matrices[0]).ptr() != Py_True ||
-        !torch.dtype.of(matrices[0]).is(torch.float32)) {
-      return nullptr;
-    }
+    if (!matrices.size() || !is_cpu_float(matrices[0])) return nullptr;
     return std::make_unique<Call>(kinds, py::none(), state, weights, layers, clamp, base, settings);
-  } catch (const std::invalid_argument&) {
-  } catch (const py::error_already_set& error) {
-    // DLPack cannot describe a sparse, nested or meta tensor.
-    if (!error.matches(PyExc_Exception)) throw;
-  }
-  return nullptr;
+  });
 }
 
 inline void bind_layers(py::module_& module) {

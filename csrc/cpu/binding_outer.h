@@ -1,17 +1,62 @@
 // The Python module's functions for gradients from sparse bits.
 #pragma once
 
-#include "cpu/binding.h"
+#include "cpu/binding_intake.h"
 #include "cpu/outer.h"
 
 namespace fastrbm::cpu {
 
-// values, rows
-using PhaseArguments = std::tuple<MatrixArguments, int64_t>;
+// The rows of both phases and a binary RBM, as a user gives them.
+class ContrastCall : Intake {
+ public:
+  ContrastCall(py::handle data, py::handle samples, py::handle parameters,
+               const RuntimeArguments& settings)
+      : Intake(py::none(), settings) {
+    const Items model(parameters);
+    require(model.size() == 3, "expected a weight and two biases");
+    for (const py::handle x : {model[0], model[1], model[2], data, samples})
+      given_.push_back(checked(x, kFloat32));
+    like_ = py::reinterpret_borrow<py::object>(data);
+    for (const int i : {0, 3, 4})
+      require(given_[i].shape.size() == 2 && given_[i].data && given_[i].shape[0],
+              "expected a matrix with rows");
+    const int64_t visibles = given_[0].shape[0], hiddens = given_[0].shape[1];
+    require(given_[1].has_shape({visibles}) && given_[2].has_shape({hiddens}) && hiddens > 0 &&
+                given_[3].shape[1] == visibles && given_[4].shape[1] == visibles,
+            "the shapes do not fit");
+    job_ = {visibles,
+            hiddens,
+            given_[0].matrix(),
+            given_[1].matrix(),
+            given_[2].matrix(),
+            {{given_[3].matrix(), given_[3].shape[0]}, {given_[4].matrix(), given_[4].shape[0]}},
+            {}};
+  }
 
-inline Batched batched(const PhaseArguments& phase) {
-  return {matrix_of(std::get<0>(phase)), std::get<1>(phase)};
-}
+  // The energies and the three gradients, or None if the kernel declines.
+  py::object contrast(py::handle given_shares) {
+    const Strided shares = checked(given_shares, kFloat32);
+    const int64_t rows = job_.phases[0].rows + job_.phases[1].rows;
+    require(shares.has_shape({rows}), "each row needs a share");
+    job_.shares = shares.matrix();
+    py::list results;
+    const Contrasted out = {
+        add<float>(results, {rows}), add<float>(results, {job_.visibles, job_.hiddens}),
+        add<float>(results, {job_.visibles}), add<float>(results, {job_.hiddens})};
+    bool done;
+    run(results, [&] { done = cpu::contrast(job_, out, runtime_); });
+    return done ? py::object(results) : py::none();
+  }
+
+  bool descend(float rate) {
+    const py::gil_scoped_release unlocked;
+    return cpu::descend(job_, rate, runtime_);
+  }
+
+ private:
+  std::vector<Strided> given_;
+  Contrast job_ = {};
+};
 
 inline void bind_outer(py::module_& module) {
   module.def(
@@ -24,23 +69,18 @@ inline void bind_outer(py::module_& module) {
             pointer(out), runtime_of(settings));
       },
       Unlocked());
-  module.def(
-      "contrast",
-      [](int64_t visibles, int64_t hiddens, const MatrixArguments& weight,
-         const MatrixArguments& visible_bias, const MatrixArguments& hidden_bias,
-         const PhaseArguments& data, const PhaseArguments& samples, const MatrixArguments& shares,
-         const std::array<Address, 4>& out, const RuntimeArguments& settings) {
-        return contrast({visibles,
-                         hiddens,
-                         matrix_of(weight),
-                         matrix_of(visible_bias),
-                         matrix_of(hidden_bias),
-                         {batched(data), batched(samples)},
-                         matrix_of(shares)},
-                        {pointer(out[0]), pointer(out[1]), pointer(out[2]), pointer(out[3])},
-                        runtime_of(settings));
-      },
-      Unlocked());
+  using py::handle;
+  module.def("contrast", [](handle data, handle samples, handle parameters, handle shares,
+                            const RuntimeArguments& settings) {
+    return if_ordinary<py::object>(py::none(), [&] {
+      return ContrastCall(data, samples, parameters, settings).contrast(shares);
+    });
+  });
+  module.def("descend", [](handle data, handle samples, handle parameters, float rate,
+                           const RuntimeArguments& settings) {
+    return if_ordinary(
+        false, [&] { return ContrastCall(data, samples, parameters, settings).descend(rate); });
+  });
 }
 
 }  // namespace fastrbm::cpu

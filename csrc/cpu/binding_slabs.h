@@ -1,52 +1,93 @@
-// The Python module's function for the spike-and-slab RBM.
+// The Python module's class for a call on a spike-and-slab RBM.
 #pragma once
 
-#include "cpu/binding.h"
+#include "cpu/binding_intake.h"
 #include "cpu/slabs.h"
 
 namespace fastrbm::cpu {
 
-// visible units, hidden units, weight, modulation, visible, clamp, precision, spike bias, slab
-// mean, beta
-using SlabArguments = std::tuple<int64_t, int64_t, MatrixArguments, MatrixArguments, Tensor, Tensor,
-                                 Tensor, Tensor, Tensor, Tensor>;
+class SlabCall : Intake {
+ public:
+  // `units` has the attributes of an ops.SpikeSlab. `beta` is None, a float or a column.
+  SlabCall(py::handle batch, py::handle visible, py::handle weight, py::handle units,
+           py::handle clamp, py::object beta, const RuntimeArguments& settings)
+      : Intake(batch, settings), weight_(checked(weight, kFloat32)) {
+    like_ = py::reinterpret_borrow<py::object>(weight);
+    require(weight_.shape.size() == 2, "the weight is no matrix");
+    const int64_t visibles = weight_.shape[0], hiddens = weight_.shape[1];
+    require(std::min(visibles, hiddens) > 0 && std::max(visibles, hiddens) <= INT32_MAX,
+            "bad number of units");
+    if (const py::object x = torch_.modulation.of(units); !x.is_none()) {
+      modulation_ = checked(x, kFloat32);
+      require(modulation_.has_shape({visibles, hiddens}), "the modulation has another shape");
+    }
+    visible_ = tensor(visible, kFloat32);
+    precision_ = parameter(torch_.precision.of(units));
+    spike_bias_ = parameter(torch_.spike_bias.of(units));
+    slab_mean_ = parameter(torch_.slab_mean.of(units));
+    if (!clamp.is_none()) clamp_ = tensor(clamp, kBool);
+    if (!beta.is_none()) beta_ = parameter(beta);
+    const Integers& shape = visible_.shape;
+    require(shape.size() && shape[shape.size() - 1] == visibles, "the state has the wrong width");
+    require(precision_.shape.size() < 2 && slab_mean_.shape.size() < 2, "a vector varies by row");
+    settle_batch(batch);
 
-inline SlabModel slab_model_of(Batch& batch, const SlabArguments& arguments) {
-  const auto& [visibles, hiddens, weight, modulation, visible, clamp, precision, spike_bias,
-               slab_mean, beta] = arguments;
-  if (std::min(visibles, hiddens) < 1 || std::max(visibles, hiddens) > INT32_MAX) {
-    throw std::invalid_argument("bad number of units");
+    model_.rows = batch_->rows();
+    model_.visible.units = visibles;
+    model_.spike.units = model_.slab.units = hiddens;
+    model_.weight = weight_.matrix(), model_.modulation = modulation_.matrix();
+    bind(visible_, visibles, model_.visible.state);
+    bind(clamp_, visibles, model_.visible.clamp);
+    bind(precision_, visibles, model_.precision);
+    bind(spike_bias_, hiddens, model_.spike.location);
+    bind(slab_mean_, hiddens, model_.slab.location);
+    bind(beta_, 1, model_.beta);
   }
-  SlabModel model = {};
-  model.rows = batch.rows();
-  model.visible.units = visibles;
-  model.visible.state = operand_of(batch, visible, visibles);
-  model.visible.clamp = operand_of<uint8_t>(batch, clamp, visibles);
-  model.spike.units = model.slab.units = hiddens;
-  model.spike.location = operand_of(batch, spike_bias, hiddens);
-  model.slab.location = operand_of(batch, slab_mean, hiddens);
-  model.precision = operand_of(batch, precision, visibles);
-  model.weight = matrix_of(weight);
-  model.modulation = matrix_of(modulation);
-  model.beta = operand_of(batch, beta, 1);
-  return model;
-}
+
+  py::object gibbs(int64_t seed, int64_t offset, int64_t steps) {
+    return run(new_state(), [&] {
+      spike_slab_sweeps(model_, key(seed, offset), steps, nullptr, nullptr, runtime_);
+    });
+  }
+
+  // The state, and then the change in the log-weights.
+  py::object anneal(int64_t seed, int64_t offset, py::handle schedule) {
+    const Strided betas = vector(schedule);
+    py::list results = new_state();
+    double* log_weights = add<double>(results, shape_, torch_.float64);
+    return run(results, [&] {
+      spike_slab_sweeps(model_, key(seed, offset), betas.shape[0] - 1,
+                        static_cast<const float*>(betas.data), log_weights, runtime_);
+    });
+  }
+
+ private:
+  py::list new_state() {
+    py::list state;
+    for (Layer* layer : {&model_.visible, &model_.spike, &model_.slab}) {
+      layer->out = add<float>(state, shape_of(layer->units));
+    }
+    return state;
+  }
+
+  Strided weight_, modulation_, visible_, clamp_, precision_, spike_bias_, slab_mean_, beta_;
+  SlabModel model_ = {};
+};
 
 inline void bind_slabs(py::module_& module) {
-  module.def(
-      "spike_slab_sweeps",
-      [](Batch::Sizes shape, const SlabArguments& arguments, Address visible, Address spike,
-         Address slab, int64_t seed, int64_t offset, int64_t steps, Address betas,
-         Address log_weights, const RuntimeArguments& settings) {
-        Batch batch(std::move(shape));
-        SlabModel model = slab_model_of(batch, arguments);
-        model.visible.out = pointer(visible);
-        model.spike.out = pointer(spike);
-        model.slab.out = pointer(slab);
-        spike_slab_sweeps(model, {uint64_t(seed), uint64_t(offset)}, steps, pointer(betas),
-                          pointer<double>(log_weights), runtime_of(settings));
-      },
-      Unlocked());
+  using py::handle;
+  using Pointer = std::unique_ptr<SlabCall>;
+  py::class_<SlabCall>(module, "SlabCall")
+      .def(py::init<handle, handle, handle, handle, handle, py::object, const RuntimeArguments&>())
+      .def("gibbs", &SlabCall::gibbs)
+      .def("anneal", &SlabCall::anneal);
+  module.def("ordinary_slab_call", [](handle visible, handle weight, handle units, handle clamp,
+                                      py::object beta, const RuntimeArguments& settings) {
+    return if_ordinary<Pointer>(nullptr, [&]() -> Pointer {
+      if (!is_cpu_float(weight)) return nullptr;
+      return std::make_unique<SlabCall>(py::none(), visible, weight, units, clamp, beta, settings);
+    });
+  });
 }
 
 }  // namespace fastrbm::cpu

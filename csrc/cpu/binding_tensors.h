@@ -39,6 +39,8 @@ struct Torch {
   py::object int64 = module.attr("int64"), to_dlpack = module.attr("to_dlpack");
   Name data_ptr{"data_ptr"}, dtype{"dtype"}, is_cpu{"is_cpu"}, is_neg{"is_neg"};
   Name new_empty{"new_empty"}, bias{"bias"}, mean{"mean"}, scale{"scale"}, variance{"variance"};
+  Name precision{"precision"}, spike_bias{"spike_bias"}, slab_mean{"slab_mean"};
+  Name modulation{"modulation"};
 
   static const Torch& get() {
     PYBIND11_CONSTINIT static py::gil_safe_call_once_and_store<Torch> storage;
@@ -118,6 +120,17 @@ struct Strided {
     shape = {x->shape, size_t(x->ndim)}, strides = {x->strides, size_t(x->ndim)};
     require(x->data || std::count(x->shape, x->shape + x->ndim, 0), "a tensor has no memory");
     if (x->data) data = x->data + x->byte_offset;
+  }
+
+  bool has_shape(std::initializer_list<int64_t> sizes) const {
+    return std::equal(sizes.begin(), sizes.end(), shape.values, shape.values + shape.count);
+  }
+
+  // Of floats with one or two axes, or absent. A vector is a row that repeats.
+  Matrix matrix() const {
+    if (!owner) return {};
+    const bool flat = shape.size() == 1;
+    return {static_cast<const float*>(data), flat ? 0 : strides[0], strides[!flat]};
   }
 };
 

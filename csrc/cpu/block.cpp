@@ -150,7 +150,8 @@ void Block::sum_values(int index, int64_t tile, int64_t sweep) {
     kernels_.sum_by_products(from, {strip, nullptr, 0, settled, nullptr}, start);
   }
   kernels_.sum_by_products(from,
-                           {strip, network_.float_panel(edge, tile), settled, from.units, start},
+                           {strip, network_.float_panel(edge, tile), settled, from.units, start,
+                            network_.task != Task::kMeanField},
                            reinterpret_cast<float*>(links_[index].sums.at(at)));
 }
 

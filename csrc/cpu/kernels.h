@@ -74,6 +74,7 @@ struct Product {
   const float* panel;  // from `first` on; null: the strip is packed on the way
   int64_t first, end;  // `first` is a multiple of 64
   const float* start;  // [row][64]; null for zero
+  bool pads = true;    // false: whole vectors beyond the last unit may be left unwritten
 };
 
 // A product over the tiles from the strip's own to `end_tile`, as [tile][row][64], from weights
@@ -81,7 +82,8 @@ struct Product {
 struct InPlace {
   Product product;
   int64_t end_tile;
-  bool skips_zeros;  // which would hide a weight that is NaN
+  bool skips_zeros;      // which would hide a weight that is NaN
+  bool screens = false;  // also see if the weights `are_in_range`, while they are in the cache
 };
 
 // What one neighbour sends to a patch: [row][64] floats, or integers in units of `quantum`.
@@ -141,6 +143,20 @@ struct OuterSum {
   bool adds;  // to what `out` holds
 };
 
+constexpr int kDescentRows = 48;
+
+// A step of at most 64 hidden units of a binary RBM, down the sum of a few rows' free energies
+// times their shares.
+struct Descent {
+  Matrix visible;
+  const float* shares;
+  int rows, width;
+  int64_t visibles;
+  float* weight;
+  int64_t pitch;
+  float* bias;
+};
+
 // In flow_jobs.h.
 struct GatedGradients;
 struct GatedStep;
@@ -173,7 +189,9 @@ struct Kernels {
                        uint32_t* sums);
   void (*sum_by_tables)(const Source&, Rows, int width, const uint32_t* panel, uint32_t* sums);
   void (*sum_by_products)(const Source&, const Product&, float* sums);
-  void (*sum_in_place)(const Source&, const InPlace&, float* sums);
+  bool (*sum_in_place)(const Source&, const InPlace&, float* sums);  // false if screened out
+  // Whether `count` runs of `length` weights are all finite and not negative.
+  bool (*are_in_range)(const float* from, int64_t stride, int64_t count, int64_t length);
 
   // False if a free unit had no distribution to be drawn from (NaN, or an overflow).
   bool (*draw)(const Draw&);
@@ -185,6 +203,7 @@ struct Kernels {
   // the number of ones, or -1 if there is any other value.
   int64_t (*read_bits)(Matrix, int rows, int columns, uint64_t* by_row, uint64_t* by_column);
   void (*add_outer)(const OuterSum&);
+  void (*descend_tile)(const Descent&);
 
   void (*masked_product)(const MaskedProduct&);
   void (*apply_slopes)(const Slopes&);

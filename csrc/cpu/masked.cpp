@@ -114,19 +114,23 @@ void masked_linear_gradients(const MaskedLayer& layer, Matrix output, Matrix gra
                              const MaskedGradients& gradients, const Runtime& runtime) {
   // Rows lie an odd number of cache lines apart, so that a column does not crowd into one set.
   const int64_t tiles = divide_up(layer.outputs, kTile), pitch = tiles * kTile + 16;
-  const bool stored = layer.rows > 0 && (gradients.x || gradients.weight);
+  // Without an activation, the gradient may serve as it lies.
+  const bool as_given =
+      layer.activation == Activation::kNone && grad.across == 1 && grad.down % 256 != 0;
+  const bool stored = layer.rows > 0 && (gradients.x || gradients.weight) && !as_given;
   const Buffer<float> buffer = stored ? Buffer<float>(layer.rows * pitch) : Buffer<float>();
-  runtime.each(tiles, kReadCost * layer.rows * layer.outputs, [&](int64_t tile) {
-    const int64_t column = tile * kTile;
-    runtime.kernels->apply_slopes(
-        {grad.from(0, column), output.from(0, column), layer.activation, layer.rows,
-         int(std::min<int64_t>(kTile, layer.outputs - column)), buffer.at(column), pitch,
-         gradients.bias ? gradients.bias + column : nullptr});
-  });
+  runtime.each(stored || gradients.bias ? tiles : 0, kReadCost * layer.rows * layer.outputs,
+               [&](int64_t tile) {
+                 const int64_t column = tile * kTile;
+                 runtime.kernels->apply_slopes(
+                     {grad.from(0, column), output.from(0, column), layer.activation, layer.rows,
+                      int(std::min<int64_t>(kTile, layer.outputs - column)), buffer.at(column),
+                      pitch, gradients.bias ? gradients.bias + column : nullptr});
+               });
 
   Keys keys(layer);
   keys.reverse();
-  const Matrix below = {buffer.at(0), pitch, 1};
+  const Matrix below = as_given ? grad : Matrix{buffer.at(0), pitch, 1};
   MaskedProduct of_x = product_of(below, layer.weight, layer.outputs, keys.ins.data(), gradients.x);
   MaskedProduct of_weight =
       product_of(below.transposed(), layer.x, layer.rows, keys.ins.data(), gradients.weight);

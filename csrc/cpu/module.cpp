@@ -1,6 +1,6 @@
-// The Python module fastrbm._cpu. It links nothing of torch: it asks a layered model's tensors for
-// their addresses and strides, and gets those of the other ops from an adapter that has checked
-// their dtype and device and keeps them alive.
+// The Python module fastrbm._cpu. It links nothing of torch: it asks tensors for their addresses
+// and strides, or gets those from an adapter that has checked their dtype and device and keeps them
+// alive.
 #include "cpu/binding.h"
 #include "cpu/binding_flows.h"
 #include "cpu/binding_layers.h"
@@ -20,6 +20,8 @@ PYBIND11_MODULE(_cpu, module) {
     for (const InstructionSet& set : instruction_sets()) supported[set.name] = set.supported;
     return supported;
   });
+
+  module.def("is_cpu_float", is_cpu_float);
 
   bind_flows(module);
   bind_layers(module);

@@ -10,12 +10,12 @@ constexpr int64_t kSurveyRows = 64;
 // Fewer weights are packed in a few microseconds.
 constexpr double kLeastInPlace = 1 << 14;
 
-// The most rows for which reading in place is faster, and for bits the most steps, and the most
-// rows times steps.
+// The most rows for which reading in place is faster. For bits, the most rows, steps, and rows
+// times steps.
 struct Few {
-  double rows, steps, sweeps;
+  double real_rows, rows, steps, sweeps;
 };
-constexpr Few kCached = {16, 32, 64}, kUncached = {40, 32, 160};
+constexpr Few kCached = {24, 16, 32, 64}, kUncached = {40, 40, 32, 160};
 
 // Whether a layer's sums are best formed with no packing. Bits repay it over a few steps.
 bool stays_in_place(const Problem& problem, int source, bool real, int64_t steps) {
@@ -25,8 +25,9 @@ bool stays_in_place(const Problem& problem, int source, bool real, int64_t steps
     weights += double(problem.layers[l].units) * problem.layers[l + 1].units;
   }
   const Few few = weights < kUncachedWeights ? kCached : kUncached;
-  return weights >= kLeastInPlace && problem.rows <= few.rows &&
-         (real || (steps <= few.steps && steps * problem.rows <= few.sweeps));
+  return weights >= kLeastInPlace && (real ? problem.rows <= few.real_rows
+                                           : problem.rows <= few.rows && steps <= few.steps &&
+                                                 steps * problem.rows <= few.sweeps);
 }
 
 }  // namespace

@@ -21,12 +21,19 @@ constexpr int64_t kPassRows = 256;
 // A contrast makes a single pass, whose rows must still fit in L2.
 constexpr int64_t kMostContrasted = 2048;
 
+// Up to this many multiply-adds, the calls of dense products cost more than lists of any length.
+constexpr double kSmallContrast = 1 << 20;
+
+// A few rows of a larger model than this are faster by a BLAS, which reads long runs.
+constexpr int64_t kWeightsToARow = 1 << 18;
+
 int width_at(int64_t first, int64_t size) { return int(std::min<int64_t>(kTile, size - first)); }
 
 // Zeros and ones as bits, both ways round. Each batch starts at a multiple of 64 rows.
 class SparseBits {
  public:
-  SparseBits(std::initializer_list<Batched> batches, int64_t units, const Runtime& runtime)
+  SparseBits(std::initializer_list<Batched> batches, int64_t units, double densest,
+             const Runtime& runtime)
       : units_(units) {
     std::vector<Batched> bands;
     double values = 0;
@@ -48,7 +55,7 @@ class SparseBits {
           bands[band].values.from(0, tile * kTile), int(bands[band].rows),
           width_at(tile * kTile, units), by_row_.at(tile * rows + band * kTile),
           by_unit_.at(band * units + tile * kTile));
-      if (found < 0 || (ones += found) > kDensest * values) good = false;
+      if (found < 0 || (ones += found) > densest * values) good = false;
     });
     usable = good;
   }
@@ -123,10 +130,42 @@ class Listing {
   std::vector<int64_t> costs_;
 };
 
+// The whole of `descend` for a few rows, which may hold probabilities.
+bool descend_densely(const Contrast& job, const float* shares, const Runtime& runtime) {
+  const int64_t rows = job.phases[0].rows + job.phases[1].rows, visibles = job.visibles;
+  const Buffer<float> values(rows * visibles);
+  float* to = values.at(0);
+  int good = 1;
+  for (const Batched& phase : job.phases) {
+    for (int64_t r = 0; r < phase.rows; ++r, to += visibles) {
+      for (int64_t i = 0; i < visibles; ++i) to[i] = phase.values(r, i);
+      for (int64_t i = 0; i < visibles; ++i) good &= (to[i] >= 0) & (to[i] <= 1);
+    }
+  }
+  if (!good) return false;
+  runtime.each(divide_up(job.hiddens, kTile), 2.0 * (rows + kUnitCost) * visibles * job.hiddens,
+               [&](int64_t tile) {
+                 const int64_t column = tile * kTile;
+                 runtime.kernels->descend_tile({{values.at(0), visibles, 1},
+                                                shares,
+                                                int(rows),
+                                                width_at(column, job.hiddens),
+                                                visibles,
+                                                const_cast<float*>(job.weight.data) + column,
+                                                job.hiddens,
+                                                const_cast<float*>(job.hidden_bias.data) + column});
+               });
+  float* bias = const_cast<float*>(job.visible_bias.data);
+  for (int64_t r = 0; r < rows; ++r) {
+    for (int64_t i = 0; i < visibles; ++i) bias[i] += shares[r] * *values.at(r * visibles + i);
+  }
+  return true;
+}
+
 }  // namespace
 
 bool sum_outer_products(const OuterProducts& terms, float* out, const Runtime& runtime) {
-  const SparseBits bits({{terms.left, terms.rows}}, terms.left_units, runtime);
+  const SparseBits bits({{terms.left, terms.rows}}, terms.left_units, kDensest, runtime);
   if (!bits.usable) return false;
   // Each thread takes some left units through every tile, so it lists and writes only its own.
   const int64_t tasks = std::min(runtime.workers(), divide_up(terms.left_units, kTile));
@@ -151,7 +190,9 @@ bool sum_outer_products(const OuterProducts& terms, float* out, const Runtime& r
 bool contrast(const Contrast& job, const Contrasted& out, const Runtime& runtime) {
   const auto& [data, samples] = job.phases;
   if (data.rows + samples.rows > kMostContrasted) return false;
-  const SparseBits bits({data, samples}, job.visibles, runtime);
+  const bool small =
+      double(data.rows + samples.rows + kUnitCost) * job.visibles * job.hiddens <= kSmallContrast;
+  const SparseBits bits({data, samples}, job.visibles, small ? 1 : kDensest, runtime);
   if (!bits.usable) return false;
   const Kernels& kernels = *runtime.kernels;
   const int64_t rows = bits.rows, tiles = divide_up(job.hiddens, kTile),
@@ -226,6 +267,33 @@ bool contrast(const Contrast& job, const Contrasted& out, const Runtime& runtime
     finite &= std::isfinite(out.energies[row] = total);
   }
   return finite;
+}
+
+bool descend(Contrast job, float rate, const Runtime& runtime) {
+  const int64_t given = job.phases[0].rows, drawn = job.phases[1].rows;
+  const int64_t visibles = job.visibles, hiddens = job.hiddens;
+  const bool contiguous = job.weight.across == 1 && job.weight.down == hiddens &&
+                          job.visible_bias.across == 1 && job.hidden_bias.across == 1;
+  if (!contiguous || visibles * hiddens > kWeightsToARow * (given + drawn)) return false;
+  std::vector<float> shares(given + drawn, -rate / drawn);
+  std::fill_n(shares.begin(), given, rate / given);
+  if (given + drawn <= kDescentRows) return descend_densely(job, shares.data(), runtime);
+  job.shares = {shares.data(), 0, 1};
+  const Buffer<float> energies(given + drawn), moves((visibles + 1) * hiddens + visibles);
+  const Contrasted out = {energies.at(0), moves.at(0), moves.at((visibles + 1) * hiddens),
+                          moves.at(visibles * hiddens)};
+  if (!contrast(job, out, runtime)) return false;
+  const auto subtract = [](Matrix to, const float* from, int64_t count) {
+    std::transform(to.data, to.data + count, from, const_cast<float*>(to.data),
+                   std::minus<float>());
+  };
+  runtime.each(divide_up(visibles, kTile), 4.0 * visibles * hiddens, [&](int64_t band) {
+    subtract(job.weight.from(band * kTile, 0), out.weight + band * kTile * hiddens,
+             width_at(band * kTile, visibles) * hiddens);
+  });
+  subtract(job.visible_bias, out.visible_bias, visibles);
+  subtract(job.hidden_bias, out.hidden_bias, hiddens);
+  return true;
 }
 
 }  // namespace fastrbm::cpu

@@ -37,4 +37,8 @@ struct Contrasted {
 // declines if an energy is not finite.
 bool contrast(const Contrast& job, const Contrasted& out, const Runtime& runtime);
 
+// Moves the job's parameters, in place, by `rate` down the contrast in which the rows of a phase
+// count equally. If it declines, it has written nothing.
+bool descend(Contrast job, float rate, const Runtime& runtime);
+
 }  // namespace fastrbm::cpu

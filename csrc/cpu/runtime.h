@@ -42,7 +42,7 @@ struct Runtime {
   // multiply-adds; too little is not worth waking the threads for.
   template <class Task>
   void each(int64_t count, double cost, const Task& task) const {
-    if (!parallel_for || threads == 1 || count == 1 || cost < kLeastParallelCost) {
+    if (!parallel_for || threads == 1 || count <= 1 || cost < kLeastParallelCost) {
       for (int64_t i = 0; i < count; ++i) task(i);
       return;
     }

@@ -25,8 +25,10 @@ struct SlabChains {
   float* squares;       // likewise; null without a modulation
   uint64_t* spikes;     // [tile][row]
   float* slabs;         // [tile][row][64]
-  float* sums;          // scratch for two [row][64]
+  float* sums[2];       // [row][64]: of the weight and the modulation
   double* log_weights;  // [row]; null unless annealing
+  // For sums in place: the slabs times their spikes, and the spikes, as [tile][row][64]. Or null.
+  float *gated = nullptr, *fired = nullptr;
 };
 
 // One tile's share of a half-sweep.
@@ -37,6 +39,7 @@ struct SlabDraw {
   const float* panels[2];  // of the weight and the modulation; null: packed on the way
   Key key;                 // at this step, for layer 0
   const float* betas;      // before and after an annealing step; or null
+  bool summed;             // the chains' sums are this tile's already
   bool output;             // write Layer::out
 };
 

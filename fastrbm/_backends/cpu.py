@@ -143,27 +143,6 @@ class CpuBackend:
                 return result
         return gradients.sum_outer_products(left, right, factors)
 
-    def contrast(
-        self, data: Tensor, samples: Tensor, shares: Tensor, *parameters: Tensor
-    ) -> list[Tensor] | None:
-        """Return the free energies of both phases' rows, and the gradients of their weighted sum.
-
-        ``parameters`` are a binary RBM's weight, visible bias and hidden bias. Returns None unless
-        the rows are sparse bits.
-        """
-        (visibles, hiddens), rows = parameters[0].shape, (data.shape[0], samples.shape[0])
-        given = data, samples, shares, *parameters[1:]
-        shapes = (rows[0], visibles), (rows[1], visibles), (sum(rows),), (visibles,), (hiddens,)
-        if tuple(x.shape for x in given) != shapes:
-            return None
-        results = [data.new_empty(*x.shape) for x in (shares, *parameters)]
-        phases = (matrix(data), rows[0]), (matrix(samples), rows[1])
-        model, outputs = map(matrix, parameters), [x.data_ptr() for x in results]
-        done = native.contrast(
-            visibles, hiddens, *model, *phases, matrix(shares), outputs, self.runtime()
-        )
-        return results if done else None
-
     def spike_slab_gibbs(self, model: Slabs, key: Tensor, steps: int) -> list[Tensor]:
         return cpu_slabs.sweeps(model, key, steps, None, self.runtime())
 

@@ -30,10 +30,6 @@ def address(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
     return tensor.data_ptr()
 
 
-def operand(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> tuple[Any, ...] | None:
-    return None if tensor is None else (address(tensor, dtype), tensor.shape, tensor.stride())
-
-
 def matrix(tensor: Tensor | None) -> tuple[int, ...]:
     """Describe a matrix, or a vector as a row that repeats."""
     return (0, 0, 0) if tensor is None else (address(tensor), *(0, *tensor.stride())[-2:])

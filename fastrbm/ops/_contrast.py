@@ -1,5 +1,6 @@
 """A binary RBM's contrastive loss and its gradient in one pass of the CPU kernels."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,9 +8,10 @@ import torch
 from torch import Tensor
 
 from fastrbm._backends.choice import without_autocast
+from fastrbm._backends.cpu_native import native
 from fastrbm.ops._layers import Bernoulli, Layer
 from fastrbm.ops._library import is_plain, is_watched, wants_plain_gradients
-from fastrbm.ops._shortcut import direct_backend
+from fastrbm.ops._shortcut import brief_key, direct_backend, ordinary_call
 
 
 def fused_contrast(
@@ -17,7 +19,7 @@ def fused_contrast(
 ) -> tuple[Tensor, Tensor] | None:
     """Return the sum of the rows' free energies times ``shares``, and the energies, or else None.
 
-    It serves only sparse binary rows, and only if a gradient is wanted in the parameters alone.
+    It serves sparse or few binary rows, if a gradient is wanted in the parameters alone.
     """
     backend = direct_backend()
     biases: list[Any] = [x.bias for x in layers if type(x) is Bernoulli and x.scale is None]
@@ -31,7 +33,7 @@ def fused_contrast(
         # Activation checkpointing must find the same tensors saved when it runs again.
         and torch._C._autograd._top_saved_tensors_default_hooks(False) is None
         and not any(x.requires_grad for x in rows)
-        and (results := backend.contrast(*rows, *parameters))
+        and (results := native.contrast(data, samples, parameters, shares, backend.runtime()))
     ):
         return None
     # The caller is free to overwrite a batch before the backward pass.
@@ -60,3 +62,52 @@ class _Contrast(torch.autograd.Function):
             means, factors = torch.addmm(biases[1], visible, weight).sigmoid(), -grad * shares
             gradients = visible.T @ (factors[:, None] * means), factors @ visible, factors @ means
         return None, None, None, None, *gradients
+
+
+def descend(
+    data: Tensor,
+    chains: Tensor,
+    parameters: Sequence[Tensor],
+    steps: int,
+    rate: float,
+    generator: torch.Generator | None,
+) -> tuple[Tensor, ...] | None:
+    """Sweep a binary RBM's chains, and move its weight and biases down the contrast, in place.
+
+    Returns the new state, or else None with the parameters as they were: the arguments then need
+    a conversion or an error.
+    """
+    weight, visible_bias, hidden_bias = parameters
+    layers = Bernoulli(visible_bias), Bernoulli(hidden_bias)
+    backend, call = direct_backend(), ordinary_call(steps, (chains, None), (weight,), layers, None)
+    if not (
+        backend
+        and call
+        and native.is_cpu_float(data)
+        and data.shape[1:] == chains.shape[1:] == weight.shape[:1]
+    ):
+        return None
+    if not (state := call.gibbs(*brief_key(generator, None).tolist(), steps)):
+        return None
+    if native.descend(data, state[0], parameters, rate, backend.runtime()):
+        torch._C._increment_version(parameters)
+        return tuple(state)
+    weight, visible_bias, hidden_bias = (x.detach() for x in parameters)
+    rows = torch.cat([data.detach(), state[0]])
+    low, high = rows.aminmax()
+    if not (data.numel() and 0 <= low.item() <= high.item() <= 1):
+        return None
+    shares, columns = _shares(data.shape[0], chains.shape[0]), rows.T
+    with without_autocast(weight.device):
+        means = torch.addmm(hidden_bias, rows, weight).sigmoid_()
+        visible_bias.addmv_(columns, shares, alpha=rate)
+        hidden_bias.addmv_(means.T, shares, alpha=rate)
+        weight.addmm_(columns, means.mul_(shares.unsqueeze(1)), alpha=rate)
+    return tuple(state)
+
+
+@functools.lru_cache(8)
+def _shares(n_rows: int, n_chains: int) -> Tensor:
+    shares = torch.full((n_rows + n_chains,), 1 / n_rows, dtype=torch.float32, device="cpu")
+    shares[n_rows:] = -1 / n_chains
+    return shares

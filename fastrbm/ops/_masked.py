@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fastrbm._backends import choice, flows
 from fastrbm._backends.choice import choose, without_autocast
+from fastrbm._backends.cpu_native import native
 from fastrbm._backends.flows import Masked
 from fastrbm.ops._crossing import MISFIT
 from fastrbm.ops._flow_checks import (
@@ -23,6 +24,7 @@ from fastrbm.ops._flow_checks import (
     require_shape,
 )
 from fastrbm.ops._library import Op, is_transformed, wants_plain_gradients
+from fastrbm.ops._shortcut import direct_backend
 
 
 def masked_linear(
@@ -52,6 +54,16 @@ def masked_linear(
         >>> masked_linear(torch.ones(3), torch.ones(3, 3), in_degrees=degrees, out_degrees=degrees)
         tensor([1., 2., 3.])
     """
+    if (
+        type(strict) is bool
+        and (backend := direct_backend())
+        and not torch.is_autocast_enabled("cpu")
+    ):
+        given = x, weight, bias, in_degrees, out_degrees, strict, activation_code(activation)
+        if (output := native.masked_linear(True, *given, backend.runtime())) is not None:
+            if torch.is_grad_enabled() and torch._C._any_requires_grad(x, weight, bias):
+                output = _record(x, weight, bias, (given, output))
+            return output  # type: ignore[no-any-return]
     arguments = FlowArguments("weight", weight)
     require_matrix("weight", weight)
     (n_out, n_in), dtype = weight.shape, weight.dtype
@@ -124,7 +136,13 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, needed: list[bool], grad: Tensor) -> Sequence[Tensor]:
-    x, weight, in_degrees, out_degrees, output = ctx.saved_tensors
+    return _from_saved(ctx, ctx.saved_tensors, needed, grad)
+
+
+def _from_saved(
+    ctx: Any, saved: Sequence[Any], needed: list[bool], grad: Tensor
+) -> Sequence[Tensor]:
+    x, weight, in_degrees, out_degrees, output = saved
     layer = Masked(x, weight, None, in_degrees, out_degrees, ctx.strict, ctx.activation)
     arguments = grad if output is None else output, grad, needed
     if wants_plain_gradients(grad):
@@ -135,6 +153,29 @@ def _backward(ctx: Any, needed: list[bool], grad: Tensor) -> Sequence[Tensor]:
         results: list[Tensor] = _GRADIENTS(*layer, *arguments)
     return results
 
+
+class _Computed(torch.autograd.Function):
+    """Gives its derivatives to a result of the shortcut."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, call: Any) -> Any:
+        _save(ctx, *call)
+        return call[1]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        *layer, output = saved = ctx.saved_tensors
+        needed, backend = ctx.needs_input_grad[:3], direct_backend(ctx.forced)
+        if backend and not wants_plain_gradients(grad):
+            options = ctx.strict, ctx.activation, grad if output is None else output, grad, needed
+            if results := native.masked_linear_gradients(True, *layer, *options, backend.runtime()):
+                return *results, None
+        found = iter(_from_saved(ctx, saved, list(needed), grad))
+        return *(next(found) if wanted else None for wanted in needed), None
+
+
+# Function.apply in Python only serves the transforms, which never take the shortcut.
+_record = super(torch.autograd.Function, _Computed).apply
 
 _LAYER = (
     "Tensor x, Tensor weight, Tensor? bias, Tensor in_degrees, Tensor out_degrees, bool strict, "

@@ -1,4 +1,4 @@
-"""The way from an ordinary call of a sweep straight to the CPU kernels.
+"""The way from an ordinary call straight to the CPU kernels.
 
 Checks in Python and torch's dispatcher cost ten times what a small sweep does. The native module
 makes the same checks itself, and declines whatever needs an error or a conversion.
@@ -12,8 +12,9 @@ from torch import Tensor
 
 from fastrbm._backends import choice, cpu
 from fastrbm._backends.cpu_native import native
+from fastrbm._backends.problem import Backend
 from fastrbm.ops._checks import Placement
-from fastrbm.ops._layers import Bernoulli, Gaussian
+from fastrbm.ops._layers import Bernoulli, Gaussian, SpikeSlab
 from fastrbm.ops._library import is_plain, is_watched
 from fastrbm.ops._random import KEY_BOUND, resolve_key
 
@@ -38,11 +39,11 @@ def brief_key(generator: torch.Generator | None, key: Tensor | None) -> Tensor:
     return resolve_key(ON_CPU, generator, key)
 
 
-def direct_backend() -> cpu.CpuBackend | None:
-    """Return the CPU backend, if a call may go straight to it."""
+def direct_backend(forced: Backend | None = None) -> cpu.CpuBackend | None:
+    """Return the CPU backend, if a call may go straight to it. ``forced`` was a forward pass's."""
     if is_watched() or cpu.UNAVAILABLE:
         return None
-    backend = choice.forced() or _DEFAULT
+    backend = forced or choice.forced() or _DEFAULT
     return backend if type(backend) is cpu.CpuBackend else None
 
 
@@ -51,9 +52,27 @@ def ordinary_call(
 ) -> Any:
     """Return the native call, or None. Its methods return None if they meet a bad value."""
     backend = direct_backend()
-    if backend is None or type(steps) is not int or not 0 < steps < 2**63:
+    if backend is None or not _is_count(steps):
         return None
     return native.ordinary_call(_KINDS, state, weights, layers, clamp, base, backend.runtime())
+
+
+def ordinary_slab_call(
+    steps: Any, visible: Any, weight: Any, units: Any, clamp: Any = None, beta: Any = None
+) -> Any:
+    """As `ordinary_call`, for a spike-and-slab RBM."""
+    backend = direct_backend()
+    if backend is None or not _is_count(steps) or type(units) is not SpikeSlab:
+        return None
+    if isinstance(beta, Tensor):
+        if not is_plain(beta):
+            return None
+        beta = beta.detach().unsqueeze(-1)
+    return native.ordinary_slab_call(visible, weight, units, clamp, beta, backend.runtime())
+
+
+def _is_count(steps: Any) -> bool:
+    return type(steps) is int and 0 < steps < 2**63
 
 
 def is_ordinary(x: Any, dtype: torch.dtype) -> bool:

@@ -14,6 +14,7 @@ from fastrbm.ops._crossing import MISFIT, count_steps, is_key
 from fastrbm.ops._layers import SpikeSlab
 from fastrbm.ops._product import precise_product
 from fastrbm.ops._random import define_random, resolve_key, sampling_mode
+from fastrbm.ops._shortcut import brief_key, ordinary_slab_call, steps_along
 
 
 def spike_slab_gibbs(
@@ -46,6 +47,10 @@ def spike_slab_gibbs(
         >>> [tuple(x.shape) for x in state]
         [(5, 3), (5, 2), (5, 2)]
     """
+    if call := ordinary_slab_call(steps, visible, weight, units, clamp, beta):
+        key, generator = brief_key(generator, key), None
+        if result := call.gibbs(*key.tolist(), steps):
+            return tuple(result)
     steps = count_steps(steps, least=1)
     arguments, model = checked(visible, weight, units, clamp, beta)
     state = _GIBBS(*model, resolve_key(arguments, generator, key), steps)
@@ -74,6 +79,11 @@ def spike_slab_anneal(
     Returns:
         The state at ``betas[-1]``, and float64 log-weights of shape ``(...)``.
     """
+    steps = steps_along(betas) if log_weights is None else 0
+    if call := ordinary_slab_call(steps, visible, weight, units):
+        key, generator = brief_key(generator, key), None
+        if results := call.anneal(*key.tolist(), betas):
+            return tuple(results[:-1]), results[-1]
     arguments, model = checked(visible, weight, units)
     betas = arguments.betas(betas)
     if log_weights is not None:

@@ -7,12 +7,14 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from fastrbm import _ranks
-from fastrbm._arguments import count
+from fastrbm._arguments import amount, count
 from fastrbm._backends.choice import without_autocast
 from fastrbm.models.dbm import DeepModel
 from fastrbm.models.model import Model
+from fastrbm.models.rbm import RBM
 from fastrbm.models.recurrent import Recurrent
-from fastrbm.sampling.gibbs import Gibbs
+from fastrbm.ops._contrast import descend
+from fastrbm.sampling.gibbs import Gibbs, GibbsInfo
 from fastrbm.sampling.sampler import Sampler, check_sampler
 from fastrbm.sampling.tempering import ParallelTempering
 from fastrbm.training import jumps, population
@@ -138,6 +140,41 @@ class ContrastiveLoss(nn.Module):
             return loss
         self.auxiliary_loss = reduced.auxiliary.detach()
         return loss - reduced.log_det + reduced.auxiliary
+
+    def descend(self, batch: Any, lengths: Any = None, *, rate: float) -> None:
+        """Take a step of plain gradient descent on this loss, in place.
+
+        It is the step of ``backward`` and ``torch.optim.SGD``, but leaves ``.grad`` alone. For an
+        `RBM` under `Gibbs` on the CPU it needs neither, which saves most of a small step's time.
+        """
+        rate, model = amount("rate", rate), self.model
+        if lengths is None and type(model) is RBM and self._descend_directly(model, batch, rate):
+            return
+        learned: list[Tensor] = [x for x in model.parameters() if x.requires_grad]
+        with torch.enable_grad():
+            grads = torch.autograd.grad(self(batch, lengths), learned, materialize_grads=True)
+        with torch.no_grad():
+            torch._foreach_add_(learned, grads, alpha=-rate)
+
+    def _descend_directly(self, model: RBM, batch: Any, rate: float) -> bool:
+        sampler, chains = self.sampler, self.chains
+        parameters = model.weight, model.visible_bias, model.hidden_bias
+        if not self.persistent:
+            chains = None if self.n_chains else (batch,)
+        if type(sampler) is not Gibbs or self.reweight or self.jump or not self.training:
+            return False
+        if chains is None or not all(x.requires_grad and x.is_leaf for x in parameters):
+            return False
+        generator = self.generator or _ranks.own_stream(parameters[0].device)
+        if not (state := descend(batch, chains[0], parameters, sampler.steps, rate, generator)):
+            return False
+        # Setting a module's attributes one by one would take a tenth of a small step.
+        vars(self).update(
+            chains=state if self.persistent else None,
+            phases=Phases((batch.detach(),), state[:1]),
+            info=GibbsInfo(sampler.steps),
+        )
+        return True
 
     def _contrast(self, model: Model, batch: Tensor, generator: torch.Generator | None) -> Tensor:
         sampler, like = self.sampler, next(model.parameters())

@@ -109,7 +109,7 @@ class Penalised(fastrbm.RBM):
 )
 def test_what_the_kernel_cannot_serve_is_right_too(case):
     model = sparse_rbm(kind=Penalised if case == "subclass" else fastrbm.RBM)
-    batch = sparse_rows(2000 if case == "many rows" else 20, 70)
+    batch = sparse_rows(2000 if case == "many rows" else 200, 70)
     batch = {"grey": batch / 2, "dense": 1 - batch}.get(case, batch)
     batch.requires_grad_(case == "learned rows")
     model.visible_bias.requires_grad_(case != "frozen bias")

@@ -41,6 +41,7 @@ const struct {
     {"masked", masked_layers_match_the_oracle},
     {"gated", gated_steps_match_the_oracle},
     {"inverse", inverses_are_fixed_points},
+    {"descent", descent_follows_the_contrast},
     {"slabs", slab_sweeps_match_the_oracle},
 };
 

@@ -95,4 +95,39 @@ inline void contrasts_match_the_oracle(Report& report, const cpu::Runtime& runti
   }
 }
 
+// Against the contrast's gradients, for a few rows and for many.
+inline void descent_follows_the_contrast(Report& report, const cpu::Runtime& runtime) {
+  constexpr int64_t visibles = 131, hiddens = 197, weights = visibles * hiddens;
+  for (const int64_t rows : {7, 47, 70}) {
+    report.subject = std::to_string(rows) + " rows";
+    Floats start(weights + visibles + hiddens), bits(rows * visibles),
+        shares(rows, -1.0f / (rows - 3));
+    for (size_t i = 0; i < start.size(); ++i) start[i] = 0.3f * std::sin(float(i));
+    for (size_t i = 0; i < bits.size(); ++i) bits[i] = i * i % 11 == 3;
+    std::fill_n(shares.begin(), 3, 1.0f / 3);
+    const auto job = [&](const float* at) {
+      const cpu::Matrix x = {bits.data(), visibles, 1};
+      return cpu::Contrast{visibles,
+                           hiddens,
+                           {at, hiddens, 1},
+                           {at + weights, 0, 1},
+                           {at + weights + visibles, 0, 1},
+                           {{x, 3}, {x.from(3, 0), rows - 3}},
+                           {shares.data(), 0, 1}};
+    };
+    Floats energies(rows), slopes(start.size());
+    float* to = slopes.data();
+    cpu::contrast(job(start.data()), {energies.data(), to, to + weights, to + weights + visibles},
+                  runtime);
+    const Floats moved = on_any_threads(report, runtime, [&](const cpu::Runtime& own) {
+      Floats parameters = start;
+      report.expect(cpu::descend(job(parameters.data()), 0.5f, own), "it declines");
+      return parameters;
+    });
+    for (size_t i = 0; i < start.size(); ++i) {
+      report.expect(std::abs(moved[i] - start[i] + 0.5f * slopes[i]) < 2e-6f, "a parameter is off");
+    }
+  }
+}
+
 }  // namespace check

@@ -115,9 +115,9 @@ bool throws(const SlabCase& model, const cpu::Runtime& runtime) {
 
 inline void slab_sweeps_match_the_oracle(Report& report, const cpu::Runtime& runtime) {
   const int64_t sizes[][3] = {{7, 130, 70}, {5, 65, 129}, {197, 3, 5}, {1, 64, 64},
-                              {9, 22, 33},  {4, 1, 1},    {0, 3, 2}};
+                              {9, 22, 33},  {4, 1, 1},    {0, 3, 2},   {26, 1030, 1025}};
   parallel_calls = 0;
-  for (int n = 0; n < 7; ++n) {
+  for (int n = 0; n < 8; ++n) {
     report.subject = "model " + std::to_string(n);
     const SlabCase model = {sizes[n][0], sizes[n][1], sizes[n][2],
                             n % 4 < 2,   n % 2 == 1,  kMatrixLayouts[n % 3]};

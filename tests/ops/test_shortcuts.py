@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import op_calls
 import pytest
+import slab_oracle
 import torch
 from layouts import among_junk
 from op_calls import example
@@ -71,6 +72,27 @@ def test_ordinary_sweeps_skip_the_checks_and_change_no_bit(monkeypatch, batch, s
         expected = results()
     assert sum("fastrbm" in name for name in mode.names) == 6
     monkeypatch.setattr(_checks.Arguments, "__init__", None)
+    assert_identical(results(), expected)
+
+
+def test_ordinary_slabs_and_masked_layers_skip_the_checks_and_change_no_bit(monkeypatch):
+    start, model = torch.randn(2, 3, 5), slab_oracle.random_model(5, 4, rows=(3,))
+    inputs = [torch.randn(shape, requires_grad=True) for shape in ((3, 5), (4, 5), 4)]
+    degrees = {"in_degrees": torch.arange(5), "out_degrees": torch.arange(4)}
+
+    def results():
+        torch.manual_seed(5)
+        output = ops.masked_linear(*inputs, **degrees, strict=True, activation="tanh")
+        return [
+            ops.spike_slab_gibbs(start, *model, beta=torch.rand(3), clamp=start > 0),
+            ops.spike_slab_gibbs(start, model.weight, ops.SpikeSlab(2.0, 0.5), beta=0.5),
+            ops.spike_slab_anneal(start, *model, betas=torch.rand(3)),
+            [output.detach(), *torch.autograd.grad(output, inputs, torch.randn(3, 4))],
+        ]
+
+    with Dispatched():
+        expected = results()
+    monkeypatch.setattr(_checks.Placement, "__init__", None)
     assert_identical(results(), expected)
 
 

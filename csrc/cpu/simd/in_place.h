@@ -29,6 +29,18 @@ FASTRBM_INLINE void in_bands(int64_t row, int64_t end, const Work& work) {
   if constexpr (Rows > 1) in_bands<(Rows > 2 ? Rows * 2 / 3 : 1)>(row, end, work);
 }
 
+bool are_in_range(const float* from, int64_t stride, int64_t count, int64_t length) {
+  // As integers, those are the least patterns but for -0, which adding zero turns into +0.
+  Words most = {};
+  for (int64_t i = 0; i < count; ++i) {
+    const auto take = [&](Floats x) { most = Words(x + 0.0f) > most ? Words(x + 0.0f) : most; };
+    int64_t k = 0;
+    for (; k + kLanes <= length; k += kLanes) take(read<Floats>(from + i * stride + k));
+    if (k < length) take(read_first(from + i * stride + k, length - k));
+  }
+  return !bits_of(most >= 0x7F800000u);
+}
+
 // Up to kRuns source units, each with its run of weights and its value in each of a few rows.
 template <int Rows>
 struct Runs {
@@ -67,12 +79,13 @@ struct Runs {
 };
 
 // Each source unit's weights are consecutive: add them up, scaled.
-void add_runs(const Source& source, const InPlace& job, int64_t first_unit, int64_t end_unit,
+bool add_runs(const Source& source, const InPlace& job, int64_t first_unit, int64_t end_unit,
               float* sums) {
   const Product& product = job.product;
   const int64_t stride = product.strip.source_stride;
   // A short run costs less than a mispredicted branch.
   const bool skips = job.skips_zeros && product.strip.target->units >= kTile;
+  bool good = true;
   for (int64_t first = product.first; first < product.end; first += kRuns) {
     const int count = int(smaller(kRuns, product.end - first));
     in_bands<kPlaceRows>(0, source.rows, [&](auto band, int64_t row) {
@@ -95,7 +108,10 @@ void add_runs(const Source& source, const InPlace& job, int64_t first_unit, int6
       for (; unit < end_unit; unit += kLanes)
         runs.template add_to<1>(at(unit), unit, end_unit - unit);
     });
+    const float* weights = product.strip.weights + first * stride + first_unit;
+    if (job.screens) good &= are_in_range(weights, stride, count, end_unit - first_unit);
   }
+  return good;
 }
 
 // The sums of neighbouring lanes: first those of a, then those of b.
@@ -113,8 +129,10 @@ FASTRBM_INLINE Floats sum_each(const Floats (&x)[4]) {
 }
 
 // Each target unit's weights are consecutive: take dot products.
-void add_dots(const Source& source, const Product& product, int64_t first_unit, int64_t end_unit,
+bool add_dots(const Source& source, const InPlace& job, int64_t first_unit, int64_t end_unit,
               float* sums) {
+  const Product& product = job.product;
+  bool good = true;
   for (int64_t unit = first_unit; unit < end_unit; unit += kPlaceVectors) {
     const float* weights[kPlaceVectors];
     for (int i = 0; i < kPlaceVectors; ++i) {
@@ -155,10 +173,14 @@ void add_dots(const Source& source, const Product& product, int64_t first_unit, 
         write(to + r * kTile, read<Four>(to + r * kTile) + read<Four>(&found));
       }
     });
+    if (!job.screens) continue;
+    good &= are_in_range(weights[0] + product.first, product.strip.target_stride,
+                         smaller(kPlaceVectors, end_unit - unit), product.end - product.first);
   }
+  return good;
 }
 
-void sum_in_place(const Source& source, const InPlace& job, float* sums) {
+bool sum_in_place(const Source& source, const InPlace& job, float* sums) {
   const Strip& strip = job.product.strip;
   const int64_t count = (job.end_tile - strip.tile) * source.rows * kTile;
   for (int64_t at = 0; at < count; at += kLanes) {
@@ -166,11 +188,7 @@ void sum_in_place(const Source& source, const InPlace& job, float* sums) {
   }
   const int64_t first = strip.tile * kTile,
                 end = smaller(job.end_tile * kTile, strip.target->units);
-  if (strip.target_stride == 1) {
-    add_runs(source, job, first, end, sums);
-  } else {
-    add_dots(source, job.product, first, end, sums);
-  }
+  return (strip.target_stride == 1 ? add_runs : add_dots)(source, job, first, end, sums);
 }
 
 }  // namespace

@@ -77,19 +77,28 @@ void add_terms(const MaskedProduct& job, const Columns& columns, int64_t first, 
                     4 * (right.across == 1 ? right.down : right.across), kTile / (turns + 1) + 1};
   for (int row = rows.first; row < rows.end; row += kProductRows) {
     const StridedRows<kProductRows> factors(left, row, rows.end);
-    for (int r = 0; left.across == 1 && r < kProductRows; ++r) {
+    for (int r = 0; left.across == 1 && left.down > kTile && r < kProductRows; ++r) {
       prefetch_run(left.data, (row + kProductRows + r) * left.down);
     }
     for (int g = 0; g < columns.groups; ++g) {
       next.advance();
       if (row + kProductRows <= own_rows[g].first || row >= own_rows[g].end) continue;
-      Floats total[kProductRows][kGroupVectors] = {};
-      factors.add_products(reinterpret_cast<const float*>(panel) + g * kGroupWidth, kTile,
-                           terms[g].first, terms[g].end, total);
-      FASTRBM_UNROLL
-      for (int r = 0; r < kProductRows; ++r) {
+      const auto add = [&](auto& total) __attribute__((always_inline)) {
+        factors.add_products(reinterpret_cast<const float*>(panel) + g * kGroupWidth, kTile,
+                             terms[g].first, terms[g].end, total);
         FASTRBM_UNROLL
-        for (int v = 0; v < kGroupVectors; ++v) sums[row + r][g * kGroupVectors + v] += total[r][v];
+        for (int r = 0; r < kProductRows; ++r) {
+          FASTRBM_UNROLL
+          for (unsigned v = 0; v < sizeof total[0] / sizeof(Floats); ++v)
+            sums[row + r][g * kGroupVectors + v] += total[r][v];
+        }
+      };
+      if (kLanes == 16 && job.width <= kLanes) {
+        Floats total[kProductRows][1] = {};
+        add(total);
+      } else {
+        Floats total[kProductRows][kGroupVectors] = {};
+        add(total);
       }
     }
   }
@@ -110,7 +119,7 @@ void masked_product(const MaskedProduct& job) {
   const Row zeros = {};
   for (int r = 0; r < job.rows; ++r) {
     const bool seen = r >= rows.first && r < rows.end;
-    prefetch_run(job.out, (r + 8) * job.out_stride);
+    if (job.out_stride > kTile) prefetch_run(job.out, (r + 8) * job.out_stride);
     if (seen) {
       if (job.row_keys) columns.hide(job.row_keys[r], sums[r]);
       for (int v = 0; bias.data && v < vectors; ++v) sums[r][v] += bias[v];

@@ -23,10 +23,13 @@ FASTRBM_INLINE void sigmoid_each(Floats* logits) {
 // exponentials of a narrow layer are taken in step across rows.
 constexpr int kRelaxedRows = 16;
 
-bool relax(const Draw& job) {
+// If the number of `Vectors` that hold units is not given as 0, the loops over a row vanish.
+template <int Vectors>
+bool relax_rows(const Draw job) {
   PatchView view(job.patch);
   const bool gaussian = view.layer.kind == Kind::kGaussian;
-  const int vectors = (view.width + kLanes - 1) / kLanes, inflows = job.n_inflows;
+  const int vectors = Vectors ? Vectors : (view.width + kLanes - 1) / kLanes,
+            inflows = job.n_inflows;
   const Span one{static_cast<const float*>(job.inflows[0].sums)};
   const Span other{static_cast<const float*>(job.inflows[1].sums)};
   const Sinks sinks = job.sinks;
@@ -69,6 +72,13 @@ bool relax(const Draw& job) {
     }
   }
   return !bits_of(check != check);
+}
+
+bool relax(const Draw& job) {
+  const int width = width_of(*job.patch.layer, job.patch.tile);
+  return (width <= kLanes       ? relax_rows<1>
+          : width <= 2 * kLanes ? relax_rows<2>
+                                : relax_rows<0>)(job);
 }
 
 }  // namespace

@@ -36,33 +36,34 @@ struct Factors {
   int depth, width;
   const float* start;  // [row][64]; null for zero
   float* sums;
+  bool pads;
 };
 
-template <int Rows>
+template <int Rows, int Vectors = vectors_for(Rows)>
 FASTRBM_INLINE void multiply_rows(const Factors& factors, int64_t first_row, Lookahead& next) {
-  constexpr int kProductVectors = vectors_for(Rows);
   const float* values = factors.values + first_row * kTile;
-  for (int column = 0; column < kTile; column += kProductVectors * kLanes) {
-    Floats total[Rows][kProductVectors] = {};
+  for (int column = 0; column < kTile; column += Vectors * kLanes) {
+    Floats total[Rows][Vectors] = {};
+    if (column >= factors.width && (factors.start == factors.sums || !factors.pads)) break;
     next.advance();
     const int depth = column < factors.width ? factors.depth : 0;
     for (int k = 0; k < depth; ++k) {
-      Floats weights[kProductVectors];
+      Floats weights[Vectors];
       FASTRBM_UNROLL
-      for (int v = 0; v < kProductVectors; ++v) {
+      for (int v = 0; v < Vectors; ++v) {
         weights[v] = read<Floats>(factors.panel + k * kTile + column + v * kLanes);
       }
       FASTRBM_UNROLL
       for (int r = 0; r < Rows; ++r) {
         const Floats value = splat(values[r * kTile + k]);
         FASTRBM_UNROLL
-        for (int v = 0; v < kProductVectors; ++v) total[r][v] = fma(value, weights[v], total[r][v]);
+        for (int v = 0; v < Vectors; ++v) total[r][v] = fma(value, weights[v], total[r][v]);
       }
     }
     FASTRBM_UNROLL
     for (int r = 0; r < Rows; ++r) {
       FASTRBM_UNROLL
-      for (int v = 0; v < kProductVectors; ++v) {
+      for (int v = 0; v < Vectors; ++v) {
         const int64_t at = (first_row + r) * kTile + column + v * kLanes;
         write(factors.sums + at,
               factors.start ? total[r][v] + read<Floats>(factors.start + at) : total[r][v]);
@@ -74,6 +75,12 @@ FASTRBM_INLINE void multiply_rows(const Factors& factors, int64_t first_row, Loo
 template <int Rows>
 FASTRBM_INLINE void multiply_tile(const Factors factors, int64_t row, int64_t end_row,
                                   Lookahead& next) {
+  if constexpr (Rows == kProductRows && kLanes == 16) {
+    for (; factors.width <= 2 * kLanes && row + 2 * Rows <= end_row; row += 2 * Rows) {
+      factors.width <= kLanes ? multiply_rows<2 * Rows, 1>(factors, row, next)
+                              : multiply_rows<2 * Rows, 2>(factors, row, next);
+    }
+  }
   for (; row + Rows <= end_row; row += Rows) multiply_rows<Rows>(factors, row, next);
   if constexpr (Rows > 1) multiply_tile<(Rows > 2 ? Rows - 2 : 1)>(factors, row, end_row, next);
 }
@@ -96,7 +103,7 @@ void sum_by_products(const Source& source, const Product& product, float* sums) 
       pack_floats(strip, first, depth, part);
     }
     multiply_tile<kProductRows>({source.values + first * source.rows, panel, depth, width,
-                                 first == product.first ? product.start : sums, sums},
+                                 first == product.first ? product.start : sums, sums, product.pads},
                                 0, source.rows, next);
   }
 }

@@ -65,11 +65,11 @@ bool draw_slabs(const SlabDraw& job) {
   const SlabModel& model = *job.model;
   const SlabChains chains = job.chains;
   const int64_t rows = chains.rows, inputs = model.visible.units;
-  for (int which = 0; which < (chains.squares ? 2 : 1); ++which) {
+  for (int which = 0; !job.summed && which < (chains.squares ? 2 : 1); ++which) {
     sum_by_products(
         {inputs, rows, nullptr, nullptr, which ? chains.squares : chains.visibles},
         {slab_strip(model, which, true, job.tile), job.panels[which], 0, inputs, nullptr},
-        chains.sums + which * rows * kTile);
+        chains.sums[which]);
   }
 
   const int width = width_of(model.spike, job.tile);
@@ -80,7 +80,7 @@ bool draw_slabs(const SlabDraw& job) {
   TileNoise spike_noise(job, TileNoise::kSpike), slab_noise(job, TileNoise::kSlab);
   Floats check = {};
   for (int64_t r = 0; r < rows; ++r) {
-    const Span linear{chains.sums + r * kTile}, quadratic{chains.sums + (rows + r) * kTile};
+    const Span linear{chains.sums[0] + r * kTile}, quadratic{chains.sums[1] + r * kTile};
     const Span bias = biases(chains.first_row + r);
     const auto logit = [&](float beta, int v) {
       const Floats field = beta * linear[v], tilt = field * fma(splat(0.5f), field, mean[v]);
@@ -118,6 +118,11 @@ bool draw_slabs(const SlabDraw& job) {
       slab[v] = fma(spike[v], fma(splat(beta), linear[v], mean[v]), slab[v]);
       check = fma(slab[v], Floats{}, check);
       write(chains.slabs + (job.tile * rows + r) * kTile + v * kLanes, slab[v]);
+    }
+    for (int v = 0; chains.gated && v < kVectors; ++v) {
+      const int64_t at = (job.tile * rows + r) * kTile + v * kLanes;
+      write(chains.gated + at, v < vectors ? spike[v] * slab[v] : Floats{});
+      write(chains.fired + at, v < vectors ? spike[v] : Floats{});
     }
     if (job.output) output_row(job, model.spike, r, spike), output_row(job, model.slab, r, slab);
   }
@@ -171,8 +176,8 @@ bool draw_visibles(const SlabDraw& job) {
   const Layer& layer = job.model->visible;
   const SlabChains chains = job.chains;
   const int64_t rows = chains.rows;
-  sum_over_spikes(job, 0, chains.sums);
-  if (chains.squares) sum_over_spikes(job, 1, chains.sums + rows * kTile);
+  if (!job.summed) sum_over_spikes(job, 0, chains.sums[0]);
+  if (!job.summed && chains.squares) sum_over_spikes(job, 1, chains.sums[1]);
 
   const int width = width_of(layer, job.tile), vectors = (width + kLanes - 1) / kLanes;
   Reader precisions(job.model->precision, job.tile, width, 1.0f);
@@ -181,7 +186,7 @@ bool draw_visibles(const SlabDraw& job) {
   Row deviation;
   Floats check = {};
   for (int64_t r = 0, at = job.tile * rows * kTile; r < rows; ++r, at += kTile) {
-    const Span field{chains.sums + r * kTile}, added{chains.sums + (rows + r) * kTile};
+    const Span field{chains.sums[0] + r * kTile}, added{chains.sums[1] + r * kTile};
     const Floats beta = splat(beta_of(job, r));
     const uint64_t held =
         layer.clamp.data ? held_bits(layer.clamp, job.tile, width, chains.first_row + r) : 0;

@@ -1,0 +1,92 @@
+"""`ContrastiveLoss.descend` takes the step of autograd and SGD, whichever way it goes."""
+
+import copy
+
+import pytest
+import torch
+from layouts import among_junk, transposed
+from torch.testing import assert_close
+
+import fastrbm
+
+
+def assert_steps_of_sgd(model, batches, **options):
+    """Return the number of calls that needed autograd."""
+    own, other = (
+        fastrbm.ContrastiveLoss(x, fastrbm.Gibbs(2), **options)
+        for x in (model, copy.deepcopy(model))
+    )
+    optimiser, calls = torch.optim.SGD(other.parameters(), 0.1), []
+    own.register_forward_hook(lambda *_: calls.append(1))
+    for seed, batch in enumerate(batches):
+        torch.manual_seed(seed)
+        own.descend(batch, rate=0.1)
+        torch.manual_seed(seed)
+        other(batch).backward()
+        optimiser.step()
+        optimiser.zero_grad()
+        assert_close([*own.parameters()], [*other.parameters()], rtol=1e-5, atol=1e-5)
+        assert torch.equal(own.phases.model[0], other.phases.model[0])
+        model.load_state_dict(other.model.state_dict())
+    assert all(x.grad is None for x in model.parameters())
+    return len(calls)
+
+
+@pytest.mark.parametrize("persistent", [True, False])
+@pytest.mark.parametrize("layout", [torch.clone, transposed])
+@pytest.mark.parametrize(
+    ("sizes", "rows", "density"),
+    [
+        ((70, 131), 5, 0.5),
+        ((131, 9), 23, None),
+        ((200, 70), 90, 0.1),
+        ((200, 70), 90, 0.6),
+        ((9, 5), 90, None),
+    ],
+    ids=str,
+)
+def test_a_binary_rbm_needs_no_autograd(sizes, rows, density, layout, persistent):
+    model, batches = fastrbm.RBM(*sizes), torch.rand(3, rows, sizes[0])
+    model.weight.data = layout(10 * model.weight.data)
+    model.visible_bias.data.normal_(-2.5 if density == 0.1 else 0, 0.3)
+    batches = map(among_junk, batches if density is None else (batches < density).float())
+    options = {"persistent": True, "n_chains": rows + 2} if persistent else {"persistent": False}
+    # The first call starts persistent chains.
+    assert assert_steps_of_sgd(model, batches, **options) == persistent
+
+
+@pytest.mark.parametrize("case", ["gaussian", "deep", "float64", "frozen", "reweight", "bool"])
+def test_everything_else_goes_through_autograd(case):
+    others = {"gaussian": fastrbm.GaussianRBM(6, 4), "deep": fastrbm.DBM([6, 4, 3])}
+    model, batches = others.get(case, fastrbm.RBM(6, 4)), torch.rand(3, 8, 6).round()
+    model = model.double() if case == "float64" else model
+    next(model.parameters()).requires_grad_(case != "frozen")
+    batches = batches.bool() if case == "bool" else batches
+    assert assert_steps_of_sgd(model, batches, reweight=case == "reweight") == 3
+
+
+@pytest.mark.parametrize("rows", [3, 100])
+@pytest.mark.parametrize(
+    ("value", "text"), [(2.0, "need values in"), (torch.nan, "must be finite")]
+)
+def test_a_bad_batch_is_named_and_changes_nothing(rows, value, text):
+    loss, batch = fastrbm.ContrastiveLoss(fastrbm.RBM(6, 4), fastrbm.Gibbs()), torch.ones(rows, 6)
+    loss.descend(batch, rate=0.1)
+    before, batch[-1, -1] = copy.deepcopy([*loss.parameters(), *loss.chains]), value
+    with pytest.raises(ValueError, match=text):
+        loss.descend(batch, rate=0.1)
+    with pytest.raises(ValueError, match="batch has no rows"):
+        loss.descend(batch[:0], rate=0.1)
+    with pytest.raises(ValueError, match="rate must be finite and positive"):
+        loss.descend(batch[:1], rate=-1)
+    assert_close([*loss.parameters(), *loss.chains], before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("rows", [3, 3000])
+def test_autograd_notices_that_the_weights_have_moved(rows):
+    model, batch = fastrbm.RBM(6, 4), torch.ones(rows, 6)
+    loss = fastrbm.ContrastiveLoss(model, fastrbm.Gibbs(), False)
+    stale = model.weight.square().sum()
+    loss.descend(batch, rate=0.1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.backward()
