@@ -240,9 +240,13 @@ ROWS = {
     ),
     "ais": Row("AIS, trained, 100 chains, 1,000 steps", 6, ais),
     "tempering": Row("Tempering, trained, 16 × 32 chains, 20 rounds", 6, tempering),
-    "pcd-10": Row("PCD-10 step on MNIST, 784 × 500, batch 128", 4, pcd, (10,)),
+    "pcd-10": Row("PCD-10 step by `descend` on MNIST, 784 × 500, batch 128", 4, pcd, (10,)),
     "pcd-1": Row(
-        "PCD-1 step on MNIST, 784 × 500, batch 128", 2, pcd, (1,), against=("scikit-learn", 3)
+        "PCD-1 step by `descend` on MNIST, 784 × 500, batch 128",
+        2,
+        pcd,
+        (1,),
+        against=("scikit-learn", 3),
     ),
     "gdbm": Row("GDBM step, 4096-500-500-500, batch 64", 2, gdbm, has_steps=False),
     "masked": Row(

@@ -155,10 +155,11 @@ bool descend_densely(const Contrast& job, const float* shares, const Runtime& ru
                                                 job.hiddens,
                                                 const_cast<float*>(job.hidden_bias.data) + column});
                });
-  float* bias = const_cast<float*>(job.visible_bias.data);
+  std::vector<float> steps(visibles);
   for (int64_t r = 0; r < rows; ++r) {
-    for (int64_t i = 0; i < visibles; ++i) bias[i] += shares[r] * *values.at(r * visibles + i);
+    for (int64_t i = 0; i < visibles; ++i) steps[i] += shares[r] * *values.at(r * visibles + i);
   }
+  for (int64_t i = 0; i < visibles; ++i) const_cast<float*>(job.visible_bias.data)[i] += steps[i];
   return true;
 }
 

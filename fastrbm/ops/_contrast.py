@@ -13,6 +13,8 @@ from fastrbm.ops._layers import Bernoulli, Layer
 from fastrbm.ops._library import is_plain, is_watched, wants_plain_gradients
 from fastrbm.ops._shortcut import brief_key, direct_backend, ordinary_call
 
+_LARGEST_FLOAT = torch.finfo(torch.float32).max
+
 
 def fused_contrast(
     data: Tensor, samples: Tensor, shares: Tensor, weight: Tensor, layers: Sequence[Layer]
@@ -87,7 +89,9 @@ def descend(
         and data.shape[1:] == chains.shape[1:] == weight.shape[:1]
     ):
         return None
-    if not (state := call.gibbs(*brief_key(generator, None).tolist(), steps)):
+    if rate > _LARGEST_FLOAT or not (
+        state := call.gibbs(*brief_key(generator, None).tolist(), steps)
+    ):
         return None
     if native.descend(data, state[0], parameters, rate, backend.runtime()):
         torch._C._increment_version(parameters)

@@ -90,3 +90,42 @@ def test_autograd_notices_that_the_weights_have_moved(rows):
     loss.descend(batch, rate=0.1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         stale.backward()
+
+
+@pytest.mark.parametrize(("rows", "chains"), [(32, 16), (40, 8), (90, 70)])
+def test_small_steps_on_large_biases_add_up_as_those_of_sgd(rows, chains):
+    own = fastrbm.ContrastiveLoss(fastrbm.RBM(20, 10), fastrbm.Gibbs(), n_chains=chains)
+    own.model.visible_bias.data.fill_(5), own.model.hidden_bias.data.fill_(5)
+    other, batch = copy.deepcopy(own), torch.ones(rows, 20)
+    optimiser = torch.optim.SGD(other.parameters(), 1e-4)
+    for seed in range(50):
+        torch.manual_seed(seed)
+        own.descend(batch, rate=1e-4)
+        torch.manual_seed(seed)
+        other(batch).backward()
+        optimiser.step()
+        optimiser.zero_grad()
+    assert_close([*own.parameters()], [*other.parameters()], rtol=0, atol=2e-6)
+
+
+class Penalised(fastrbm.ContrastiveLoss):
+    def forward(self, batch, lengths=None):
+        return 0 * super().forward(batch) + self.model.weight.square().sum()
+
+
+def test_a_loss_or_an_energy_that_is_replaced_is_used():
+    model, batch = fastrbm.RBM(6, 4), torch.ones(8, 6)
+    start = model.weight.detach().clone()
+    Penalised(model, fastrbm.Gibbs(), False).descend(batch, rate=0.25)
+    model.free_energy = lambda visible: 0 * fastrbm.RBM.free_energy(model, visible)
+    fastrbm.ContrastiveLoss(model, fastrbm.Gibbs(), False).descend(batch, rate=0.25)
+    assert_close(model.weight, start / 2)
+
+
+def test_a_sparse_batch_and_inference_mode_work_at_every_step():
+    batches = [torch.rand(8, 6).round().to_sparse()] * 2
+    assert assert_steps_of_sgd(fastrbm.RBM(6, 4), batches) == 2
+    loss = fastrbm.ContrastiveLoss(fastrbm.RBM(6, 4).double(), fastrbm.Gibbs())
+    with torch.inference_mode():
+        loss.descend(torch.ones(8, 6), rate=0.1)
+    assert loss.model.visible_bias.sum() > 0

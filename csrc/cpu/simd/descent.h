@@ -41,10 +41,13 @@ void descend_tile(const Descent& job) {
   for (int64_t first = 0; first < job.visibles; first += kTile) {
     add_small_product(job.visible.from(0, first), job.rows, panel, fetch(first), means);
   }
+  // A parameter takes its whole step at once: the shares are far below its last bit, and cancel.
+  Row step = {};
   for (int r = 0; r < job.rows; ++r) {
     for (int v = 0; v < kVectors; v += kInStep) sigmoid_each(means[r] + v);
-    for (int v = 0; v < kVectors; ++v) bias[v] += means[r][v] *= job.shares[r];
+    for (int v = 0; v < kVectors; ++v) step[v] += means[r][v] *= job.shares[r];
   }
+  for (int v = 0; v < kVectors; ++v) bias[v] += step[v];
   write_row(job.bias, bias, job.width);
   for (int64_t first = 0; first < job.visibles; first += kTile) {
     const int count = fetch(first);
