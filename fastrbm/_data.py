@@ -79,6 +79,11 @@ def chunks(rows: Tensor) -> tuple[Tensor, ...]:
     return torch.split(rows, max(1, 2**22 // rows.shape[1]))
 
 
+def is_traced() -> bool:
+    """Whether the code may not branch on a tensor's values."""
+    return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+
+
 def check_values(
     name: str, rows: Tensor, dtype: torch.dtype, *, binary: bool, period: int | None = None
 ) -> None:
@@ -86,8 +91,8 @@ def check_values(
 
     With ``period``, the rows are the frames of sequences of that length.
     """
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
-        return  # A traced function cannot branch on values.
+    if is_traced():
+        return
     first, pieces = 0, chunks(rows.detach())
     for chunk in pieces:
         low, high = finite_bounds(name, chunk, dtype, first=first, period=period)
@@ -157,11 +162,6 @@ class Moments(NamedTuple):
 
 
 NO_MOMENTS = Moments(0.0, torch.zeros((), device="cpu"), torch.zeros((), device="cpu"))
-
-
-def smoothed_logit(mean: Tensor, n_rows: int) -> Tensor:
-    """Return the log-odds of each column, finite even if it is all 0 or all 1 (Laplace's rule)."""
-    return torch.logit((mean * n_rows + 1) / (n_rows + 2))
 
 
 def checksum(tensors: Iterable[Tensor], start: int = 0) -> int:

@@ -1,6 +1,6 @@
 """Random models, and exact answers for them by enumeration and quadrature in float64.
 
-Only the containers ``Bernoulli`` and ``Gaussian`` come from the package.
+Only the layers' containers come from the package. Indices are turned into one-hot rows here.
 """
 
 import math
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from scipy import stats
 
-from fastrbm.ops import Bernoulli, Gaussian
+from fastrbm.ops import Bernoulli, Categorical, Gaussian, Spin
 
 # The chance that one statistical assertion fails on correct code, for a fresh seed.
 FALSE_ALARM = 1e-6
@@ -27,7 +27,9 @@ class Model(NamedTuple):
 
     @property
     def sizes(self):
-        return [len(self.weights[0]), *(weight.shape[1] for weight in self.weights)]
+        """The columns of each layer's samples."""
+        units = [len(self.weights[0]), *(weight.shape[1] for weight in self.weights)]
+        return [n // categories(layer) for n, layer in zip(units, self.layers, strict=True)]
 
     def tensors(self):
         parameters = [x for layer in self.layers for x in vars(layer).values() if x is not None]
@@ -50,35 +52,48 @@ class Model(NamedTuple):
         return self.map(torch.Tensor.double)
 
 
-def random_layers(kinds, sizes, *, scaled=False, rows=()):
-    """``kinds`` has a B or a G for each layer; ``rows`` is the parameters' batch shape."""
+def categories(layer):
+    return layer.bias.shape[-1] if isinstance(layer, Categorical) else 1
+
+
+def widened(state):
+    return [x.double() if x.is_floating_point() else x for x in state]
+
+
+def random_layers(kinds, sizes, *, scaled=False, rows=(), q=3):
+    """``kinds`` has a B, G, S or C for each layer; ``rows`` is the parameters' batch shape."""
     layers = []
     for kind, size in zip(kinds, sizes, strict=True):
         location = 0.5 * torch.randn(*rows, size)
         scale = 0.6 + 0.8 * torch.rand(*rows, size) if scaled else None
-        if kind == "B":
-            layers.append(Bernoulli(location, scale=scale))
+        if kind == "C":
+            layers.append(Categorical(0.5 * torch.randn(*rows, size, q)))
+        elif kind in "BS":
+            layers.append((Bernoulli if kind == "B" else Spin)(location, scale=scale))
         else:
             layers.append(Gaussian(location, 0.5 + 0.7 * torch.rand(*rows, size), scale=scale))
     return layers
 
 
-def random_model(kinds, sizes, *, scaled=False, rows=(), spread=None):
+def random_model(kinds, sizes, *, scaled=False, rows=(), spread=None, q=3):
     """By default fields are of order 1, and two Gaussian layers are coupled weakly enough."""
-    weights = []
-    for pair, shape in zip(pairwise(kinds), pairwise(sizes), strict=True):
+    weights, units = [], [n * q if kind == "C" else n for kind, n in zip(kinds, sizes, strict=True)]
+    for pair, shape in zip(pairwise(kinds), pairwise(units), strict=True):
         weight = torch.randn(shape)
         if spread is None:
             weight *= (0.3 if pair == ("G", "G") else 1.6) / torch.linalg.matrix_norm(weight, 2)
         weights.append(weight if spread is None else spread * weight)
-    return Model(weights, random_layers(kinds, sizes, scaled=scaled, rows=rows))
+    return Model(weights, random_layers(kinds, sizes, scaled=scaled, rows=rows, q=q))
 
 
 def random_state(model, *batch, fractional=False):
     def draw(layer, size):
         if isinstance(layer, Gaussian):
             return torch.randn(*batch, size)
-        return torch.rand(*batch, size) if fractional else torch.rand(*batch, size).round()
+        if isinstance(layer, Categorical):
+            return torch.randint(categories(layer), (*batch, size))
+        x = torch.rand(*batch, size) if fractional else torch.rand(*batch, size).round()
+        return 2 * x - 1 if isinstance(layer, Spin) else x
 
     return list(map(draw, model.layers, model.sizes))
 
@@ -91,14 +106,23 @@ def assert_identical(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
+def one_hot(layer, x):
+    """Return a state with a value for each unit. Indices may be held as floats."""
+    if not isinstance(layer, Categorical) or x.shape[-1] != layer.bias.shape[-2]:
+        return x
+    return (x[..., None] == torch.arange(categories(layer))).flatten(-2).to(layer.bias)
+
+
 def _scaled(layer, x):
+    x = one_hot(layer, x)
     return x if layer.scale is None else layer.scale * x
 
 
 def _potential(layer, x):
     if isinstance(layer, Gaussian):
         return ((x - layer.mean) ** 2 / (2 * layer.variance)).sum(-1)
-    return -(layer.bias * x).sum(-1)
+    bias = layer.bias.flatten(-2) if isinstance(layer, Categorical) else layer.bias
+    return -(bias * one_hot(layer, x)).sum(-1)
 
 
 def energy(state, model):
@@ -120,27 +144,42 @@ def tilt(index, state, model):
     return _scaled(model.layers[index], total)
 
 
+def _site_logits(layer, field):
+    return layer.bias + field.unflatten(-1, (-1, categories(layer)))
+
+
 def free_energy(visible, model):
     """The closed form, in the dtype of the arguments."""
     hidden, field = model.layers[1], tilt(1, [visible], model)
     if isinstance(hidden, Gaussian):
         summed = field * hidden.mean + field**2 * hidden.variance / 2
         summed = summed + torch.log(2 * math.pi * hidden.variance) / 2
+    elif isinstance(hidden, Categorical):
+        summed = _site_logits(hidden, field).exp().sum(-1).log()
+    elif isinstance(hidden, Spin):
+        summed = torch.log(2 * torch.cosh(hidden.bias + field))
     else:
         summed = torch.nn.functional.softplus(hidden.bias + field, threshold=40)
     return _potential(model.layers[0], visible) - summed.sum(-1)
 
 
 def mean_field(state, model, clamp, steps):
-    """Coordinate ascent on `bound`, in the order of a sweep."""
-    means = list(state)
+    """Coordinate ascent on `bound`, in the order of a sweep. Probabilities come flat."""
+    means = list(map(one_hot, model.layers, state))
     for index in [*range(1, len(means), 2), *range(0, len(means), 2)] * steps:
         layer, field = model.layers[index], tilt(index, means, model)
         if isinstance(layer, Gaussian):
             best = layer.mean + layer.variance * field
+        elif isinstance(layer, Categorical):
+            best = _site_logits(layer, field).softmax(-1).flatten(-2)
+        elif isinstance(layer, Spin):
+            best = torch.tanh(layer.bias + field)
         else:
             best = 1 / (1 + torch.exp(-layer.bias - field))
-        means[index] = best if clamp[index] is None else means[index].where(clamp[index], best)
+        held = clamp[index]
+        if held is not None and held.shape[-1:] not in ((), (1,)):
+            held = held.repeat_interleave(categories(layer), -1)
+        means[index] = best if held is None else means[index].where(held, best)
     return means
 
 
@@ -168,7 +207,7 @@ def tempered(model, base, beta):
 
     layers = []
     for index, (start, end) in enumerate(zip(base, model.layers, strict=True)):
-        if isinstance(end, Bernoulli):
+        if not isinstance(end, Gaussian):
             layers.append(replace(end, bias=between(start.bias, end.bias)))
             continue
         if index % 2:
@@ -228,8 +267,10 @@ class Enumeration:
             points = [(state[index][unit].item(), 0.0)]
         elif isinstance(self.model.layers[index], Gaussian):
             points = _quadrature()
+        elif isinstance(self.model.layers[index], Spin):
+            points = [(-1.0, 0.0), (1.0, 0.0)]
         else:
-            points = [(0.0, 0.0), (1.0, 0.0)]
+            points = [(x, 0.0) for x in range(max(categories(self.model.layers[index]), 2))]
         return torch.tensor(points, dtype=torch.float64)
 
     def law_after(self, start, steps):
@@ -251,12 +292,17 @@ class Enumeration:
         """Draw float32 states from the model. Gaussian units land on quadrature nodes."""
         picks = torch.multinomial(self.law.flatten(), count, replacement=True)
         indices = torch.unravel_index(picks, self.law.shape)
-        return [x.flatten(0, 1)[indices[i % 2]].float() for i, x in enumerate(self.state)]
+        dtypes = [torch.int64 if categories(x) > 1 else torch.float32 for x in self.model.layers]
+        return [x.flatten(0, 1)[indices[i % 2]].to(dtypes[i]) for i, x in enumerate(self.state)]
 
     def _cells(self, state):
         cells = 0
         for layer, x in zip(self.model.layers, state, strict=True):
-            cuts = _CUTS if isinstance(layer, Gaussian) else (0.5,)
+            cuts = (
+                _CUTS
+                if isinstance(layer, Gaussian)
+                else [c - 0.5 for c in range(1, max(categories(layer), 2))]
+            )
             for unit in x.unbind(-1):
                 cells = cells * (len(cuts) + 1) + sum(unit > cut for cut in cuts)
         return cells.flatten()

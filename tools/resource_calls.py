@@ -37,7 +37,7 @@ def _layered(op: str, tile: tiles.Tile, full: bool) -> Call:
     problem, betas, parity = _problem(tile, full), torch.linspace(0, 1, 4), torch.tensor(0)
     two = replace(problem, weights=problem.weights[:1], layers=problem.layers[:2])
     two = replace(two, state=[problem.state[0], None], clamp=[None] * 2)
-    annealed = replace(problem, base=[replace(layer, scale=None) for layer in problem.layers])
+    annealed = replace(problem, base=[type(x)(*x.parameters().values()) for x in problem.layers])  # type: ignore[arg-type]
     ladder = Ladder(betas, parity, torch.zeros(problem.batch, dtype=torch.int64))
     state = [torch.zeros(4, 3), torch.zeros(4, 3, dtype=torch.bool)]
     needed = [True] * len(gradients.inputs(two))

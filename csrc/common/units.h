@@ -5,7 +5,7 @@
 
 namespace fastrbm {
 
-enum class Kind { kBernoulli = 0, kGaussian = 1 };
+enum class Kind { kBernoulli = 0, kGaussian = 1, kSpin = 2, kCategorical = 3 };
 
 constexpr float kLogTwoPi = 1.8378770664093453f;
 

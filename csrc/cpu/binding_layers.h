@@ -10,7 +10,7 @@ namespace fastrbm::cpu {
 // tensors, or None if the engine met a bad value.
 class Call : Intake {
  public:
-  // `kinds` are the classes of a Bernoulli and of a Gaussian layer. `clamp` and `base` may be None.
+  // `kinds` are the layers' classes, in the order of Kind. `clamp` and `base` may be None.
   // So may `batch`: the arguments are then a user's own for a sweep, and must pass every check of
   // the op with nothing to convert. Throws std::invalid_argument.
   Call(py::handle kinds, py::handle batch, py::handle state, py::handle weights, py::handle layers,
@@ -19,7 +19,7 @@ class Call : Intake {
     const Items matrices(weights), states(state), units(layers), classes(kinds);
     const size_t count = matrices.size() + 1;
     const std::optional<Items> masks = optional_items(clamp), bases = optional_items(base);
-    require(count > 1 && states.size() == count && units.size() == count && classes.size() == 2 &&
+    require(count > 1 && states.size() == count && units.size() == count && classes.size() == 4 &&
                 (!masks || masks->size() == count) && (!bases || bases->size() == count),
             "there must be one weight between each two layers");
     like_ = py::reinterpret_borrow<py::object>(matrices[0]);
@@ -29,17 +29,23 @@ class Call : Intake {
     for (size_t l = 0; l < count; ++l) {
       Given& given = given_[l];
       layers_[l].kind = kind_of(units[l], classes);
-      given.own = parameters(units[l], layers_[l].kind);
-      if (!states[l].is_none()) given.state = tensor(states[l], kFloat32);
+      given.own = parameters(units[l], layers_[l]);
+      const bool indexed =
+          layers_[l].kind == Kind::kCategorical &&
+          (unchecked_ || states[l].is_none() || torch_.dtype.of(states[l]).is(torch_.int64));
+      given.width = indexed ? layers_[l].sites() : layers_[l].units;
+      if (!states[l].is_none()) given.state = tensor(states[l], indexed ? kInt64 : kFloat32);
       if (masks && !(*masks)[l].is_none()) given.clamp = tensor((*masks)[l], kBool);
       const Integers& shape = given.state.shape;
-      require(given.state.owner ? shape.size() && shape[shape.size() - 1] == layers_[l].units
+      require(given.state.owner ? shape.size() && shape[shape.size() - 1] == given.width
                                 : l % 2 && !given.clamp.owner,
               "a state is missing, or of the wrong width");
       if (!bases) continue;
       require(kind_of((*bases)[l], classes) == layers_[l].kind, "a base is of another kind");
-      given.base = parameters((*bases)[l], layers_[l].kind);
-      require(!given.base.scale.owner, "a base has a scale");
+      const int64_t categories = layers_[l].categories;
+      given.base = parameters((*bases)[l], layers_[l]);
+      require(!given.base.scale.owner && categories == layers_[l].categories,
+              "a base does not fit");
     }
     settle_batch(batch);
     for (size_t l = 0; l < count; ++l) bind(given_[l], layers_[l]);
@@ -51,7 +57,12 @@ class Call : Intake {
   }
 
   py::object mean_field(int64_t steps) {
-    return run(new_state(), [&] { cpu::mean_field(problem_, steps, runtime_); });
+    for (const Layer& layer : layers_) {
+      // The op turns indices into probabilities first.
+      if (unchecked_ && layer.kind == Kind::kCategorical) return py::none();
+      require(!layer.indices.data, "mean field takes no indices");
+    }
+    return run(new_state(true), [&] { cpu::mean_field(problem_, steps, runtime_); });
   }
 
   // The state, and then the change in the log-weights.
@@ -91,6 +102,7 @@ class Call : Intake {
 
   py::object energy() {
     for (const Given& given : given_) require(bool(given.state.owner), "a state is missing");
+    require_indices();
     py::list results;
     float* energies = add<float>(results, shape_);
     return run(results, [&] { cpu::energy(problem_, energies, runtime_); });
@@ -99,6 +111,7 @@ class Call : Intake {
   // The free energies, and then the hidden means or else an empty tensor.
   py::object free_energy(bool with_means) {
     require(layers_.size() == 2, "a free energy is of two layers");
+    require_indices();
     py::list results;
     float* energies = add<float>(results, shape_);
     float* means = add<float>(results, with_means ? shape_of(layers_[1].units) : Batch::Sizes{0});
@@ -113,6 +126,7 @@ class Call : Intake {
   struct Given {
     Strided state, clamp;
     Parameters own, base;
+    int64_t width;  // of the state and the clamp
   };
 
   static std::optional<Items> optional_items(py::handle sequence) {
@@ -121,8 +135,15 @@ class Call : Intake {
 
   static Kind kind_of(py::handle layer, const Items& classes) {
     const py::handle type = py::type::handle_of(layer);
-    require(type.is(classes[0]) || type.is(classes[1]), "a layer is of no known kind");
-    return type.is(classes[0]) ? Kind::kBernoulli : Kind::kGaussian;
+    size_t kind = 0;
+    while (kind < classes.size() && !type.is(classes[kind])) ++kind;
+    require(kind < classes.size(), "a layer is of no known kind");
+    return Kind(kind);
+  }
+
+  void require_indices() const {
+    for (const Layer& layer : layers_)
+      require(layer.kind != Kind::kCategorical || layer.has_indices(), "expected indices");
   }
 
   bool is_alike_on_every_rung() const {
@@ -147,7 +168,28 @@ class Call : Intake {
         {static_cast<const float*>(weight.data), weight.strides[0], weight.strides[1]});
   }
 
-  Parameters parameters(py::handle layer, Kind kind) {
+  // Sets the layer's categories. A backend's bias has a column for each unit, and a user's is
+  // (sites, categories).
+  Strided site_bias(py::handle given, Layer& layer) {
+    Strided bias = unchecked_ ? checked(torch_.bias.of(given), kFloat32)
+                              : tensor(torch_.bias.of(given), kFloat32);
+    if (unchecked_) {
+      require(bias.shape.size() == 2 && bias.shape[0] * bias.shape[1] == layer.units &&
+                  bias.strides[0] == bias.shape[1] * bias.strides[1],
+              "a bias is no plain matrix");
+      layer.categories = bias.shape[1];
+      bias.shape = {&layer.units, 1}, bias.strides = {bias.strides.values + 1, 1};
+    } else {
+      layer.categories = torch_.categories.of(given).cast<int64_t>();
+    }
+    require(layer.categories > 1 && layer.units % layer.categories == 0,
+            "bad number of categories");
+    return bias;
+  }
+
+  Parameters parameters(py::handle layer, Layer& own) {
+    const Kind kind = own.kind;
+    if (kind == Kind::kCategorical) return {site_bias(layer, own), {}, {}};
     Parameters found;
     found.location = parameter((kind == Kind::kGaussian ? torch_.mean : torch_.bias).of(layer));
     if (kind == Kind::kGaussian) found.variance = parameter(torch_.variance.of(layer));
@@ -157,8 +199,9 @@ class Call : Intake {
 
   using Intake::bind;
   void bind(const Given& given, Layer& layer) {
-    bind(given.state, layer.units, layer.state);
-    bind(given.clamp, layer.units, layer.clamp);
+    given.width == layer.units ? bind(given.state, given.width, layer.state)
+                               : bind(given.state, given.width, layer.indices);
+    bind(given.clamp, given.width, layer.clamp);
     bind(given.own.location, layer.units, layer.location);
     bind(given.own.variance, layer.units, layer.variance);
     bind(given.own.scale, layer.units, layer.scale);
@@ -166,9 +209,16 @@ class Call : Intake {
     bind(given.base.variance, layer.units, layer.base_variance);
   }
 
-  py::list new_state() {
+  py::list new_state(bool of_means = false) {
+    if (!of_means) require_indices();
     py::list state;
-    for (Layer& layer : layers_) layer.out = add<float>(state, shape_of(layer.units));
+    for (Layer& layer : layers_) {
+      if (layer.kind == Kind::kCategorical && !of_means) {
+        layer.out_indices = add<int64_t>(state, shape_of(layer.sites()), torch_.int64);
+      } else {
+        layer.out = add<float>(state, shape_of(layer.units));
+      }
+    }
     return state;
   }
 

@@ -40,7 +40,7 @@ struct Torch {
   Name data_ptr{"data_ptr"}, dtype{"dtype"}, is_cpu{"is_cpu"}, is_neg{"is_neg"};
   Name new_empty{"new_empty"}, bias{"bias"}, mean{"mean"}, scale{"scale"}, variance{"variance"};
   Name precision{"precision"}, spike_bias{"spike_bias"}, slab_mean{"slab_mean"};
-  Name modulation{"modulation"};
+  Name modulation{"modulation"}, categories{"categories"};
 
   static const Torch& get() {
     PYBIND11_CONSTINIT static py::gil_safe_call_once_and_store<Torch> storage;

@@ -34,6 +34,9 @@ Block::Block(const Network& network, int64_t most_chains)
     }
     if (network.nodes[l].uses(Form::kValues)) state.values = Buffer<float>(patch_rows * kTile);
     if (network.has_totals()) state.totals = Buffer<double>(patch_rows);
+    if (layers_[l].kind == Kind::kCategorical) {
+      state.scratch = Buffer<float>(groups_of(layers_[l]) * site_scratch(layers_[l].categories));
+    }
   }
   links_.reserve(network.edges.size());
   for (const Edge& edge : network.edges) {
@@ -88,17 +91,23 @@ Sinks Block::sinks(int layer, int64_t tile, int64_t sweep) const {
   const State& state = states_[layer];
   const Form wanted = form(layer, sweep);
   return {wanted == Form::kBits ? state.bits[sweep % 2].at(tile * rows_) : nullptr,
-          wanted == Form::kValues ? state.values.at(tile * rows_ * kTile) : nullptr, false};
+          wanted == Form::kValues ? state.values.at(tile * rows_ * kTile) : nullptr, false, rows_};
 }
 
-void Block::load(int layer, int64_t tile, float beta) {
-  const int64_t chains = rows_ / network_.rungs();
-  Sinks to = sinks(layer, tile, 0);
-  for (int64_t rung = 0; rung < network_.rungs(); ++rung) {
-    kernels_.load({&layers_[layer], tile, rung * network_.chains() + first_chain_, chains}, to,
-                  network_.ladder ? network_.ladder->betas[rung] : beta);
-    if (to.bits) to.bits += chains;
-    if (to.values) to.values += chains * kTile;
+void Block::load(int layer, int64_t group, float beta) {
+  const Layer& own = layers_[layer];
+  const int64_t chains = rows_ / network_.rungs(), first = group * own.categories;
+  const int64_t end =
+      own.has_indices() ? first + 1 : std::min(first + own.categories, tiles_of(own));
+  for (int64_t tile = first; tile < end; ++tile) {
+    Sinks to = sinks(layer, tile, 0);
+    for (int64_t rung = 0; rung < network_.rungs(); ++rung) {
+      kernels_.load(
+          {&own, own.has_indices() ? group : tile, rung * network_.chains() + first_chain_, chains},
+          to, network_.ladder ? network_.ladder->betas[rung] : beta);
+      if (to.bits) to.bits += chains;
+      if (to.values) to.values += chains * kTile;
+    }
   }
 }
 
@@ -161,8 +170,9 @@ void Block::sum_in_place(int index, int64_t first_tile, int64_t end_tile, const 
   const Strip strip = network_.strip(edge, first_tile);
   const int64_t settled = network_.nodes[edge.source].settled, at = first_tile * rows_ * kTile;
   // Where all of the source is drawn, the sums into it read every weight.
-  const bool skips = !network_.nodes[edge.source].incoming.empty() && network_.sweeping() &&
-                     !layers_[edge.source].clamp.data;
+  const bool skips = layers_[edge.source].has_indices() ||
+                     (!network_.nodes[edge.source].incoming.empty() && network_.sweeping() &&
+                      !layers_[edge.source].clamp.data);
   float* start = links_[index].settled_sums.at(at);
   if (settled && sweep.index == 0) {
     kernels_.sum_in_place(from, {{strip, nullptr, 0, settled, nullptr}, end_tile, false}, start);
@@ -203,26 +213,41 @@ Inflow Block::inflow(int index, int64_t tile, int64_t sweep) const {
   if (!sums) sums = links_[index].settled_sums.at(tile * rows_ * kTile);
   if (form(edge.source, sweep) == Form::kValues) return {sums, nullptr, {}};
   const Operand<float>& scale = layers_[edge.source].scale;
-  return {sums, edge.quantum.at(tile * kTile), scale.n_axes ? scale : Operand<float>{}};
+  return {sums, edge.quantum.at(tile * kTile), scale.n_axes ? scale : Operand<float>{},
+          edge.origin.at(tile * kTile)};
 }
 
 // False if the network must be packed first.
-bool Block::sum_into(int layer, int64_t tile, int64_t sweep) {
+bool Block::sum_into(int layer, int64_t group, int64_t sweep) {
+  const int64_t first = group * layers_[layer].categories;
+  const int64_t end = std::min(first + layers_[layer].categories, tiles_of(layers_[layer]));
   for (const int edge : network_.nodes[layer].incoming) {
     const int from = network_.edges[edge].source;
-    if (network_.nodes[from].in_place) continue;
-    if (form(from, sweep) == Form::kValues) {
-      sum_values(edge, tile, sweep);
-    } else if (!sum_bits(edge, tile, sweep)) {
-      return false;
+    for (int64_t tile = first; tile < end && !network_.nodes[from].in_place; ++tile) {
+      if (form(from, sweep) == Form::kValues) {
+        sum_values(edge, tile, sweep);
+      } else if (!sum_bits(edge, tile, sweep)) {
+        return false;
+      }
     }
   }
   return true;
 }
 
-Draw Block::job(int layer, int64_t tile, const Sweep& sweep) const {
+bool Block::update_sites(int layer, const Draw& job, SiteTask task) const {
+  const int64_t at = job.patch.tile * site_scratch(layers_[layer].categories);
+  return kernels_.update_sites(job, task, states_[layer].scratch.at(at));
+}
+
+bool Block::draw_any(int layer, const Draw& job) const {
+  return layers_[layer].kind == Kind::kCategorical ? update_sites(layer, job, SiteTask::kDraw)
+                                                   : kernels_.draw(job);
+}
+
+Draw Block::job(int layer, int64_t group, const Sweep& sweep) const {
+  const int64_t tile = group * layers_[layer].categories;
   Draw job = {};
-  job.patch = patch(layer, tile);
+  job.patch = patch(layer, group);
   for (const int edge : network_.nodes[layer].incoming) {
     job.inflows[job.n_inflows++] = inflow(edge, tile, sweep.index);
   }
@@ -238,34 +263,38 @@ Draw Block::job(int layer, int64_t tile, const Sweep& sweep) const {
   return job;
 }
 
-bool Block::draw(int layer, int64_t tile, const Sweep& sweep) {
-  Draw draw = job(layer, tile, sweep);
+bool Block::draw(int layer, int64_t group, const Sweep& sweep) {
+  Draw draw = job(layer, group, sweep);
   if (network_.ladder && !draw.odd) {
     draw.log_weights = nullptr;
-  } else if (!sum_into(layer, tile, sweep.index)) {
+  } else if (!sum_into(layer, group, sweep.index)) {
     return false;
   }
-  return kernels_.draw(draw);
+  return draw_any(layer, draw);
 }
 
-bool Block::relax(int layer, int64_t tile, const Sweep& sweep) {
-  Draw update = job(layer, tile, sweep);
-  if (tile * kTile < network_.nodes[layer].settled) {
+bool Block::relax(int layer, int64_t group, const Sweep& sweep) {
+  const Layer& own = layers_[layer];
+  Draw update = job(layer, group, sweep);
+  if (group * own.categories * kTile < network_.nodes[layer].settled) {
     // These units need only be copied: to the output, and once for their neighbours to read.
     if (!sweep.last && !(update.odd && sweep.index == 0)) return true;
     update.n_inflows = 0;
-  } else if (!sum_into(layer, tile, sweep.index)) {
+  } else if (!sum_into(layer, group, sweep.index)) {
     return false;
   }
-  return kernels_.relax(update);
+  return own.kind == Kind::kCategorical ? update_sites(layer, update, SiteTask::kRelax)
+                                        : kernels_.relax(update);
 }
 
-bool Block::score(int layer, int64_t tile, const Sweep&) {
-  if (!sum_into(layer, tile, 0)) return false;
-  const Inflow below = layer > 0 ? inflow(network_.nodes[layer].incoming[0], tile, 0) : Inflow{};
-  kernels_.score({patch(layer, tile), layer > 0 ? &below : nullptr,
-                  network_.task == Task::kFreeEnergy && layer > 0,
-                  states_[layer].totals.at(tile * rows_)});
+bool Block::score(int layer, int64_t group, const Sweep& sweep) {
+  if (!sum_into(layer, group, 0)) return false;
+  const Draw terms = job(layer, group, sweep);
+  const bool summed_out = network_.task == Task::kFreeEnergy && layer > 0;
+  if (layers_[layer].kind == Kind::kCategorical) {
+    return update_sites(layer, terms, summed_out ? SiteTask::kFreeEnergy : SiteTask::kEnergy);
+  }
+  kernels_.score({terms.patch, layer > 0 ? terms.inflows : nullptr, summed_out, terms.log_weights});
   return true;
 }
 
@@ -274,12 +303,12 @@ void Block::pair(const Sweep& sweep) {
   clear_totals();
 }
 
-bool Block::weigh(int layer, int64_t tile, const Sweep& sweep) {
-  if (!sum_into(layer, tile, sweep.index)) return false;
-  Draw weighing = job(layer, tile, sweep);
+bool Block::weigh(int layer, int64_t group, const Sweep& sweep) {
+  if (!sum_into(layer, group, sweep.index)) return false;
+  Draw weighing = job(layer, group, sweep);
   weighing.sinks = {};
   weighing.weigh_only = true;
-  return kernels_.draw(weighing);
+  return draw_any(layer, weighing);
 }
 
 void Block::swap(const Sweep& sweep) {
@@ -287,11 +316,13 @@ void Block::swap(const Sweep& sweep) {
   const std::vector<int64_t>& swapped = seating_.swap(sweep.index, key, totals());
   // The odd layers were written out before the last swap.
   for (size_t l = 1; sweep.last && l < states_.size(); l += 2) {
-    const int64_t units = layers_[l].units;
-    for (const int64_t row : swapped) {
-      float* lower = layers_[l].out + row * units;
-      std::swap_ranges(lower, lower + units, lower + network_.chains() * units);
-    }
+    const auto exchange = [&, width = layers_[l].sites()](auto* out) {
+      for (const int64_t row : swapped) {
+        auto* lower = out + row * width;
+        std::swap_ranges(lower, lower + width, lower + network_.chains() * width);
+      }
+    };
+    layers_[l].out ? exchange(layers_[l].out) : exchange(layers_[l].out_indices);
   }
 }
 

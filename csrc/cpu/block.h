@@ -1,5 +1,5 @@
-// The working state of a block of chains, and the steps that advance it one tile at a time.
-// Calls for different tiles of a layer, or different rows of `list`, may run concurrently.
+// The working state of a block of chains, and the steps that advance it one group at a time.
+// Calls for different groups of a layer, or different rows of `list`, may run concurrently.
 #pragma once
 
 #include <vector>
@@ -26,7 +26,7 @@ class Block {
   int64_t rows() const { return rows_; }
 
   // Packs the caller's state into the layer's given form.
-  void load(int layer, int64_t tile, float beta);
+  void load(int layer, int64_t group, float beta);
 
   // Decides how the layer's neighbours will sum over it. If true, `list` must then cover the rows.
   bool choose_lists(int layer, const Sweep& sweep);
@@ -37,15 +37,15 @@ class Block {
   // in place.
   void sum_in_place(int edge, int64_t first_tile, int64_t end_tile, const Sweep& sweep);
 
-  // False if the tile had no distribution to be drawn from, or the network must be packed first.
-  bool draw(int layer, int64_t tile, const Sweep& sweep);
-  bool relax(int layer, int64_t tile, const Sweep& sweep);
-  bool score(int layer, int64_t tile, const Sweep& sweep);
+  // False if the group had no distribution to be drawn from, or the network must be packed first.
+  bool draw(int layer, int64_t group, const Sweep& sweep);
+  bool relax(int layer, int64_t group, const Sweep& sweep);
+  bool score(int layer, int64_t group, const Sweep& sweep);
 
   // A round of tempering is `pair`, the odd layers' `draw`, the even ones' `weigh`, `swap`, and
   // the even ones' `draw`, which reuses the sums of `weigh`.
   void pair(const Sweep& sweep);
-  bool weigh(int layer, int64_t tile, const Sweep& sweep);
+  bool weigh(int layer, int64_t group, const Sweep& sweep);
   void swap(const Sweep& sweep);
 
   // Each row's energy or change in log-weight, added up in an order that is fixed.
@@ -59,6 +59,7 @@ class Block {
     Buffer<uint32_t> indices;
     Buffer<double> totals;  // [tile][row]
     Buffer<int32_t> order;  // the rows: those that are summed by lists, then those by tables
+    Buffer<float> scratch;  // for each group of sites
     int64_t listed = 0;
   };
 
@@ -75,9 +76,11 @@ class Block {
   void sum_values(int edge, int64_t tile, int64_t sweep);
   bool sum_bits(int edge, int64_t tile, int64_t sweep);
   Inflow inflow(int edge, int64_t tile, int64_t sweep) const;
-  bool sum_into(int layer, int64_t tile, int64_t sweep);
-  Draw job(int layer, int64_t tile, const Sweep& sweep) const;
+  bool sum_into(int layer, int64_t group, int64_t sweep);
+  Draw job(int layer, int64_t group, const Sweep& sweep) const;
   Patch patch(int layer, int64_t tile) const;
+  bool update_sites(int layer, const Draw& job, SiteTask task) const;
+  bool draw_any(int layer, const Draw& job) const;
   void clear_totals();
 
   const Network& network_;

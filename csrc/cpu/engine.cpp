@@ -15,6 +15,8 @@ namespace {
 
 // Enough rows to pay for the tables, and few enough that a tile's sums (128 KiB) stay in L2.
 constexpr int64_t kBlockRows = 512;
+// A group of sites has the sums of many tiles.
+constexpr int64_t kSiteRows = 128;
 constexpr int64_t kListedRows = 32;  // to a task
 
 // Bringing a weight from an outer cache, in multiply-adds.
@@ -43,11 +45,12 @@ Plan plan_for(const Network& network, int64_t steps) {
   const Runtime& runtime = network.runtime;
   const int64_t rows = network.problem.rows, threads = runtime.workers();
   const int64_t chains = network.chains();
-  const int64_t most_chains = std::max<int64_t>(kBlockRows / network.rungs(), 1);
-  int64_t tiles = INT64_MAX;
+  int64_t tiles = INT64_MAX, most_rows = kBlockRows;
   for (int l = 0; l < network.problem.n_layers; ++l) {
-    tiles = std::min(tiles, tiles_of(network.problem.layers[l]));
+    tiles = std::min(tiles, groups_of(network.problem.layers[l]));
+    if (network.problem.layers[l].categories > 4) most_rows = kSiteRows;
   }
+  const int64_t most_chains = std::max<int64_t>(most_rows / network.rungs(), 1);
   const double sweep = network.row_cost() * std::min(chains, most_chains) * network.rungs();
   // Thin blocks repeat the tables and the reading of the weights on every thread.
   const bool thin = rows < 64 * threads;
@@ -77,16 +80,16 @@ class Team {
         blocks_(blocks),
         count_(count) {}
 
-  // Runs work(block, tile) over a layer, at `cost` for each unit of a row.
+  // Runs work(block, group) over a layer, at `cost` for each unit of a row.
   template <class Work>
-  void each_tile(int layer, double cost, const Work& work) const {
-    const int64_t tasks = tiles_of(layers_[layer]) * count_;
-    runtime_.each(tasks, cost * tasks * kTile * blocks_->rows(),
+  void each_group(int layer, double cost, const Work& work) const {
+    const int64_t tasks = groups_of(layers_[layer]) * count_;
+    runtime_.each(tasks, cost * tiles_of(layers_[layer]) * count_ * kTile * blocks_->rows(),
                   [&](int64_t i) { work(blocks_[i % count_], i / count_); });
   }
 
   // Runs `step` over every `stride`-th layer from `first`, and returns false if it failed on any
-  // tile.
+  // group.
   bool update(int first, int stride, bool (Block::*step)(int, int64_t, const Sweep&),
               const Sweep& sweep) const {
     std::atomic<bool> good{true};
@@ -98,8 +101,8 @@ class Team {
         cost += layers_[source].units *
                 (1 + (network_.packed ? kFetchCost : kReadCost) / blocks_->rows());
       }
-      each_tile(layer, cost, [&](Block& block, int64_t tile) {
-        if (!(block.*step)(layer, tile, sweep)) good = false;
+      each_group(layer, cost, [&](Block& block, int64_t group) {
+        if (!(block.*step)(layer, group, sweep)) good = false;
       });
     }
     return good;
@@ -113,8 +116,8 @@ class Team {
   void load(float beta) const {
     for (int layer = 0; layer < n_layers_; ++layer) {
       if (network_.nodes[layer].given == Form::kUnused) continue;
-      each_tile(layer, kReadCost,
-                [&](Block& block, int64_t tile) { block.load(layer, tile, beta); });
+      each_group(layer, kReadCost,
+                 [&](Block& block, int64_t group) { block.load(layer, group, beta); });
     }
   }
 

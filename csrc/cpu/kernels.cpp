@@ -1,5 +1,6 @@
 // Compiled once for each instruction set. The table below is its only external symbol.
 #include "cpu/simd/bernoulli.h"
+#include "cpu/simd/categorical.h"
 #include "cpu/simd/descent.h"
 #include "cpu/simd/gated.h"
 #include "cpu/simd/gaussian.h"
@@ -28,10 +29,10 @@ bool draw(const Draw& job) {
 
 extern const Kernels kKernels;
 const Kernels kKernels = {
-    survey,          load,         pack_floats,    pack_integers,   count_changes,
-    list_changes,    sum_by_lists, sum_by_tables,  sum_by_products, sum_in_place,
-    are_in_range,    draw,         relax,          score,           read_bits,
-    add_outer,       descend_tile, masked_product, apply_slopes,    gated_affine,
-    gated_gradients, invert_band,  load_visibles,  draw_slabs,      draw_visibles};
+    survey,         load,          pack_floats,     pack_integers,   count_changes, list_changes,
+    sum_by_lists,   sum_by_tables, sum_by_products, sum_in_place,    are_in_range,  draw,
+    relax,          score,         update_sites,    read_bits,       add_outer,     descend_tile,
+    masked_product, apply_slopes,  gated_affine,    gated_gradients, invert_band,   load_visibles,
+    draw_slabs,     draw_visibles};
 
 }  // namespace fastrbm::cpu::FASTRBM_ISA

@@ -13,7 +13,7 @@ namespace fastrbm::cpu {
 
 constexpr int kTile = 64;
 
-// One tile of a layer over consecutive rows.
+// One tile of a layer over consecutive rows. Where a kernel works on sites, it is 64 of those.
 struct Patch {
   const Layer* layer;
   int64_t tile;
@@ -28,6 +28,7 @@ enum Finding : unsigned {
   kFractional = 4,      // a state that is neither 0 nor 1
   kFractionalHeld = 8,  // the same, clamped
   kFree = 16,           // a unit that is not clamped
+  kBadIndex = 32,       // no category of its site
 };
 
 // The weights from every unit of `source` into one tile of `target`.
@@ -37,6 +38,7 @@ struct Strip {
   int64_t tile;
   const float* weights;
   int64_t source_stride, target_stride;
+  int32_t* origin = nullptr;  // [64]: from spins, `pack_integers` writes Inflow::origin here
 };
 
 // A layer's state over a block of rows, as its neighbours read it.
@@ -89,15 +91,17 @@ struct InPlace {
 // What one neighbour sends to a patch: [row][64] floats, or integers in units of `quantum`.
 struct Inflow {
   const void* sums;
-  const float* quantum;      // [64]; null if the sums are floats
-  Operand<float> row_scale;  // the neighbour's scale, where it is still to be applied
+  const float* quantum;             // [64]; null if the sums are floats
+  Operand<float> row_scale;         // the neighbour's scale, where it is still to be applied
+  const int32_t* origin = nullptr;  // [64]: for spins, the integer that stands for a field of 0
 };
 
 // Where a patch's new state goes. Each may be null.
 struct Sinks {
-  uint64_t* bits;  // [row]
-  float* values;   // [row][64]
-  bool output;     // write Layer::out
+  uint64_t* bits;    // [row]
+  float* values;     // [row][64]
+  bool output;       // write Layer::out
+  int64_t rows = 0;  // from one tile to the next, for sites
 };
 
 // Where a replica stands. Only swaps make the three numbers differ.
@@ -122,6 +126,13 @@ struct Draw {
   float beta_before, beta_after;
   const Seat* seats;  // [row], with betas of their own; null: the rows are in order
 };
+
+// What becomes of a categorical layer's fields. The energies go to Draw::log_weights, and the free
+// energy writes the means as Score does.
+enum class SiteTask { kDraw, kRelax, kEnergy, kFreeEnergy };
+
+// The floats of scratch that `update_sites` needs.
+FASTRBM_INLINE int64_t site_scratch(int64_t categories) { return 3 * 16 * (categories + kTile); }
 
 struct Score {
   Patch patch;
@@ -198,6 +209,8 @@ struct Kernels {
   // As `draw` without a base and from float sums, but sets the free units to their means.
   bool (*relax)(const Draw&);
   void (*score)(const Score&);
+  // Those three for a categorical layer. The inflows and the sinks are those of its first tile.
+  bool (*update_sites)(const Draw&, SiteTask, float* scratch);
 
   // Turns at most 64 x 64 zeros and ones into 64 words, and into a word for each column. Returns
   // the number of ones, or -1 if there is any other value.

@@ -22,6 +22,10 @@ bool stays_in_place(const Problem& problem, int source, bool real, int64_t steps
   double weights = 0;
   for (int l = std::max(source - 1, 0); l <= source && l + 1 < problem.n_layers; ++l) {
     if (problem.weights[l].lower_stride != 1 && problem.weights[l].upper_stride != 1) return false;
+    // Indices pick whole rows of weights, which must then be consecutive.
+    const int64_t along =
+        l < source ? problem.weights[l].lower_stride : problem.weights[l].upper_stride;
+    if (!real && problem.layers[source].has_indices() && along != 1) return false;
     weights += double(problem.layers[l].units) * problem.layers[l + 1].units;
   }
   const Few few = weights < kUncachedWeights ? kCached : kUncached;
@@ -45,8 +49,14 @@ Network::Network(const Problem& problem, Task task, int64_t steps, const Runtime
       // An energy counts each coupling once, from below.
       if (source < 0 || source == problem.n_layers || (source > target && !sweeping())) continue;
       nodes[target].incoming.push_back(int(edges.size()));
-      edges.push_back(
-          {source, target, {}, {}, Buffer<float>(tiles_of(problem.layers[target]) * kTile)});
+      const int64_t padded = tiles_of(problem.layers[target]) * kTile;
+      const bool spins = problem.layers[source].kind == Kind::kSpin;
+      edges.push_back({source,
+                       target,
+                       {},
+                       {},
+                       Buffer<float>(padded),
+                       spins ? Buffer<int32_t>(padded) : Buffer<int32_t>()});
 
       // A scale that varies by row and by unit fits neither before the sum nor after it.
       const Layer& layer = problem.layers[source];
@@ -89,10 +99,11 @@ unsigned Network::survey(int index) {
   const Layer& layer = problem.layers[index];
   // A sweep starts by drawing the odd layers, so their free units are never read.
   const bool held_only = index % 2 && task != Task::kEnergy;
-  const int64_t tiles = tiles_of(layer);
+  const int64_t tiles = layer.has_indices() ? groups_of(layer) : tiles_of(layer);
   std::atomic<unsigned> found{0};
   std::vector<std::atomic<bool>> free_tiles(task == Task::kMeanField ? tiles : 0);
-  const double cost = kReadCost * problem.rows * layer.units;
+  const double cost =
+      kReadCost * problem.rows * (layer.has_indices() ? layer.sites() : layer.units);
   runtime.each(divide_up(problem.rows, kSurveyRows) * tiles, cost, [&](int64_t i) {
     const int64_t first = i / tiles * kSurveyRows;
     const Patch patch = {&layer, i % tiles, first, std::min(kSurveyRows, problem.rows - first)};
@@ -103,9 +114,10 @@ unsigned Network::survey(int index) {
     }
   });
   const auto first_free = std::find(free_tiles.begin(), free_tiles.end(), true);
-  nodes[index].settled = std::min((first_free - free_tiles.begin()) * kTile, layer.units);
-  // An energy is defined for any state.
-  if (found & (sweeping() ? kBadVariance | kBadState : kBadVariance)) {
+  const int64_t held = first_free - free_tiles.begin();
+  nodes[index].settled = held == tiles ? layer.units : (held - held % layer.categories) * kTile;
+  // An energy is defined for any values.
+  if (found & (kBadVariance | kBadIndex | (sweeping() ? kBadState : 0u))) {
     throw BadValue("layers[" + std::to_string(index) + "] has a variance or state out of range");
   }
   runtime.poll();
@@ -120,7 +132,8 @@ Strip Network::strip(const Edge& edge, int64_t tile) const {
           tile,
           weight.data,
           upward ? weight.lower_stride : weight.upper_stride,
-          upward ? weight.upper_stride : weight.lower_stride};
+          upward ? weight.upper_stride : weight.lower_stride,
+          edge.origin.at(tile * kTile)};
 }
 
 void Network::pack_from(int source) {

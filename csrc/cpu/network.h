@@ -24,14 +24,15 @@ struct Edge {
   int source, target;
   Buffer<float> floats;
   Buffer<uint32_t> integers;
-  Buffer<float> quantum;  // [target tile][64]
+  Buffer<float> quantum;   // [target tile][64]
+  Buffer<int32_t> origin;  // likewise, from spins
 };
 
 struct Node {
   Form given = Form::kUnused;  // of the caller's state
   Form drawn = Form::kUnused;  // of the states drawn during the call
   std::vector<int> incoming;   // indices of edges
-  // Mean field only: the leading units, in whole tiles or to the end, that every row clamps.
+  // Mean field only: the leading units, in whole groups or to the end, that every row clamps.
   int64_t settled = 0;
 
   // Whether its values meet the weights where those lie, and need no panels.

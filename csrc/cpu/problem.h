@@ -49,12 +49,23 @@ struct Layer {
   int64_t units = 0;
   Operand<float> state;
   Operand<uint8_t> clamp;
-  Operand<float> location;  // a Bernoulli layer's bias, a Gaussian layer's mean
+  Operand<float> location;  // a Gaussian layer's mean, any other's bias
   Operand<float> variance;
   Operand<float> scale;
   Operand<float> base_location;  // for annealing
   Operand<float> base_variance;
   float* out = nullptr;  // contiguous (rows, units)
+
+  // A categorical layer has a unit for each category of each site, site by site. Its state and its
+  // clamp have a column for each site, except in mean field, which uses `state` and `out`.
+  int64_t categories = 1;
+  Operand<int64_t> indices;
+  int64_t* out_indices = nullptr;
+
+  FASTRBM_INLINE bool has_indices() const { return kind == Kind::kCategorical && !state.data; }
+  FASTRBM_INLINE int64_t sites() const { return units / categories; }
+  // The value of a Bernoulli unit or a spin that is off.
+  FASTRBM_INLINE float low() const { return kind == Kind::kSpin ? -1.0f : 0.0f; }
 };
 
 // The coupling of a layer to the one above it.

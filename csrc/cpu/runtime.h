@@ -96,5 +96,7 @@ constexpr double kReadCost = 16, kDrawCost = 128;
 
 inline int64_t divide_up(int64_t count, int64_t size) { return (count + size - 1) / size; }
 inline int64_t tiles_of(const Layer& layer) { return divide_up(layer.units, kTile); }
+// A group is 64 sites of a categorical layer, which fill whole tiles. In any other it is a tile.
+inline int64_t groups_of(const Layer& layer) { return divide_up(layer.sites(), kTile); }
 
 }  // namespace fastrbm::cpu

@@ -1,25 +1,9 @@
 // Swaps alone, for any model: one launch decides them, and one for each tensor copies its rows.
-#include <algorithm>
-
-#include "cuda/launch.h"
+#include "cuda/flat.h"
 #include "cuda/swaps.h"
 
 namespace fastrbm::cuda {
 namespace {
-
-constexpr int kThreads = 256, kMostBlocks = 4096;
-
-// Calls visit(i) for this thread's share of [0, count).
-template <class Visit>
-__device__ __forceinline__ void for_each_index(int64_t count, Visit visit) {
-  const int64_t threads = int64_t(gridDim.x) * kThreads;
-  for (int64_t i = int64_t(blockIdx.x) * kThreads + threadIdx.x; i < count; i += threads) visit(i);
-}
-
-Shape shape_for(int64_t count) {
-  const int64_t blocks = std::min<int64_t>((count + kThreads - 1) / kThreads, kMostBlocks);
-  return {dim3(unsigned(blocks)), kThreads};
-}
 
 __global__ void __launch_bounds__(kThreads) decide_swaps(const __grid_constant__ Swaps swaps) {
   const Key key = read_key(swaps.key);

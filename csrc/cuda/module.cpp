@@ -17,8 +17,8 @@ namespace {
 using Address = uintptr_t;
 // data, unit stride, row stride, period, outer stride
 using Tensor = std::tuple<Address, int64_t, int64_t, uint32_t, int64_t>;
-// state, held, location, variance, scale, base location, base variance
-using Layers = std::vector<std::array<Tensor, 7>>;
+// state, held, location, variance, scale, base location, base variance; whether it is of spins
+using Layers = std::vector<std::pair<std::array<Tensor, 7>, bool>>;
 using Matrices = std::vector<std::tuple<Address, int64_t, int64_t>>;
 // from, to, words in a row, bytes in a word
 using Copies = std::vector<std::tuple<Address, Address, int64_t, int>>;
@@ -52,8 +52,10 @@ Problem with_tensors(const Plan& plan, Address packed, const Layers& layers,
   problem.faults = pointer<int>(faults);
   problem.sums = pointer<double>(sums);
   for (int i = 0; i < problem.n_layers; ++i) {
-    const auto& [state, held, location, variance, scale, base_location, base_variance] = layers[i];
+    const auto& [state, held, location, variance, scale, base_location, base_variance] =
+        layers[i].first;
     Layer& layer = problem.layers[i];
+    layer.gap = layers[i].second ? 2 : 1;
     layer.state = operand<float>(state);
     layer.held = operand<uint8_t>(held);
     layer.location = operand<float>(location);
@@ -130,6 +132,26 @@ PYBIND11_MODULE(_cuda, module) {
   // A launch blocks when the stream's queue is full.
   const auto unlocked = py::call_guard<py::gil_scoped_release>();
   module.def("exchange", exchange_rows, unlocked);
+  module.def(
+      "gather_rows",
+      [](int device, Address stream, int64_t rows, int64_t columns, Address out, int sites,
+         int categories, Address indices, const Tensor& weight) {
+        gather_rows(device,
+                    {rows, columns, pointer<float>(out), sites, categories,
+                     pointer<const int64_t>(indices), operand<float>(weight)},
+                    pointer<void>(stream));
+      },
+      unlocked);
+  module.def(
+      "draw",
+      [](int device, Address stream, int64_t rows, int64_t columns, Address out, int categories,
+         Address logits, Address key, int64_t offset) {
+        draw_from(device,
+                  {rows, columns, pointer<void>(out), categories, pointer<const float>(logits),
+                   pointer<const int64_t>(key), offset},
+                  pointer<void>(stream));
+      },
+      unlocked);
   py::class_<InversePlan>(module, "InversePlan", py::module_local())
       .def(py::init<int, int, const std::vector<int>&>())
       .def_readonly("fits", &InversePlan::fits)

@@ -36,6 +36,8 @@ void pack(const Plan& plan, const Problem& problem, const Weights& weights, void
 void sweep(const Plan& plan, const Problem& problem, const Schedule& schedule, void* stream);
 void temper(const Plan& plan, const Problem& problem, const Ladder& ladder, void* stream);
 void score(const Plan& plan, const Problem& problem, void* stream);
+void gather_rows(int device, const Gathering& job, void* stream);
+void draw_from(int device, const Drawing& job, void* stream);
 void exchange(int device, const Swaps& swaps, const std::vector<Rows>& tensors, void* stream);
 
 }  // namespace fastrbm::cuda

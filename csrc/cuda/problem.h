@@ -69,12 +69,13 @@ struct Link {
 struct Layer {
   int units, tiles;
   int first_tile;      // the number of tiles in the layers below
-  int message_terms;   // 1 if it sends only 0 and 1
+  int message_terms;   // 1 if it sends only 0, 1 and -1
   int message_offset;  // in fragments, into shared memory, as [tile][term][lane]
   Link links[2];       // from below and from above
   Operand<float> state, location, variance, scale, base_location, base_variance;
   Operand<uint8_t> held;
   float* out;  // contiguous (rows, units)
+  float gap;   // between a unit's two values: 1 for bits, 2 for spins
 
   FASTRBM_INLINE bool gaussian() const { return variance.data != nullptr; }
 };
@@ -128,6 +129,25 @@ struct Rows {
   void* to;
   int64_t words;
   int word_bytes;
+};
+
+// out (rows, columns) is the sum of the weight's rows that the (rows, sites) indices pick.
+struct Gathering {
+  int64_t rows, columns;
+  float* out;
+  int sites, categories;
+  const int64_t* indices;
+  Operand<float> weight;
+};
+
+// out (rows, columns) gets int64 indices, or with one logit to a column the floats 0 and 1.
+struct Drawing {
+  int64_t rows, columns;
+  void* out;
+  int categories;
+  const float* logits;
+  const int64_t* key;
+  int64_t offset;
 };
 
 struct Weights {

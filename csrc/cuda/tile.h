@@ -68,7 +68,7 @@ __device__ __forceinline__ float require(bool good, float value, const Problem& 
 
 __device__ __forceinline__ bool is_finite(float value) { return fabsf(value) <= FLT_MAX; }
 
-// Bernoulli units use the mean as their bias, and ignore the variance.
+// Bits and spins use the mean as their bias, and the variance as the gap between their values.
 using Unit = GaussianUnit<float>;
 
 // One chain's row of each of a layer's tensors. The kind of layer is a template argument, so that
@@ -100,14 +100,14 @@ class Row {
   __device__ __forceinline__ Unit at(int unit, float beta) const {
     const Unit end = own(unit);
     const float base = base_location_.read(unit, 0.0f);
-    if (!kGaussian) return {base + beta * (end.mean - base), 1.0f, end.scale};
+    if (!kGaussian) return {base + beta * (end.mean - base), end.variance, end.scale};
     return tempered(end, base, variance(base_variance_, unit, Fault::kBaseVariance), beta, odd());
   }
 
   // The state that a sweep starts from, checked if it is `used`.
   __device__ __forceinline__ float start(int unit, bool used) const {
     const float x = used ? state(unit) : 0.0f;
-    const bool good = kGaussian ? is_finite(x) : x >= 0.0f && x <= 1.0f;
+    const bool good = kGaussian ? is_finite(x) : x >= 1.0f - layer_.gap && x <= 1.0f;
     return require(good, x, problem_, Fault::kState, index_);
   }
 
@@ -126,7 +126,7 @@ class Row {
   };
 
   __device__ __forceinline__ float variance(const Line<float>& line, int unit, Fault fault) const {
-    if (!kGaussian) return 1.0f;
+    if (!kGaussian) return layer_.gap;
     const float value = line.read(unit, 1.0f);
     return require(value >= FLT_MIN && value <= FLT_MAX, value, problem_, fault, index_);
   }
@@ -175,20 +175,22 @@ __device__ __forceinline__ float potential(const Unit& unit, float x, bool gauss
 
 __device__ __forceinline__ float log_partition(const Unit& unit, float tilt, bool gaussian) {
   if (gaussian) return unit.log_tilt(tilt) + 0.5f * (logf(unit.variance) + kLogTwoPi);
-  const float logit = unit.mean + tilt;
-  return (logit < 0.0f ? 0.0f : logit) + log1pf(expf(-fabsf(logit)));
+  const float field = unit.mean + tilt, off = unit.variance > 1.0f ? -field : 0.0f;
+  return (field < 0.0f ? off : field) + log1pf(expf(-unit.variance * fabsf(field)));
 }
 
 __device__ __forceinline__ float expectation(const Unit& unit, float tilt, bool gaussian) {
-  return gaussian ? unit.expectation(tilt) : 1.0f / (1.0f + expf(-unit.mean - tilt));
+  if (gaussian) return unit.expectation(tilt);
+  const float gap = unit.variance;
+  return gap / (1.0f + expf(-gap * (unit.mean + tilt))) + (1.0f - gap);
 }
 
 // `noise` is standard normal, or else 24 random bits.
 __device__ __forceinline__ float draw(const Unit& unit, float tilt, float noise, bool gaussian) {
   if (gaussian) return unit.expectation(tilt) + sqrtf(unit.variance) * noise;
-  const float logit = unit.mean + tilt;
+  const float logit = unit.variance * (unit.mean + tilt);
   const FiringTest<float> test = firing_test(noise, expf(-logit));
-  return logit != logit ? logit : float(test.lhs < test.rhs);
+  return logit != logit ? logit : test.lhs < test.rhs ? 1.0f : 1.0f - unit.variance;
 }
 
 __device__ __forceinline__ Key read_key(const int64_t* key) {

@@ -18,7 +18,7 @@ from fastrbm._backends.flows import Autoregression, Gated, Masked
 from fastrbm._backends.held_first import held_first, restored
 from fastrbm._backends.problem import Exchange, Ladder, Problem, Tempered
 from fastrbm._backends.slabs import Slabs
-from fastrbm._backends.units import BernoulliUnits, GaussianUnits
+from fastrbm._backends.units import BernoulliUnits, CategoricalUnits, GaussianUnits, SpinUnits
 
 UNAVAILABLE = LOAD_FAILURE
 
@@ -29,7 +29,8 @@ BEST = next((name for name, runs in INSTRUCTION_SETS.items() if runs), "")
 # Multiply-adds below which looking for zeros costs more than it can save.
 _LEAST_SPARSE_PRODUCT = 2**21
 
-_KINDS = BernoulliUnits, GaussianUnits
+# As in csrc/common/units.h.
+_KINDS = BernoulliUnits, GaussianUnits, SpinUnits, CategoricalUnits
 # As in csrc/cpu/runtime.h.
 _METHODS = {"automatic": 0, "lists": 1, "tables": 2}
 _SPLITS = {"automatic": 0, "rows": 1, "tiles": 2}
@@ -116,16 +117,16 @@ class CpuBackend:
         raise RuntimeError("log_ratio changed during the call.")
 
     def mean_field(self, problem: Problem, steps: int) -> list[Tensor]:
-        arranged, orders = held_first(problem)
+        arranged, orders = held_first(problem.relaxed())
         state = self._call(arranged).mean_field(steps)
         return restored(_checked(problem, state, values.of_sweep(problem)), orders)
 
     def energy(self, problem: Problem) -> Tensor:
-        return _checked(problem, self._call(problem).energy(), values.of_sweep(problem))[0]
+        return _checked(problem, self._call(problem).energy(), values.of_energy(problem))[0]
 
     def free_energy(self, problem: Problem, with_means: bool) -> tuple[Tensor, Tensor]:
         results = self._call(problem).free_energy(with_means)
-        energy, means = _checked(problem, results, values.of_sweep(problem))
+        energy, means = _checked(problem, results, values.of_energy(problem))
         return energy, means
 
     def gradients(

@@ -15,7 +15,9 @@ from fastrbm._backends.dispatch import KernelError, Variant
 from fastrbm._backends.flows import Autoregression
 from fastrbm._backends.operands import ABSENT, Operand
 from fastrbm._backends.problem import Exchange, Ladder, Problem, Tempered
+from fastrbm._backends.stepwise import Stepwise
 from fastrbm._backends.subjects import Subject
+from fastrbm._backends.units import SpinUnits
 
 SWEEPS = "gibbs", "anneal", "tempered_gibbs", "mean_field"
 
@@ -167,6 +169,24 @@ class Kernels:
         return sums.sum(0).float().view(problem.batch)
 
 
+@dataclass(frozen=True)
+class SiteKernels:
+    name = "cuda"
+
+    def gather_rows(self, indices: Tensor, weight: Tensor, out: Tensor) -> None:
+        given = indices.shape[1], len(weight) // indices.shape[1], indices.data_ptr()
+        self._fill("gather_rows", out, *given, _flat(operands.matrix(weight)))
+
+    def draw(self, logits: Tensor, key: Tensor, offset: int, out: Tensor) -> None:
+        self._fill(
+            "draw", out, logits.shape[1] // out.shape[1], logits.data_ptr(), key.data_ptr(), offset
+        )
+
+    def _fill(self, name: str, out: Tensor, *arguments: Any) -> None:
+        where = out.device.index or 0, _stream(out.device), *out.shape, out.data_ptr()
+        _checked(getattr(_load()[0], name), *where, *arguments)
+
+
 class _Call:
     """The packed weights of one call, and launches on torch's current stream."""
 
@@ -186,7 +206,7 @@ class _Call:
             [
                 operands.operand(problem.state[i], problem, size),
                 operands.operand(problem.clamp[i], problem, size, torch.bool),
-                *operands.parameters(problem.layers[i], problem, size),
+                *operands.parameters(problem.layers[i], problem, size)[:3],
                 *(
                     operands.parameters(problem.base[i], problem, size)[:2]
                     if problem.base
@@ -195,7 +215,8 @@ class _Call:
             ]
             for i, size in enumerate(problem.sizes())
         ]
-        layers = [list(map(_flat, layer)) for layer in self.operands]
+        spins = [isinstance(layer, SpinUnits) for layer in problem.layers]
+        layers = [(list(map(_flat, x)), spin) for x, spin in zip(self.operands, spins, strict=True)]
         tensors = layers, list(map(_address, outputs)), faults.slots(problem.device).data_ptr()
         return functools.partial(_checked, getattr(self.plan, name), *self.leading, *tensors)
 
@@ -233,6 +254,8 @@ class Family:
             return [Kernels()] if _inverse_plan(problem).fits else []
         if not isinstance(problem, Problem):
             return [Kernels()]
+        if problem.has_sites:
+            return [Stepwise(SiteKernels())]
         groups = -(-problem.rows // 16)
         weights = sum(lower * upper for lower, upper in pairwise(problem.sizes()))
         if not forced and groups * weights > _MOST_WEIGHT_READS:
@@ -243,8 +266,8 @@ class Family:
         return [x for x, plan in plans.items() if plan.fits and (x.team == 1 or plan.has_room)]
 
     def is_unrivalled(self, op: str, problem: Subject) -> bool:
-        if not isinstance(problem, Problem):
-            # Triton takes longer over each launch of a swap, and keeps an inverse's units off chip.
+        if not isinstance(problem, Problem) or problem.has_sites:
+            # Triton takes longer over each small launch, and keeps an inverse's units off chip.
             return True
         # With the weights on chip as well, a sweep takes less than one launch does.
         return (

@@ -193,12 +193,12 @@ class Dispatcher:
 
     def energy(self, problem: Problem) -> Tensor:
         energy: Tensor = self._run("energy", problem, 1)
-        faults.settle(problem, values.of_variances(problem), ())
+        faults.settle(problem, values.of_energy(problem), ())
         return energy
 
     def free_energy(self, problem: Problem, with_means: bool) -> tuple[Tensor, Tensor]:
         energy, means = self._run("free_energy", problem, 1, with_means)
-        faults.settle(problem, values.of_variances(problem), ())
+        faults.settle(problem, values.of_energy(problem), ())
         return energy, means
 
     def gradients(

@@ -27,7 +27,7 @@ _RULES = {
     Fault.VISIBLE: "must be finite",
     Fault.VARIANCE: "must be positive and finite",
     Fault.BASE_VARIANCE: "must be positive and finite",
-    Fault.STATE: "must be finite, and lie in [0, 1] if its layer is Bernoulli",
+    Fault.STATE: "must be finite, and lie in its layer's range",
 }
 
 
@@ -95,7 +95,7 @@ def screen(
         words = slots(device)
         words.copy_(codes.maximum(words.to(device, non_blocking=True)), non_blocking=True)
     bad = codes.any()
-    return [x.masked_fill(bad, math.nan) if x.is_floating_point() else x for x in results]
+    return [x.masked_fill(bad, math.nan if x.is_floating_point() else -1) for x in results]
 
 
 def _take(device: torch.device) -> str | None:
@@ -129,7 +129,7 @@ def settle(problem: Problem, conditions: Iterable[Condition], drawn: Sequence[Te
     """As `raise_reported`, but with the exact place if the fault is this call's own."""
     if cause := _take(problem.device):
         values.check(conditions)
-        if not all(x.isfinite().all() for x in drawn):
+        if not all(values.is_sound(x).all() for x in drawn):
             values.explain_failed_draw(problem)
         raise _earlier(problem.device, cause)
 

@@ -1,23 +1,34 @@
 """Fields and energies in plain torch, without checks."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-from fastrbm._backends.units import Units, scaled
+from fastrbm._backends.gathering import Gather, gather_rows
+from fastrbm._backends.units import CategoricalUnits, Units, scaled, times
+
+
+def sent(layer: Units, x: Tensor, weight: Tensor, gather: Gather = gather_rows) -> Tensor:
+    """Return what a layer sends through weights that have a row for each of its units."""
+    if isinstance(layer, CategoricalUnits) and not x.is_floating_point():
+        return gather(x, weight)
+    return scaled(layer, x) @ weight
 
 
 def field(
-    index: int, state: Sequence[Tensor], weights: Sequence[Tensor], layers: Sequence[Units]
+    index: int,
+    state: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    layers: Sequence[Units],
+    gather: Gather = gather_rows,
 ) -> Tensor:
     """Return the weighted sum over a layer's neighbours."""
     sums = []
     if index > 0:
-        sums.append(scaled(layers[index - 1], state[index - 1]) @ weights[index - 1])
+        sums.append(sent(layers[index - 1], state[index - 1], weights[index - 1], gather))
     if index < len(weights):
-        sums.append(scaled(layers[index + 1], state[index + 1]) @ weights[index].T)
+        sums.append(sent(layers[index + 1], state[index + 1], weights[index].T, gather))
     return sum(sums[1:], sums[0])
 
 
@@ -40,15 +51,23 @@ def mean_field(
     return means
 
 
-def energy(state: Sequence[Tensor], weights: Sequence[Tensor], layers: Sequence[Units]) -> Tensor:
+def energy(
+    state: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    layers: Sequence[Units],
+    gather: Gather = gather_rows,
+) -> Tensor:
     terms = [layer.potential(x).sum(-1) for layer, x in zip(layers, state, strict=True)]
-    for (lower, upper), weight in zip(pairwise(map(scaled, layers, state)), weights, strict=True):
-        terms.append(-((lower @ weight) * upper).sum(-1))
+    for i, weight in enumerate(weights):
+        upper, below = layers[i + 1], sent(layers[i], state[i], weight, gather)
+        terms.append(-times(upper, below, scaled(upper, state[i + 1])).sum(-1))
     return sum(terms[1:], terms[0])
 
 
-def hidden_tilt(visible: Tensor, weight: Tensor, layers: Sequence[Units]) -> Tensor:
-    return scaled(layers[1], scaled(layers[0], visible) @ weight)
+def hidden_tilt(
+    visible: Tensor, weight: Tensor, layers: Sequence[Units], gather: Gather = gather_rows
+) -> Tensor:
+    return scaled(layers[1], sent(layers[0], visible, weight, gather))
 
 
 def free_energy(visible: Tensor, tilt: Tensor, layers: Sequence[Units]) -> Tensor:

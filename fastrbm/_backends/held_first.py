@@ -21,6 +21,7 @@ def _order(held: Tensor | None, size: int) -> Tensor | None:
     if held is None or size <= _TILE or held.shape[-1:] != (size,):
         return None
     always = held.reshape(-1, size).all(0)
+    # The sort is stable, so it keeps the categories of a site together.
     count = int(always.sum()) // _TILE * _TILE
     return None if always[:count].all() else torch.argsort(~always, stable=True)
 

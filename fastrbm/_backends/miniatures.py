@@ -11,8 +11,8 @@ from fastrbm._backends import precision
 from fastrbm._backends.flows import Autoregression, Gated, Masked
 from fastrbm._backends.problem import Exchange, Ladder, Problem
 from fastrbm._backends.slabs import Slabs
-from fastrbm._backends.subjects import Subject, outline
-from fastrbm._backends.units import BernoulliUnits, GaussianUnits, Units
+from fastrbm._backends.subjects import MOST_CATEGORIES, Subject, outline
+from fastrbm._backends.units import CategoricalUnits, GaussianUnits, Units, categories_of
 
 # Ragged, and beyond one tile of 64.
 ROWS, _RUNGS = 70, 5
@@ -70,20 +70,25 @@ def _small_problem(problem: Problem, batch: list[int]) -> Problem:
         scale = None if layer.scale is None else uniform(0.6, 1.2, size)
         if isinstance(layer, GaussianUnits):
             return GaussianUnits(uniform(-1, 1, size), uniform(0.5, 1.2, size), scale)
-        return BernoulliUnits(uniform(-1, 1, size), scale)
+        if isinstance(layer, CategoricalUnits):
+            return CategoricalUnits(uniform(-1, 1, size), min(layer.categories, MOST_CATEGORIES))
+        return type(layer)(uniform(-1, 1, size), scale)
+
+    def start(layer: Units, x: Tensor | None, size: int) -> Tensor | None:
+        if x is None or x.is_floating_point():
+            return x if x is None else uniform(0, 1, *batch, size)
+        return uniform(0, categories_of(layer), *batch, size // categories_of(layer)).long()
 
     most = 1.25 / max(sizes) ** 0.5
+    layers = list(map(like, problem.layers, sizes))
     return Problem(
         batch,
-        [
-            x if x is None else uniform(0, 1, *batch, n)
-            for x, n in zip(problem.state, sizes, strict=True)
-        ],
+        list(map(start, layers, problem.state, sizes)),
         [uniform(-most, most, *shape).to(problem.weights[0].dtype) for shape in pairwise(sizes)],
-        list(map(like, problem.layers, sizes)),
+        layers,
         [
-            x if x is None else uniform(0, 1, n) < 0.3
-            for x, n in zip(problem.clamp, sizes, strict=True)
+            x if x is None else uniform(0, 1, n // categories_of(layer)) < 0.3
+            for x, n, layer in zip(problem.clamp, sizes, layers, strict=True)
         ],
         list(map(like, problem.base, sizes)),
     )

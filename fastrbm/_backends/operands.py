@@ -1,13 +1,13 @@
 """Tensors as the GPU kernels read them: broadcast to (rows, units) by strides."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastrbm._backends.problem import Exchange, Ladder, Problem
-from fastrbm._backends.units import GaussianUnits, Units, flatten
+from fastrbm._backends.units import GaussianUnits, SpinUnits, Units, flatten
 
 # Kernels number the rows and the units in 32 bits, with room for padding. Offsets have 64.
 MOST_ROWS_OR_UNITS = 2**31 - 2**16
@@ -34,11 +34,12 @@ ABSENT = Operand(None, None)
 
 
 class Parameters(NamedTuple):
-    """A layer, which is Gaussian if it has a variance. The location is its bias or its mean."""
+    """A layer. The location is its bias or its mean, and the kind is as in csrc/common/units.h."""
 
     location: Operand = ABSENT
     variance: Operand = ABSENT
     scale: Operand = ABSENT
+    kind: Any = 0
 
 
 def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
@@ -89,7 +90,9 @@ def parameters(layer: Units, problem: Problem, units: int) -> Parameters:
     tensors = (
         (layer.mean, layer.variance) if isinstance(layer, GaussianUnits) else (layer.bias, None)
     )
-    return Parameters(*(operand(x, problem, units) for x in (*tensors, layer.scale)))
+    location, variance, scale = (operand(x, problem, units) for x in (*tensors, layer.scale))
+    kind = isinstance(layer, GaussianUnits) + 2 * isinstance(layer, SpinUnits)
+    return Parameters(location, variance, scale, kind)
 
 
 def schedule(betas: Tensor, problem: Problem) -> Tensor:
@@ -144,7 +147,7 @@ def weight_terms(problem: Problem, weight: Tensor) -> int:
 
 
 def sends_bits(problem: Problem, index: int) -> bool:
-    """Whether a layer, once drawn, sends its neighbours nothing but 0 and 1."""
+    """Whether a layer, once drawn, sends its neighbours nothing but 0, 1 and -1."""
     layer = problem.layers[index]
     real = isinstance(layer, GaussianUnits) or layer.scale is not None
     return not real and problem.clamp[index] is None

@@ -9,7 +9,15 @@ import torch
 from torch import Tensor
 
 from fastrbm._backends.flows import Autoregression, Gated, Masked
-from fastrbm._backends.units import Units, flatten, unflatten
+from fastrbm._backends.units import (
+    BernoulliUnits,
+    CategoricalUnits,
+    Units,
+    as_means,
+    categories_of,
+    flatten,
+    unflatten,
+)
 
 if TYPE_CHECKING:
     from fastrbm._backends.slabs import Slabs
@@ -21,7 +29,8 @@ HALVES = (torch.bfloat16, torch.float16)
 class Problem:
     """Layers, their couplings and a state, on one device.
 
-    All are float64, or else float32 but for the weights, which may also be of half precision.
+    All are float64, or else float32 but for the weights, which may also be of half precision, and
+    for a categorical layer's indices. Its clamp has a column for each site.
     ``terms`` is the number of bfloat16 terms that a GPU kernel may split a float32 factor into.
     """
 
@@ -53,8 +62,36 @@ class Problem:
         return sizes
 
     def shapes(self) -> list[tuple[int, ...]]:
-        """Return the full shape of each layer's state."""
+        """Return the full shape of each layer's units."""
         return [(*self.batch, size) for size in self.sizes()]
+
+    def sample_shapes(self) -> list[tuple[int, ...]]:
+        widths = zip(self.sizes(), map(categories_of, self.layers), strict=True)
+        return [(*self.batch, size // categories) for size, categories in widths]
+
+    @property
+    def has_sites(self) -> bool:
+        return any(isinstance(layer, CategoricalUnits) for layer in self.layers)
+
+    def relaxed(self) -> "Problem":
+        """Return the problem with a probability and a clamp for each category of a site."""
+        if not self.has_sites:
+            return self
+        state, clamp = list(self.state), list(self.clamp)
+        for i, (layer, x, held) in enumerate(zip(self.layers, state, clamp, strict=True)):
+            state[i] = None if x is None else as_means(layer, x)
+            if held is not None and held.shape[-1:] not in ((), (1,)):
+                clamp[i] = held.repeat_interleave(categories_of(layer), -1)
+        return replace(self, state=state, clamp=clamp)
+
+    def linear(self) -> "Problem":
+        """Return one with the same energy and derivatives, in which the categories are bits."""
+        if not self.has_sites:
+            return self
+        layers = [
+            BernoulliUnits(x.bias) if isinstance(x, CategoricalUnits) else x for x in self.layers
+        ]
+        return replace(self.relaxed(), layers=layers)
 
     def order(self) -> list[int]:
         """Return the layers in the order of a sweep: the odd ones, then the even ones."""

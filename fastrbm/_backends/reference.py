@@ -8,24 +8,28 @@ from torch import Tensor
 from fastrbm._backends import faults, flows, formulas, gradients, philox, slabs, swaps, values
 from fastrbm._backends.flows import Autoregression, Gated, Masked
 from fastrbm._backends.formulas import field, unless_held
+from fastrbm._backends.gathering import gather_rows
 from fastrbm._backends.problem import Exchange, Ladder, Problem, Tempered
 from fastrbm._backends.slabs import Slabs
-from fastrbm._backends.units import Units, scaled
+from fastrbm._backends.units import Units, categories_of, scaled, times
 from fastrbm._backends.values import Condition, Fault
 
 
-def _start(problem: Problem, conditions: Iterable[Condition]) -> list[Tensor]:
+def _start(
+    problem: Problem, conditions: Iterable[Condition], *, means: bool = False
+) -> list[Tensor]:
     if not faults.is_asynchronous(problem.device):
         values.check(conditions)
+    shapes = problem.shapes() if means else problem.sample_shapes()
     return [
         (problem.weights[0].new_zeros(()) if x is None else x).expand(shape)
-        for x, shape in zip(problem.state, problem.shapes(), strict=True)
+        for x, shape in zip(problem.state, shapes, strict=True)
     ]
 
 
 def _finish(problem: Problem, conditions: list[Condition], drawn: Sequence[Tensor]) -> list[Tensor]:
     # Draws pass NaN on from sweep to sweep, so one look at the end is enough.
-    finite = [Condition(Fault.RESULT, 0, x.isfinite(), x, "be finite") for x in drawn]
+    finite = [Condition(Fault.RESULT, 0, values.is_sound(x), x, "be finite") for x in drawn]
     if faults.is_asynchronous(problem.device):
         drawn = faults.screen(problem.device, [*conditions, *finite], drawn)
         faults.settle(problem, conditions, drawn)
@@ -53,7 +57,10 @@ def _checked_slabs(
 class _Move:
     """A sweep that draws the odd layers at one β and the even ones at another."""
 
-    def __init__(self, problem: Problem, key: Tensor, step: int, before: Tensor) -> None:
+    def __init__(
+        self, backend: "ReferenceBackend", problem: Problem, key: Tensor, step: int, before: Tensor
+    ) -> None:
+        self.backend = backend
         self.problem, self.key, self.step, self.before = problem, key, step, before
         self.old = self._at(before)
 
@@ -61,12 +68,15 @@ class _Move:
         ends = enumerate(zip(self.problem.layers, self.problem.base, strict=True))
         return [layer.tempered(base, beta, i % 2 == 1) for i, (layer, base) in ends]
 
+    def _field(self, index: int, state: Sequence[Tensor]) -> Tensor:
+        return field(index, state, self.problem.weights, self.old, self.backend.gather)
+
     def draw(self, parity: int, state: list[Tensor]) -> None:
         """Draw the odd or the even layers of ``state``."""
         for i in range(parity, len(state), 2):
             layer = self.old[i]
-            tilt = self.before * scaled(layer, field(i, state, self.problem.weights, self.old))
-            drawn = layer.draw(tilt, philox.words(self.key, self.step, i, tilt.shape))
+            tilt = self.before * scaled(layer, self._field(i, state))
+            drawn = self.backend.draw(layer, tilt, self.key, self.step, i)
             state[i] = unless_held(self.problem.clamp[i], state[i], drawn)
 
     def gain(self, state: Sequence[Tensor], after: Tensor) -> Tensor:
@@ -75,22 +85,22 @@ class _Move:
         for i, (x, old, new) in enumerate(zip(state, self.old, self._at(after), strict=True)):
             change = old.potential(x) - new.potential(x)
             if i % 2 == 0:
-                sums = field(i, state, self.problem.weights, self.old)
+                sums = self._field(i, state)
                 old_tilt, new_tilt = self.before * scaled(old, sums), after * scaled(new, sums)
                 summed_out = new.log_partition(new_tilt) - old.log_partition(old_tilt)
-                held = change + (new_tilt - old_tilt) * x
+                held = change + times(old, new_tilt - old_tilt, x)
                 change = unless_held(self.problem.clamp[i], held, summed_out)
             changes.append(change.sum(-1, dtype=torch.float64))
         return sum(changes[1:], changes[0])
 
 
 def check_energy(problem: Problem, *energies: Tensor) -> list[Tensor]:
-    """Raise for a bad variance; on a GPU, report it and turn the energies into NaN."""
+    """Raise for a bad variance or index; on a GPU, report it and turn the energies into NaN."""
     if not faults.is_asynchronous(problem.device):
-        values.check(values.of_variances(problem))
+        values.check(values.of_energy(problem))
         return list(energies)
-    screened = faults.screen(problem.device, values.of_variances(problem), energies)
-    faults.settle(problem, values.of_variances(problem), ())
+    screened = faults.screen(problem.device, values.of_energy(problem), energies)
+    faults.settle(problem, values.of_energy(problem), ())
     return screened
 
 
@@ -100,20 +110,28 @@ class ReferenceBackend:
     def refusal(self, device: torch.device, dtype: torch.dtype) -> str | None:
         return None
 
+    def gather(self, indices: Tensor, weight: Tensor) -> Tensor:
+        return gather_rows(indices, weight)
+
+    def draw(self, layer: Units, tilt: Tensor, key: Tensor, step: int, index: int) -> Tensor:
+        """A site takes the word that a unit of its number would."""
+        shape = *tilt.shape[:-1], tilt.shape[-1] // categories_of(layer)
+        return layer.draw(tilt, philox.words(key, step, index, shape))
+
     def gibbs(self, problem: Problem, key: Tensor, steps: int) -> list[Tensor]:
         problem, conditions = problem.widened(), list(values.of_sweep(problem))
         state, layers = _start(problem, conditions), problem.layers
         for step in range(steps):
             for i in problem.order():
-                tilt = scaled(layers[i], field(i, state, problem.weights, layers))
-                drawn = layers[i].draw(tilt, philox.words(key, step, i, tilt.shape))
+                tilt = scaled(layers[i], field(i, state, problem.weights, layers, self.gather))
+                drawn = self.draw(layers[i], tilt, key, step, i)
                 state[i] = unless_held(problem.clamp[i], state[i], drawn)
         return _finish(problem, conditions, state)
 
     def mean_field(self, problem: Problem, steps: int) -> list[Tensor]:
         problem, conditions = problem.widened(), list(values.of_sweep(problem))
-        state = _start(problem, conditions)
-        means = formulas.mean_field(state, problem.weights, problem.layers, problem.clamp, steps)
+        state = _start(relaxed := problem.relaxed(), conditions, means=True)
+        means = formulas.mean_field(state, problem.weights, problem.layers, relaxed.clamp, steps)
         return _finish(problem, conditions, means)
 
     def anneal(self, problem: Problem, key: Tensor, betas: Tensor) -> tuple[list[Tensor], Tensor]:
@@ -121,10 +139,10 @@ class ReferenceBackend:
         state = _start(problem, conditions)
         log_weights = betas.new_zeros(problem.batch, dtype=torch.float64)
         for step in range(len(betas) - 1):
-            move = _Move(problem, key, step, betas[step])
+            move = _Move(self, problem, key, step, betas[step])
             move.draw(1, state)
             log_weights += move.gain(state, betas[step + 1])
-            _Move(problem, key, step, betas[step + 1]).draw(0, state)
+            _Move(self, problem, key, step, betas[step + 1]).draw(0, state)
         *state, log_weights = _finish(problem, conditions, [*state, log_weights])
         return state, log_weights
 
@@ -135,7 +153,7 @@ class ReferenceBackend:
         accepted, round_trips = torch.zeros_like(headings[1:]), torch.zeros_like(headings[0])
         gains = betas.new_zeros(problem.batch, dtype=torch.float64)
         for step in range(steps):
-            move, parity = _Move(problem, key, step, betas), ladder.parity + step
+            move, parity = _Move(self, problem, key, step, betas), ladder.parity + step
             move.draw(1, state)
             gain = move.gain(state, betas[swaps.partners(len(betas), parity)])
             swapped = swaps.decide(gain[:-1] + gain[1:], parity, key, step, len(state))
@@ -159,13 +177,15 @@ class ReferenceBackend:
 
     def energy(self, problem: Problem) -> Tensor:
         state = [x for x in problem.state if x is not None]
-        energy = formulas.energy(state, problem.widened().weights, problem.layers)
+        energy = formulas.energy(state, problem.widened().weights, problem.layers, self.gather)
         return check_energy(problem, energy.expand(problem.batch).contiguous())[0]
 
     def free_energy(self, problem: Problem, with_means: bool) -> tuple[Tensor, Tensor]:
         visible, layers, (weight,) = problem.state[0], problem.layers, problem.widened().weights
         assert visible is not None
-        tilt = formulas.hidden_tilt(visible, weight, layers).expand(problem.shapes()[1])
+        tilt = formulas.hidden_tilt(visible, weight, layers, self.gather).expand(
+            problem.shapes()[1]
+        )
         means = layers[1].expectation(tilt).contiguous() if with_means else tilt.new_empty(0)
         energy = formulas.free_energy(visible, tilt, layers)
         return check_energy(problem, energy.contiguous())[0], means

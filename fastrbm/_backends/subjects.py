@@ -14,7 +14,7 @@ from fastrbm._backends.flows import Autoregression, Gated, Masked
 from fastrbm._backends.operands import varies_by_row
 from fastrbm._backends.problem import Exchange, Problem
 from fastrbm._backends.slabs import Slabs
-from fastrbm._backends.units import flatten
+from fastrbm._backends.units import categories_of, flatten
 
 # The first argument of each of a backend's methods.
 Subject = Problem | Exchange | Slabs | Masked | Gated | Autoregression
@@ -24,6 +24,9 @@ _FEWEST_UNITS = 70, 37
 
 # On a GPU, enough to fill a product's pipeline and to overflow the weights' room in shared memory.
 _MOST_UNITS = {"cuda": 600, "cpu": 83}
+
+# Those of a categorical layer.
+_SITES, MOST_CATEGORIES = 19, 5
 
 # An inverse finds its columns one after another, so its miniature has few.
 _COLUMNS = {"cuda": 37, "cpu": 5}
@@ -56,6 +59,10 @@ def _by_row(tensor: Tensor | None) -> bool | None:
     return None if tensor is None else tensor.ndim > 1
 
 
+def has_sites(subject: Subject) -> bool:
+    return isinstance(subject, Problem) and subject.has_sites
+
+
 @singledispatch
 def outline(subject: Subject) -> Outline:
     raise TypeError(f"No op works on a {type(subject).__name__}.")
@@ -66,6 +73,9 @@ def _of_layers(problem: Problem) -> Outline:
     device, dtype, sizes = problem.device, problem.weights[0].dtype, problem.sizes()
     form = tuple(flatten(problem.layers)[1]), tuple(x is not None for x in problem.clamp), dtype
     small = _shrunk(sizes, device)
+    if problem.has_sites:
+        counts = (min(categories_of(layer), MOST_CATEGORIES) for layer in problem.layers)
+        small = tuple(n if q == 1 else _SITES * q for n, q in zip(small, counts, strict=True))
     return Outline(device, dtype, problem.rows, sizes, small, form, varies_by_row(problem))
 
 

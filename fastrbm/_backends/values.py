@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fastrbm._backends import swaps
 from fastrbm._backends.problem import Problem
-from fastrbm._backends.units import GaussianUnits, named_tensors
+from fastrbm._backends.units import CategoricalUnits, GaussianUnits, SpinUnits, named_tensors
 
 
 class Fault(IntEnum):
@@ -62,7 +62,8 @@ def require(good: Tensor, tensor: Tensor, name: str, rule: str) -> None:
         index = (~good).nonzero()[0].tolist()
         value = tensor.expand_as(good)[tuple(index)].item()
         place = f" at {index}" if index else ""
-        raise ValueError(f"{name} must {rule}, but it has {value:.9g}{place}.")
+        shown = value if isinstance(value, int) else f"{value:.9g}"
+        raise ValueError(f"{name} must {rule}, but it has {shown}{place}.")
 
 
 def check(conditions: Iterable[Condition]) -> None:
@@ -110,25 +111,58 @@ def of_sweep(problem: Problem, betas: Tensor | None = None) -> Iterator[Conditio
     for index, (x, held) in enumerate(zip(problem.state, problem.clamp, strict=True)):
         if x is None or (index % 2 and held is None):
             continue
-        if isinstance(problem.layers[index], GaussianUnits):
+        layer = problem.layers[index]
+        if isinstance(layer, GaussianUnits):
             good, rule = x.isfinite(), "be finite"
-        else:
+        elif isinstance(layer, SpinUnits):
+            good, rule = (x >= -1) & (x <= 1), "lie in [-1, 1], as its layer is of spins"
+        elif not isinstance(layer, CategoricalUnits):
             good, rule = (x >= 0) & (x <= 1), "lie in [0, 1], as its layer is Bernoulli"
+        elif x.is_floating_point():
+            x, held = layer.by_site(x), None if held is None else held.unsqueeze(-1)
+            good, rule = (x >= 0) & (x <= 1), "hold probabilities"
+        else:
+            good, rule = layer.is_index(x), _index_rule(layer)
         good = good | ~held if index % 2 and held is not None else good
         yield Condition(Fault.STATE, index, good, x, rule)
+
+
+def _index_rule(layer: CategoricalUnits) -> str:
+    return f"hold indices from 0 to {layer.categories - 1}"
+
+
+def of_energy(problem: Problem) -> Iterator[Condition]:
+    """An energy is defined for any values, but not for any index."""
+    yield from of_variances(problem)
+    for index, (layer, x) in enumerate(zip(problem.layers, problem.state, strict=True)):
+        if isinstance(layer, CategoricalUnits) and x is not None:
+            x = torch.func.debug_unwrap(x)
+            yield Condition(Fault.STATE, index, layer.is_index(x), x, _index_rule(layer))
+
+
+def is_sound(drawn: Tensor) -> Tensor:
+    """A site without a distribution gets a negative index."""
+    return drawn.isfinite() if drawn.is_floating_point() else drawn >= 0
 
 
 def explain_failed_draw(problem: Problem) -> NoReturn:
     """Raise the error for a sweep that met NaN or overflowed."""
     named = {f"weights[{index}]": weight for index, weight in enumerate(problem.weights)}
+    sites = set()
     for group, layers in (("layers", problem.layers), ("base", problem.base)):
         for index, layer in enumerate(layers):
             named |= {f"{group}[{index}].{name}": x for name, x in named_tensors(layer).items()}
+            if isinstance(layer, CategoricalUnits):
+                sites.add(name := f"{group}[{index}].bias")
+                named[name] = layer.by_site(layer.bias)
     for name, tensor in named.items():
         require(~tensor.isnan(), tensor, name, "not hold NaN")
         # An infinite bias is a unit that never or always fires, but no path leads to one.
         if problem.base or not name.endswith("bias"):
             require(tensor.isfinite(), tensor, name, "be finite")
+        elif name in sites:
+            most = tensor.amax(-1)
+            require(most.isfinite(), most, name, "have a finite maximum at each site")
     raise ValueError(
         "The chains overflowed to inf or NaN. The weights are too large: Gaussian layers that are "
         "coupled too strongly to each other have no distribution."

@@ -8,10 +8,18 @@ import torch
 from torch import Tensor
 
 from fastrbm._backends.choice import autocasting
-from fastrbm._backends.units import BernoulliUnits, GaussianUnits, Units
-from fastrbm.ops._layers import Bernoulli, Gaussian, Layer
+from fastrbm._backends.units import (
+    BernoulliUnits,
+    CategoricalUnits,
+    GaussianUnits,
+    SpinUnits,
+    Units,
+    categories_of,
+)
+from fastrbm.ops._layers import Categorical, Gaussian, Layer, Spin
 
 _UP_TO_SINGLE = (torch.float32, torch.bfloat16, torch.float16)
+INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 def require_tensor(name: str, value: Any) -> None:
@@ -56,7 +64,14 @@ class Arguments(Placement):
     Each method returns its argument in the dtype that the op computes in.
     """
 
-    def __init__(self, weights: Sequence[Tensor], *, lone_name: str | None = None) -> None:
+    def __init__(
+        self,
+        weights: Sequence[Tensor],
+        layers: Sequence[Layer] | None = None,
+        *,
+        lone_name: str | None = None,
+    ) -> None:
+        """``layers`` say what each state and clamp must be."""
         require_sequence("weights", weights)
         if len(weights) == 0:
             raise ValueError("weights must hold at least one matrix.")
@@ -71,6 +86,29 @@ class Arguments(Placement):
             self._weight(lone_name or f"weights[{index}]", weight)
             for index, weight in enumerate(weights)
         ]
+        self.categories, self.spins = [1] * len(self.sizes), [False] * len(self.sizes)
+        if layers is not None:
+            require_sequence("layers", layers, len(self.sizes))
+            self.spins = [isinstance(layer, Spin) for layer in layers]
+            self.categories = [
+                self._categories(f"layers[{i}]", x, i) if isinstance(x, Categorical) else 1
+                for i, x in enumerate(layers)
+            ]
+
+    def _categories(self, name: str, layer: Categorical, index: int) -> int:
+        require_tensor(f"{name}.bias", layer.bias)
+        shape, units = layer.bias.shape, self.sizes[index]
+        if (
+            not shape
+            or shape[-1] < 2
+            or units % shape[-1]
+            or (len(shape) > 1 and shape[-2] != 1 and shape[-2] * shape[-1] != units)
+        ):
+            raise ValueError(
+                f"{name}.bias must have shape (..., sites, categories), with at least 2 categories "
+                f"and {units} in all to match the weights, but its shape is {tuple(shape)}."
+            )
+        return shape[-1]
 
     def _weight(self, name: str, weight: Tensor) -> Tensor:
         # Weights of half precision stay so, as the tensor cores take them as they are.
@@ -116,7 +154,7 @@ class Arguments(Placement):
         self.batch = batch
 
     def _fit(self, name: str, tensor: Tensor, layer: int, *, exactly: bool = False) -> Tensor:
-        shape, units = tensor.shape, self.sizes[layer]
+        shape, units = tensor.shape, self.sizes[layer] // self.categories[layer]
         if not (shape[-1] == units if shape else False) and (
             exactly or shape[-1:] not in ((), (1,))
         ):
@@ -128,22 +166,44 @@ class Arguments(Placement):
             self.join_batch(name, shape[:-1])
         return tensor
 
-    def units(self, name: str, x: Tensor, layer: int) -> Tensor:
-        """Check one layer's state."""
-        if isinstance(x, Tensor) and x.dtype == torch.bool:
-            x = x.to(self.compute_dtype)
-        return self._fit(name, self.floats(name, x), layer, exactly=True)
+    def units(self, name: str, x: Tensor, layer: int, *, means: bool = False) -> Tensor:
+        """Check one layer's state. With ``means``, sites may have probabilities."""
+        if (categories := self.categories[layer]) == 1:
+            if isinstance(x, Tensor) and x.dtype == torch.bool and not self.spins[layer]:
+                x = x.to(self.compute_dtype)
+            return self._fit(name, self.floats(name, x), layer, exactly=True)
+        if self.placed(name, x).dtype in INTEGERS:
+            return self._fit(name, x.long(), layer, exactly=True)
+        if not (means and x.is_floating_point()):
+            raise TypeError(
+                f"{name} must hold integer indices, as its layer is categorical, not {x.dtype}."
+            )
+        if x.shape[-2:] != (shape := (self.sizes[layer] // categories, categories)):
+            raise ValueError(
+                f"{name} must be integer indices, or else probabilities of shape (..., {shape[0]}, "
+                f"{shape[1]}), but it has {x.dtype} and the shape {tuple(x.shape)}."
+            )
+        self.join_batch(name, x.shape[:-2])
+        return self.floats(name, x).flatten(-2)
 
-    def state(self, state: Sequence[Tensor]) -> list[Tensor]:
+    def state(self, state: Sequence[Tensor], *, means: bool = False) -> list[Tensor]:
         require_sequence("state", state, len(self.sizes))
-        return [self.units(f"state[{index}]", x, index) for index, x in enumerate(state)]
+        return [self.units(f"state[{i}]", x, i, means=means) for i, x in enumerate(state)]
 
-    def copy(self, state: Sequence[Any]) -> list[Tensor]:
+    def copy(self, state: Sequence[Any], *, means: bool = False) -> list[Tensor]:
         """Return the result of no sweeps, for which every layer must be given."""
-        return [x.detach().expand(*self.batch, -1).clone() for x in self.state(state)]
+        return [x.detach().expand(*self.batch, -1).clone() for x in self.state(state, means=means)]
+
+    def samples(self, state: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """Return a result in the weights' dtype, apart from its indices."""
+        return tuple([x.to(self.dtype) if x.is_floating_point() else x for x in state])
 
     def start(
-        self, state: Sequence[Tensor | None], clamp: Sequence[Tensor | None] | None
+        self,
+        state: Sequence[Tensor | None],
+        clamp: Sequence[Tensor | None] | None,
+        *,
+        means: bool = False,
     ) -> tuple[list[Tensor | None], list[Tensor | None]]:
         """Check the state that a sweep starts from, and its clamp."""
         require_sequence("state", state, len(self.sizes))
@@ -153,7 +213,7 @@ class Arguments(Placement):
             if x is None and (index % 2 == 0 or clamp[index] is not None):
                 raise ValueError(f"state[{index}] is None; only an unclamped odd layer may be.")
         return [
-            None if x is None else self.units(f"state[{index}]", x, index)
+            None if x is None else self.units(f"state[{index}]", x, index, means=means)
             for index, x in enumerate(state)
         ], [
             None if held is None else self.mask(f"clamp[{index}]", held, index)
@@ -183,13 +243,25 @@ class Arguments(Placement):
         return self._fit(name, self.floats(name, value), layer)
 
     def _layer(self, name: str, layer: Layer, index: int) -> Units:
-        if not isinstance(layer, Bernoulli | Gaussian):
+        if not isinstance(layer, Layer):
             raise TypeError(
-                f"{name} must be an ops.Bernoulli or an ops.Gaussian, not {type(layer).__name__}."
+                f"{name} must be an ops.Bernoulli, Gaussian, Spin or Categorical, not "
+                f"{type(layer).__name__}."
             )
+        if isinstance(layer, Categorical):
+            categories, bias = (
+                self._categories(name, layer, index),
+                self.floats(f"{name}.bias", layer.bias),
+            )
+            self.join_batch(f"{name}.bias", bias.shape[:-2])
+            bias = bias.expand(*bias.shape[:-2], self.sizes[index] // categories, categories)
+            return CategoricalUnits(bias.flatten(-2), categories)
         scale = None if layer.scale is None else self.parameter(f"{name}.scale", layer.scale, index)
-        if isinstance(layer, Bernoulli):
-            return BernoulliUnits(self.parameter(f"{name}.bias", layer.bias, index), scale)
+        if not isinstance(layer, Gaussian):
+            bias = self.parameter(f"{name}.bias", layer.bias, index)
+            return (
+                SpinUnits(bias, scale) if isinstance(layer, Spin) else BernoulliUnits(bias, scale)
+            )
         mean = self.parameter(f"{name}.mean", layer.mean, index)
         return GaussianUnits(mean, self.parameter(f"{name}.variance", layer.variance, index), scale)
 
@@ -205,4 +277,6 @@ class Arguments(Placement):
                 raise ValueError(
                     f"base[{index}] must be of the kind of layers[{index}], with no scale."
                 )
+            if categories_of(layer) != categories_of(base_layer):
+                raise ValueError(f"base[{index}] must have as many categories as layers[{index}].")
         return target + origin

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastrbm._arguments import count
 from fastrbm._backends.problem import Problem
-from fastrbm._backends.units import unflatten
+from fastrbm._backends.units import categories_of, unflatten
 
 Optionals = Sequence[Tensor | None]
 
@@ -69,4 +69,5 @@ def is_key(key: Tensor) -> bool:
 
 def empty_state(*model: Any) -> list[Tensor]:
     problem = problem_of(*model)
-    return [problem.empty(shape) for shape in problem.shapes()]
+    dtypes = [torch.int64 if categories_of(layer) > 1 else None for layer in problem.layers]
+    return list(map(problem.empty, problem.sample_shapes(), dtypes))

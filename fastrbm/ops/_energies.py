@@ -10,7 +10,7 @@ from torch import Tensor
 from fastrbm._backends import choice, formulas, gradients, reference
 from fastrbm._backends.choice import autocasting, choose, without_autocast
 from fastrbm._backends.problem import Problem
-from fastrbm._backends.units import flatten, unflatten
+from fastrbm._backends.units import BernoulliUnits, CategoricalUnits, Units, flatten, unflatten
 from fastrbm.ops._checks import Arguments
 from fastrbm.ops._layers import Layer
 from fastrbm.ops._library import Op, is_transformed, wants_plain_gradients
@@ -26,9 +26,9 @@ def energy(state: Sequence[Tensor], weights: Sequence[Tensor], layers: Sequence[
         >>> energy(state, [torch.tensor([[2.0], [3.0]])], [Bernoulli(0.5), Bernoulli(0.0)])
         tensor(-2.5000)
     """
-    arguments = Arguments(weights)
-    state = arguments.state(state)
-    parameters, codes = flatten(arguments.layers(layers))
+    arguments = Arguments(weights, layers)
+    state = arguments.state(state, means=True)
+    parameters, codes = _flat(arguments.layers(layers), state)
     tensors = [*state, *arguments.weights, *parameters]
     if is_transformed():
         return _in_plain_torch(tensors, codes, len(state))
@@ -45,9 +45,9 @@ def free_energy(visible: Tensor, weight: Tensor, layers: Sequence[Layer]) -> Ten
         >>> free_energy(torch.zeros(3), torch.ones(3, 1), [Bernoulli(0.0), Bernoulli(0.0)])
         tensor(-0.6931)
     """
-    arguments = Arguments([weight], lone_name="weight")
-    visible = arguments.units("visible", visible, 0)
-    parameters, codes = flatten(arguments.layers(layers))
+    arguments = Arguments([weight], layers, lone_name="weight")
+    visible = arguments.units("visible", visible, 0, means=True)
+    parameters, codes = _flat(arguments.layers(layers), [visible])
     tensors = [visible, *arguments.weights, *parameters]
     if is_transformed():
         return _in_plain_torch(tensors, codes, 1)
@@ -56,15 +56,23 @@ def free_energy(visible: Tensor, weight: Tensor, layers: Sequence[Layer]) -> Ten
     return result
 
 
+def _flat(layers: list[Units], state: Sequence[Tensor]) -> tuple[list[Tensor], list[int]]:
+    """The energy of a categorical layer's probabilities is that of as many bits."""
+    for i, x in enumerate(state):
+        if isinstance(layer := layers[i], CategoricalUnits) and x.is_floating_point():
+            layers[i] = BernoulliUnits(layer.bias)
+    return flatten(layers)
+
+
 def _in_plain_torch(tensors: Sequence[Tensor], codes: Sequence[int], n_given: int) -> Tensor:
     """Return the energy if every layer is given, and else the free energy."""
-    dtype, device = tensors[0].dtype, tensors[0].device
+    dtype, device = tensors[-1].dtype, tensors[-1].device
     if not torch.compiler.is_compiling() and device.type != "meta":
         with torch._C._DisableFuncTorch():
             reference.check_energy(_problem((), tensors, codes, n_given))
     # A transform runs its backward pass in the caller's autocast block, which spares only float64.
     if autocasting(device) and device.type != "mps":
-        tensors = [tensor.double() for tensor in tensors]
+        tensors = [x.double() if x.is_floating_point() else x for x in tensors]
     problem = _problem((), tensors, codes, n_given).widened()
     with without_autocast(device):
         if n_given == len(codes):
@@ -76,7 +84,10 @@ def _in_plain_torch(tensors: Sequence[Tensor], codes: Sequence[int], n_given: in
 def _problem(
     batch: Sequence[int], tensors: Sequence[Tensor], codes: Sequence[int], n_given: int
 ) -> Problem:
-    """Split an op's tensors: ``n_given`` states, then the weights, then the layers' parameters."""
+    """Split an op's tensors: ``n_given`` states, then the weights, then the layers' parameters.
+
+    The last of them always has the dtype that is computed in.
+    """
     n_layers = len(codes)
     end = n_given + n_layers - 1
     state = [*tensors[:n_given], *[None] * (n_layers - n_given)]
@@ -86,25 +97,25 @@ def _problem(
 
 def _energy(batch: Sequence[int], tensors: Sequence[Tensor], codes: Sequence[int]) -> Tensor:
     with without_autocast(tensors[0].device):
-        return choose(tensors[0]).energy(_problem(batch, tensors, codes, len(codes)))
+        return choose(tensors[-1]).energy(_problem(batch, tensors, codes, len(codes)))
 
 
 def _free_energy(
     batch: Sequence[int], tensors: Sequence[Tensor], codes: Sequence[int], with_means: bool
 ) -> tuple[Tensor, Tensor]:
     with without_autocast(tensors[0].device):
-        return choose(tensors[0]).free_energy(_problem(batch, tensors, codes, 1), with_means)
+        return choose(tensors[-1]).free_energy(_problem(batch, tensors, codes, 1), with_means)
 
 
 def _fake_energy(batch: Sequence[int], tensors: Sequence[Tensor], codes: Sequence[int]) -> Tensor:
-    return tensors[0].new_empty(batch)
+    return tensors[-1].new_empty(batch)
 
 
 def _fake_free_energy(
     batch: Sequence[int], tensors: Sequence[Tensor], codes: Sequence[int], with_means: bool
 ) -> tuple[Tensor, Tensor]:
     shape = (*batch, tensors[1].shape[1]) if with_means else (0,)
-    return tensors[0].new_empty(batch), tensors[0].new_empty(shape)
+    return tensors[-1].new_empty(batch), tensors[-1].new_empty(shape)
 
 
 def _gradients(
@@ -116,7 +127,7 @@ def _gradients(
 ) -> list[Tensor]:
     problem = _problem(grad.shape, tensors, codes, len(codes) if means is None else 1)
     with without_autocast(grad.device):
-        return choose(tensors[0]).gradients(problem, grad, means, needed)
+        return choose(tensors[-1]).gradients(problem.linear(), grad, means, needed)
 
 
 def _fake_gradients(*arguments: Any) -> list[Tensor]:
@@ -143,7 +154,7 @@ def _backward(
     if wants_plain_gradients(grad):
         problem = _problem(grad.shape, tensors, ctx.codes, len(ctx.codes) if means is None else 1)
         with without_autocast(grad.device):
-            return gradients.of_energy(problem, grad, means, needed)
+            return gradients.of_energy(problem.linear(), grad, means, needed)
     # Autograd runs this in a thread of its own, or after the caller's block has ended.
     with choice.force(ctx.forced):
         results: list[Tensor] = _GRADIENTS(grad, means, list(tensors), ctx.codes, needed)

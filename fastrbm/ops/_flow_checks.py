@@ -10,10 +10,9 @@ from torch import Tensor
 
 from fastrbm._backends.choice import autocasting
 from fastrbm._backends.flows import ACTIVATION_NAMES
-from fastrbm.ops._checks import Placement
+from fastrbm.ops._checks import INTEGERS, Placement
 
 _UP_TO_SINGLE = (torch.float32, torch.bfloat16, torch.float16)
-_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 FLOATS = (*_UP_TO_SINGLE, torch.float64)
 
 
@@ -43,7 +42,7 @@ class FlowArguments(Placement):
                 degrees = torch.tensor(degrees, device=self.device)
             except (TypeError, ValueError, RuntimeError) as error:
                 raise TypeError(f"{name} must be a tensor or a list of integers.") from error
-        if self.placed(name, degrees).dtype not in _INTEGERS and degrees.numel():
+        if self.placed(name, degrees).dtype not in INTEGERS and degrees.numel():
             raise TypeError(f"{name} must hold integers, not {degrees.dtype}.")
         require_shape(name, degrees, (size,))
         return cast(degrees, torch.int64)

@@ -1,6 +1,7 @@
 """How a caller describes a layer."""
 
 from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -33,6 +34,28 @@ class Gaussian:
 
 
 @dataclass(frozen=True, eq=False)
+class Spin:
+    """Units in {-1, 1} with potential ``U = -bias · x``. Parameters are as for `Bernoulli`."""
+
+    bias: Tensor | float
+    _: KW_ONLY
+    scale: Tensor | float | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Categorical:
+    """Sites that each take one of q categories, with potential ``U = -Σ_i bias[i, x_i]``.
+
+    ``bias`` broadcasts against ``(..., sites, q)``, and its last axis sets q. The state is
+    ``(..., sites)`` integers. The weights have ``sites * q`` rows or columns for the layer, and
+    number ``i * q + x_i`` of them is that of site ``i``.
+    """
+
+    bias: Tensor
+    scale: ClassVar[None] = None
+
+
+@dataclass(frozen=True, eq=False)
 class SpikeSlab:
     """A spike-and-slab RBM's real visibles ``v``, binary spikes ``h`` and real slabs ``s``.
 
@@ -54,9 +77,11 @@ class SpikeSlab:
     modulation: Tensor | None = None
 
 
-Layer = Bernoulli | Gaussian
+Layer = Bernoulli | Gaussian | Spin | Categorical
 
 # This lets torch.func map and differentiate over the tensors inside a layer.
 torch.export.register_dataclass(Bernoulli, serialized_type_name="fastrbm.ops.Bernoulli")
 torch.export.register_dataclass(Gaussian, serialized_type_name="fastrbm.ops.Gaussian")
+torch.export.register_dataclass(Spin, serialized_type_name="fastrbm.ops.Spin")
+torch.export.register_dataclass(Categorical, serialized_type_name="fastrbm.ops.Categorical")
 torch.export.register_dataclass(SpikeSlab, serialized_type_name="fastrbm.ops.SpikeSlab")

@@ -124,11 +124,6 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
-def is_traced() -> bool:
-    """Whether the code may not branch on a tensor's values."""
-    return is_compiling() or torch._C._are_functorch_transforms_active()
-
-
 def wants_plain_gradients(grad: torch.Tensor) -> bool:
     """Whether a backward pass needs more than the kernels' first derivative of one plain tensor."""
     return (

@@ -14,12 +14,12 @@ from fastrbm._backends import choice, cpu
 from fastrbm._backends.cpu_native import native
 from fastrbm._backends.problem import Backend
 from fastrbm.ops._checks import Placement
-from fastrbm.ops._layers import Bernoulli, Gaussian, SpikeSlab
+from fastrbm.ops._layers import Bernoulli, Categorical, Gaussian, SpikeSlab, Spin
 from fastrbm.ops._library import is_plain, is_watched
 from fastrbm.ops._random import KEY_BOUND, resolve_key
 
-ON_CPU = Placement("weights[0]", torch.empty(0, device="cpu"))
-_KINDS = Bernoulli, Gaussian
+ON_CPU = Placement("the weight", torch.empty(0, device="cpu"))
+_KINDS = Bernoulli, Gaussian, Spin, Categorical
 _DEFAULT = cpu.CpuBackend()
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastrbm._backends.choice import choose
-from fastrbm._backends.units import flatten
+from fastrbm._backends.units import CategoricalUnits, as_means, flatten
 from fastrbm.ops._checks import Arguments
 from fastrbm.ops._crossing import MODEL, Optionals, check_call, count_steps, empty_state, problem_of
 from fastrbm.ops._layers import Layer
@@ -28,10 +28,10 @@ def gibbs(
     """Run ``steps`` sweeps, each drawing the odd layers and then the even ones.
 
     Args:
-        state: A ``(..., n_l)`` tensor for each layer. An unclamped odd layer may be None, and a
-            Bernoulli layer may start from probabilities.
+        state: A ``(..., n_l)`` tensor for each layer. An unclamped odd layer may be None, and bits
+            or spins may start from their means. A categorical layer's is ``(..., sites)`` integers.
         weights: A ``(n_l, n_{l+1})`` matrix between each two layers.
-        layers: A `Bernoulli` or `Gaussian` for each layer.
+        layers: A `Bernoulli`, `Gaussian`, `Spin` or `Categorical` for each layer.
         steps: The number of sweeps. Zero returns a copy of the state.
         clamp: For each layer, None or a boolean mask that broadcasts; true means held.
         generator: The source of the key; torch's global one by default.
@@ -39,7 +39,7 @@ def gibbs(
             ``key[1]`` continues its stream.
 
     Returns:
-        The new state, in the weights' dtype and without gradient.
+        The new state, in the weights' dtype and without gradient. Indices are int64.
 
     Example:
         >>> layers = Bernoulli(torch.zeros(3)), Bernoulli(torch.zeros(2))
@@ -51,7 +51,7 @@ def gibbs(
         key, generator = brief_key(generator, key), None
         if result := call.gibbs(*key.tolist(), steps):
             return tuple(result)
-    steps, arguments = count_steps(steps), Arguments(weights)
+    steps, arguments = count_steps(steps), Arguments(weights, layers)
     start, clamp = arguments.start(state, clamp)
     flat = flatten(arguments.layers(layers))
     key = resolve_key(arguments, generator, key)
@@ -59,7 +59,7 @@ def gibbs(
         result = arguments.copy(state)
     else:
         result = _GIBBS(arguments.batch, start, arguments.weights, *flat, clamp, key, steps)
-    return tuple([x.to(arguments.dtype) for x in result])
+    return arguments.samples(result)
 
 
 def mean_field(
@@ -76,7 +76,8 @@ def mean_field(
     unit that is not held is inferred with the hidden ones. The arguments are those of `gibbs`.
 
     Returns:
-        The means, in the weights' dtype and without gradient.
+        The means, in the weights' dtype and without gradient. A categorical layer's are
+        ``(..., sites, categories)`` probabilities, from which it may also start.
 
     Example:
         >>> layers, observed = (Bernoulli(0.0), Bernoulli(-2.0)), torch.tensor([True, False])
@@ -89,14 +90,19 @@ def mean_field(
     unsorted = call and any(held is not None and held.numel() > 1 for held in clamp or ())
     if call and not unsorted and (result := call.mean_field(steps)):
         return tuple(result)
-    steps, arguments = count_steps(steps), Arguments(weights)
-    start, clamp = arguments.start(state, clamp)
-    flat = flatten(arguments.layers(layers))
+    steps, arguments = count_steps(steps), Arguments(weights, layers)
+    start, clamp = arguments.start(state, clamp, means=True)
+    units = arguments.layers(layers)
     if steps == 0:
-        result = arguments.copy(state)
+        result = list(map(as_means, units, arguments.copy(state, means=True)))
     else:
-        result = _MEAN_FIELD(arguments.batch, start, arguments.weights, *flat, clamp, steps)
-    return tuple([x.to(arguments.dtype) for x in result])
+        result = _MEAN_FIELD(
+            arguments.batch, start, arguments.weights, *flatten(units), clamp, steps
+        )
+    means = zip(units, arguments.samples(result), strict=True)
+    return tuple(
+        [layer.by_site(x) if isinstance(layer, CategoricalUnits) else x for layer, x in means]
+    )
 
 
 def anneal(
@@ -137,7 +143,7 @@ def anneal(
         key, generator = brief_key(generator, key), None
         if results := call.anneal(*key.tolist(), betas):
             return tuple(results[:-1]), results[-1]
-    arguments = Arguments(weights)
+    arguments = Arguments(weights, layers)
     start, clamp = arguments.start(state, clamp)
     path = arguments.path(layers, base)
     betas = arguments.betas(betas)
@@ -154,7 +160,7 @@ def anneal(
         betas,
     )
     total = change if log_weights is None else log_weights.detach() + change
-    return tuple([x.to(arguments.dtype) for x in result]), total
+    return arguments.samples(result), total
 
 
 def _gibbs(*arguments: Any) -> list[Tensor]:
@@ -187,7 +193,8 @@ def _fake_gibbs(*arguments: Any) -> list[Tensor]:
 
 
 def _fake_mean_field(*arguments: Any) -> list[Tensor]:
-    return empty_state(*arguments[:-1])
+    problem = problem_of(*arguments[:-1])
+    return [problem.empty(shape) for shape in problem.shapes()]
 
 
 def _fake_anneal(*arguments: Any) -> list[Tensor]:

@@ -105,7 +105,7 @@ def tempered_gibbs(
             return TemperedResult(
                 tuple(result), accepted, attempted, round_trips, after, last_headings
             )
-    steps, arguments = count_steps(steps), Arguments(weights)
+    steps, arguments = count_steps(steps), Arguments(weights, layers)
     start, clamp = arguments.start(state, clamp)
     parameters, codes = flatten(arguments.path(layers, base))
     betas, batch = arguments.betas(betas), arguments.batch
@@ -137,8 +137,9 @@ def tempered_gibbs(
     # Each operation is a launch on a GPU, so one vector gives both the next parity and the turns.
     odd = (torch.arange(steps % 2, steps % 2 + len(betas), device=key.device) + parity) % 2
     attempted = odd[:-1] * (steps % 2) + steps // 2
-    result = [x.to(arguments.dtype) for x in result]
-    return TemperedResult(tuple(result), accepted, attempted, round_trips, odd[0], headings)
+    return TemperedResult(
+        arguments.samples(result), accepted, attempted, round_trips, odd[0], headings
+    )
 
 
 @overload

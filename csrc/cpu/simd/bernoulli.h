@@ -1,4 +1,4 @@
-// Drawing and weighing a patch of Bernoulli units.
+// Drawing and weighing a patch of Bernoulli units or spins. A spin's log-odds are twice its field.
 //
 // From its sum to its bit, a unit is one chain of some eighty cycles, and a processor's window
 // holds few of those. So a band of rows goes through one short stage at a time.
@@ -16,11 +16,15 @@ template <bool HasBase>
 class BernoulliBand {
  public:
   FASTRBM_INLINE explicit BernoulliBand(const Draw& job)
-      : job_(job), view_(job.patch), vectors_((view_.width + kLanes - 1) / kLanes) {
+      : job_(job),
+        view_(job.patch),
+        vectors_((view_.width + kLanes - 1) / kLanes),
+        spins_(view_.layer.kind == Kind::kSpin) {
     const Layer& layer = view_.layer;
     const Inflow& inflow = job.inflows[0];
-    simple_ = job.n_inflows == 1 && inflow.quantum && !inflow.row_scale.data && !layer.clamp.data &&
-              !layer.location.n_axes && !layer.scale.n_axes && !layer.base_location.n_axes;
+    simple_ = job.n_inflows == 1 && inflow.quantum && !inflow.origin && !inflow.row_scale.data &&
+              !layer.clamp.data && !layer.location.n_axes && !layer.scale.n_axes &&
+              !layer.base_location.n_axes;
     // The quantum is a power of two, so folding the scale into it rounds nothing.
     for (int v = 0; simple_ && v < kVectors; ++v)
       gains_[v] = Span{inflow.quantum}[v] * view_.scale(0)[v];
@@ -73,6 +77,7 @@ class BernoulliBand {
         }
       }
       if (!draws) continue;
+      for (int v = 0; spins_ && v < kVectors; ++v) logits[v] += logits[v];
       // The next row overwrites the vectors that hold no unit.
       Floats* odds = odds_ + i * vectors_;
       FASTRBM_UNROLL
@@ -120,12 +125,18 @@ class BernoulliBand {
         return [&, beta](int v) {
           const Floats slope =
               held_[i] ? (lanes_at(held_[i], v) ? Floats{} : slopes_[i][v]) : slopes_[i][v];
-          return fma(splat(beta), slope, base[v]);
+          const Floats field = fma(splat(beta), slope, base[v]);
+          return spins_ ? field + field : field;
         };
       };
       const SoftplusChange change =
           softplus_change(logit(own.beta_before), logit(own.beta_after), vectors_);
       changes_[i] = change.linear, ratios[i] = change.ratio;
+      // log(2 cosh(a)) = softplus(2a) - a
+      for (int v = 0; spins_ && v < vectors_; ++v) {
+        changes_[i] -=
+            lanes_at(held_[i], v) ? Floats{} : (own.beta_after - own.beta_before) * slopes_[i][v];
+      }
     }
     for (int i = 0; i < rows_; ++i) changes_[i] += log(ratios[i]);
   }
@@ -138,13 +149,14 @@ class BernoulliBand {
       sinks.bits[own.replica] = on;
       if (held) {
         const Span given = view_.state(own.origin);
-        sinks.bits[own.replica] |= held & bits_where([&](int v) { return given[v] != 0.0f; });
+        sinks.bits[own.replica] |= held & bits_where([&](int v) { return given[v] > 0.0f; });
       }
     }
     Floats change = {};
     if (sinks.output || sinks.values || (weighs && (job_.odd || held))) {
       Row x;
-      for (int v = 0; v < kVectors; ++v) x[v] = lanes_at(on, v) ? splat(1.0f) : Floats{};
+      for (int v = 0; v < kVectors; ++v)
+        x[v] = lanes_at(on, v) ? splat(1.0f) : splat(spins_ ? -1.0f : 0.0f);
       view_.restore_held(own, held, x);
       view_.emit(sinks, own, x, view_.scale(own.row));
       if (weighs && job_.odd) {
@@ -162,7 +174,8 @@ class BernoulliBand {
   const Draw job_;
   PatchView view_;
   const int vectors_;  // that hold units
-  bool simple_;        // the logits are `gains_` times the integer sums, plus one bias
+  const bool spins_;
+  bool simple_;  // the logits are `gains_` times the integer sums, plus one bias
   int64_t first_;
   int rows_;
   Row gains_;

@@ -27,7 +27,7 @@ constexpr int kRelaxedRows = 16;
 template <int Vectors>
 bool relax_rows(const Draw job) {
   PatchView view(job.patch);
-  const bool gaussian = view.layer.kind == Kind::kGaussian;
+  const bool gaussian = view.layer.kind == Kind::kGaussian, spins = view.layer.kind == Kind::kSpin;
   const int vectors = Vectors ? Vectors : (view.width + kLanes - 1) / kLanes,
             inflows = job.n_inflows;
   const Span one{static_cast<const float*>(job.inflows[0].sums)};
@@ -50,7 +50,8 @@ bool relax_rows(const Draw job) {
                 : fma(scale[v], field, location[v]);
       }
     }
-    if (!gaussian) {
+    for (Floats* fields = means; spins && fields < x; ++fields) *fields = tanh(*fields);
+    if (!gaussian && !spins) {
       for (int i = 0; i < kInStep; ++i) x[i] = Floats{};
       for (Floats* logits = means; logits < x; logits += kInStep) sigmoid_each(logits);
     }

@@ -75,21 +75,24 @@ void largest_gains(const Strip& strip, int64_t rows, Row& gains) {
   for (int64_t r = 0; r < (by_row ? rows : 1); ++r) {
     const Span scale = view.scale(r), variance = view.variance(r);
     const float row_scale = source_scale.n_axes ? *source_scale.row(r) : 1.0f;
+    const float gap = 1 - target.low();
     for (int v = 0; v < kVectors; ++v) {
-      gains[v] = max(gains[v], abs(scale[v] * row_scale) * sqrt(variance[v]));
+      gains[v] = max(gains[v], abs(scale[v] * (gap * row_scale)) * sqrt(variance[v]));
     }
   }
 }
 
 // A source scale that all rows share is folded in; one that varies by row is left to `gather`.
+// A spin that is up adds twice its weight, and the sums are measured from half of all of those.
 bool pack_integers(const Strip& strip, int64_t rows, uint32_t* panel, float* quantum) {
   const int64_t inputs = strip.source->units;
   float* floats = reinterpret_cast<float*>(panel);
   pack_floats(strip, 0, inputs, floats);
   const Operand<float>& scale = strip.source->scale;
-  if (scale.data && !scale.n_axes) {
+  const bool shared = scale.data && !scale.n_axes, spins = strip.source->kind == Kind::kSpin;
+  if (shared || spins) {
     for (int64_t k = 0; k < inputs; ++k) {
-      const float factor = scale.data[k * scale.unit_stride];
+      const float factor = (shared ? scale.data[k * scale.unit_stride] : 1.0f) * (spins ? 2 : 1);
       for (float* at = floats + k * kTile; at < floats + (k + 1) * kTile; at += kLanes) {
         write(at, read<Floats>(at) * factor);
       }
@@ -119,6 +122,11 @@ bool pack_integers(const Strip& strip, int64_t rows, uint32_t* panel, float* qua
     for (int v = 0; v < kVectors; ++v) {
       write(panel + k * kTile + v * kLanes, nearest(weights[v] * per_quantum[v]));
     }
+  }
+  for (int v = 0; spins && v < kVectors; ++v) {
+    Words all = {};
+    for (int64_t k = 0; k < inputs; ++k) all += read<Words>(panel + k * kTile + v * kLanes);
+    write(strip.origin + v * kLanes, Ints(all) >> 1);
   }
   return true;
 }

@@ -183,7 +183,8 @@ class PatchView {
           splat(in->row_scale.data ? *in->row_scale.row(patch_.first_row + seat.row) : 1.0f);
       FASTRBM_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        field[v] = fma(to_floats(Ints(sums[v])) * quantum[v], scale, field[v]);
+        const Words origin = in->origin ? read<Words>(in->origin + v * kLanes) : Words{};
+        field[v] = fma(to_floats(Ints(Words(sums[v]) - origin)) * quantum[v], scale, field[v]);
       }
     }
   }

@@ -76,6 +76,17 @@ FASTRBM_INLINE Floats gaussian_free_energy(PatchView& view, int64_t r, const Row
   return total;
 }
 
+FASTRBM_INLINE Floats spin_free_energy(PatchView& view, int64_t r, const Row& input, Row& means) {
+  const Span bias = view.location(r);
+  Floats total = {};
+  for (int v = 0; v < kVectors; ++v) {
+    const Floats field = input[v] + bias[v];
+    total -= lanes_at(view.valid, v) ? abs(field) + log1p(exp(minus_abs(field + field))) : Floats{};
+    means[v] = tanh(field);
+  }
+  return total;
+}
+
 void score(const Score& job) {
   PatchView view(job.patch);
   const int64_t rows = job.patch.rows;
@@ -93,7 +104,9 @@ void score(const Score& job) {
       job.energies[r] += sum_lanes(given_energy(view, r, input));
       continue;
     }
-    job.energies[r] += sum_lanes(gaussian_free_energy(view, r, input, means));
+    job.energies[r] +=
+        sum_lanes(view.layer.kind == Kind::kSpin ? spin_free_energy(view, r, input, means)
+                                                 : gaussian_free_energy(view, r, input, means));
     if (view.layer.out) view.output(r, means);
   }
 }

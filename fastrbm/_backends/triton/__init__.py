@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fastrbm._backends.dispatch import OPS, Variant
-from fastrbm._backends.subjects import Subject, outline
+from fastrbm._backends.subjects import Subject, has_sites, outline
 from fastrbm._backends.triton import tiles
 
 
@@ -56,6 +56,8 @@ class Family:
 
     def variants(self, op: str, problem: Subject, forced: bool) -> Sequence[Variant]:
         calls = _load()[0]
+        if has_sites(problem):
+            return [calls.WITH_SITES]
         if calls.INTERPRETED:
             return [calls.Kernels()]
         shape = outline(problem)

@@ -62,6 +62,9 @@ LONG_ROWS = Tile(4, 128, 16, warps=4, stages=1)
 SHORT_ROWS = Tile(32, 16, 32, warps=4, stages=1)
 # A program takes whole rows, and finds this many units at a time without the tensor cores.
 INVERSE = Tile(4, 2, 256, warps=4, stages=1)
+# With a categorical layer: the sum of gathered rows, and a draw from given logits.
+GATHERING = Tile(4, 64, 16, warps=4, stages=1)
+SITES = Tile(8, 16, 16, warps=4, stages=1)
 
 # Offsets within a tile of 128 rows are 32-bit.
 _MOST_UNITS = 2**23

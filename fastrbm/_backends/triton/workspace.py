@@ -48,7 +48,8 @@ class Workspace:
 
     def layer(self, index: int, *, base: bool = False) -> Parameters:
         layers = self.problem.base if base else self.problem.layers
-        return operands.parameters(layers[index], self.problem, self.sizes[index])
+        layer = operands.parameters(layers[index], self.problem, self.sizes[index])
+        return layer._replace(kind=tl.constexpr(layer.kind))
 
     def planes(self, count: int, rows: int, columns: int) -> Planes:
         data = self.problem.empty((count, rows, columns), torch.bfloat16)

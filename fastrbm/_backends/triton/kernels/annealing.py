@@ -56,10 +56,10 @@ def tilted(
     base: units.Units,
     beta: tl.tensor,
     field: tl.tensor,
-    gaussian: tl.constexpr,
+    kind: tl.constexpr,
     odd: tl.constexpr,
 ) -> Tilted:
-    now = units.tempered(own, base, beta, gaussian, odd)
+    now = units.tempered(own, base, beta, kind, odd)
     return Tilted(now, beta * (now.scale * field))
 
 
@@ -69,17 +69,17 @@ def gain(
     new: Tilted,
     x: tl.tensor,
     held: tl.tensor,
-    gaussian: tl.constexpr,
+    kind: tl.constexpr,
     odd: tl.constexpr,
 ) -> tl.tensor:
     """A free unit of an even layer is summed out, and its ``x`` is not used."""
     if odd or held is not None:
-        kept = units.potential(old.units, x, gaussian) - units.potential(new.units, x, gaussian)
+        kept = units.potential(old.units, x, kind) - units.potential(new.units, x, kind)
     if odd:
         change = kept
     else:
-        change = units.log_partition(new.units, new.tilt, gaussian)
-        change -= units.log_partition(old.units, old.tilt, gaussian)
+        change = units.log_partition(new.units, new.tilt, kind)
+        change -= units.log_partition(old.units, old.tilt, kind)
         if held is not None:
             change = tl.where(held, kept + (new.tilt - old.tilt) * x, change)
     return change

@@ -52,21 +52,21 @@ def layer_energy(
     """Sum a layer's potential and its coupling to the one below. Without a state, sum it out."""
     tile = locate(n_rows, n_units, across, height, width)
     fields = multiply(products, across, terms, height, width, depth)
-    gaussian: tl.constexpr = layer.variance.data is not None
+    kind: tl.constexpr = layer.kind
     energies = tl.zeros((height, 1), tl.float64)
     for start in tl.range(0, width, strip, num_stages=1, disable_licm=True):
         place = strip_at(tile, tl.program_id(0) % across * width + start, strip)
         own = units.read_units(layer, place)
         tilt = own.scale * strip_of(fields, start, strip)
         if state.data is None:
-            energy = -units.log_partition(own, tilt, gaussian)
+            energy = -units.log_partition(own, tilt, kind)
             if means is not None:
-                write(means, place, units.expectation(own, tilt, gaussian))
+                write(means, place, units.expectation(own, tilt, kind))
         else:
             x = read(state, place, 0.0)
-            energy = units.potential(own, x, gaussian) - tilt * x
+            energy = units.potential(own, x, kind) - tilt * x
         energies += row_sums(place, energy)
-        if gaussian:
+        if kind == units.GAUSSIAN:
             units.report(faults, units.VARIANCE, index, own.variance)
     add_row_sums(sums, across, tile, energies, None)
 

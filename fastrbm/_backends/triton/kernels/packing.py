@@ -51,13 +51,13 @@ def pack_start(
 ) -> None:
     """Check an even layer's start, and store what it sends at the first β, if there is a base."""
     place = locate(n_rows, n_units, across, height, width)
-    gaussian: tl.constexpr = layer.variance.data is not None
-    x = units.checked_state(read(state, place, 0.0), gaussian)
+    kind: tl.constexpr = layer.kind
+    x = units.checked_state(read(state, place, 0.0), kind)
     units.report(faults, units.STATE, index, x)
     own = units.read_units(layer, place)
     if annealing.betas is not None:
         base, beta = units.read_units(annealing.base, place), beta_at(annealing, place, 0, 0)
-        own = units.tempered(own, base, beta, gaussian, False)
+        own = units.tempered(own, base, beta, kind, False)
     store_terms(planes, place.rows, place.units, tl.where(inside(place), own.scale * x, 0.0), 3)
 
 
@@ -76,9 +76,9 @@ def pack_visible(
 ) -> None:
     """Store what the lowest layer sends, and its share of an energy."""
     place = locate(n_rows, n_units, across, height, width)
-    gaussian: tl.constexpr = layer.variance.data is not None
+    kind: tl.constexpr = layer.kind
     x, own = read(state, place, 0.0), units.read_units(layer, place)
-    if gaussian:
+    if kind == units.GAUSSIAN:
         units.report(faults, units.VARIANCE, 0, own.variance)
     store_terms(planes, place.rows, place.units, tl.where(inside(place), own.scale * x, 0.0), 3)
-    add_row_sums(sums, across, place, row_sums(place, units.potential(own, x, gaussian)), None)
+    add_row_sums(sums, across, place, row_sums(place, units.potential(own, x, kind)), None)

@@ -30,9 +30,9 @@ class Clamp(NamedTuple):
 
 
 @triton.jit
-def _held_or(clamp: Clamp, place: Place, drawn: tl.tensor, gaussian: tl.constexpr) -> tl.tensor:
+def _held_or(clamp: Clamp, place: Place, drawn: tl.tensor, kind: tl.constexpr) -> tl.tensor:
     if clamp.held.data is not None:
-        given = units.checked_state(read(clamp.state, place, 0.0), gaussian)
+        given = units.checked_state(read(clamp.state, place, 0.0), kind)
         drawn = tl.where(read(clamp.held, place, 0.0) != 0, given, drawn)
     return drawn
 
@@ -46,7 +46,7 @@ def _anneal(
     place: Place,
     clamp: Clamp,
     annealing: Annealing,
-    gaussian: tl.constexpr,
+    kind: tl.constexpr,
     odd: tl.constexpr,
 ) -> tl.tuple:
     """Return the draws, their scale in the next half-sweep, and each row's change of log-mass.
@@ -54,17 +54,17 @@ def _anneal(
     Without ``random`` nothing is drawn. Without sums nothing is weighed, and β stays as it is.
     """
     base = units.read_units(annealing.base, place)
-    old = tilted(own, base, beta_at(annealing, place, step, 0), field, gaussian, odd)
+    old = tilted(own, base, beta_at(annealing, place, step, 0), field, kind, odd)
     new, x, change = old, 0.0, 0.0
     if annealing.sums is not None:
-        new = tilted(own, base, beta_at(annealing, place, step, 1), field, gaussian, odd)
+        new = tilted(own, base, beta_at(annealing, place, step, 1), field, kind, odd)
     if random is not None:
         now = old if odd else new
-        x = units.draw(now.units, now.tilt, random, gaussian)
-    x = _held_or(clamp, place, x, gaussian)
+        x = units.draw(now.units, now.tilt, random, kind)
+    x = _held_or(clamp, place, x, kind)
     if annealing.sums is not None:
         held = None if clamp.held.data is None else read(clamp.held, place, 0.0) != 0
-        change = row_sums(place, gain(old, new, x, held, gaussian, odd))
+        change = row_sums(place, gain(old, new, x, held, kind, odd))
     return x, new.units.scale, change
 
 
@@ -77,14 +77,14 @@ def _report_parameters(
     clamp: Clamp,
     annealing: Annealing,
 ) -> None:
-    gaussian: tl.constexpr = layer.variance.data is not None
-    if gaussian:
+    kind: tl.constexpr = layer.kind
+    if kind == units.GAUSSIAN:
         units.report(faults, units.VARIANCE, index, units.read_units(layer, place).variance)
         if annealing.betas is not None:
             base = units.read_units(annealing.base, place)
             units.report(faults, units.BASE_VARIANCE, index, base.variance)
     if clamp.held.data is not None:
-        units.report(faults, units.STATE, index, _held_or(clamp, place, 0.0, gaussian))
+        units.report(faults, units.STATE, index, _held_or(clamp, place, 0.0, kind))
 
 
 @triton.jit(
@@ -128,7 +128,7 @@ def half_sweep(
     else:
         sums = tl.load(fields + tile.rows.to(tl.int64) * message.row_stride + tile.units)
 
-    gaussian: tl.constexpr = layer.variance.data is not None
+    kind: tl.constexpr = layer.kind
     group: tl.constexpr = 16 if width == 16 else 64
     if key is not None:
         seed, position = tl.load(key), tl.load(key + 1) + step + (index.to(tl.int64) << 48)
@@ -141,7 +141,9 @@ def half_sweep(
             # counters their layout. Otherwise Triton runs Philox in two others.
             zero = strips(groups[i], 16)[0].to(tl.int32, bitcast=True) & (n_rows >> 31)
             counters = in_slots(annealing, tile).rows + zero
-            randoms = noise(seed, position, counters, first_unit + i * group, group, gaussian)
+            randoms = noise(
+                seed, position, counters, first_unit + i * group, group, kind == units.GAUSSIAN
+            )
         for start in tl.range(0, group, strip, num_stages=1, disable_licm=True):
             place = strip_at(tile, first_unit + i * group + start, strip)
             field = strip_of(groups[i], start, strip)
@@ -153,13 +155,13 @@ def half_sweep(
             if annealing.betas is None:
                 scale = own.scale
                 if key is None:
-                    x = units.expectation(own, scale * field, gaussian)
+                    x = units.expectation(own, scale * field, kind)
                 else:
-                    x = units.draw(own, scale * field, random, gaussian)
-                x = _held_or(clamp, place, x, gaussian)
+                    x = units.draw(own, scale * field, random, kind)
+                x = _held_or(clamp, place, x, kind)
             else:
                 x, scale, change = _anneal(
-                    field, random, own, step, place, clamp, annealing, gaussian, odd
+                    field, random, own, step, place, clamp, annealing, kind, odd
                 )
                 changes += change
             if step == last_step:
@@ -200,11 +202,11 @@ def weigh_fields(
     """Store an even layer's fields, and its share of each replica's gain at its partner's β."""
     tile = locate(n_rows, n_units, across, height, width)
     sums = multiply(products, across, terms, height, width, depth)
-    gaussian: tl.constexpr = layer.variance.data is not None
+    kind: tl.constexpr = layer.kind
     changes = tl.zeros((height, 1), tl.float64)
     for start in tl.range(0, width, strip, num_stages=1, disable_licm=True):
         place = strip_at(tile, tl.program_id(0) % across * width + start, strip)
         field, own = strip_of(sums, start, strip), units.read_units(layer, place)
         tl.store(fields + place.rows.to(tl.int64) * across * width + place.units, field)
-        changes += _anneal(field, None, own, step, place, clamp, annealing, gaussian, False)[2]
+        changes += _anneal(field, None, own, step, place, clamp, annealing, kind, False)[2]
     add_row_sums(annealing.sums, across, in_slots(annealing, tile), changes, None)

@@ -18,11 +18,14 @@ TINY = tl.constexpr(2.0**-126)
 
 
 class Units(NamedTuple):
-    """A tile of parameters. Bernoulli units carry a variance of 1, which nothing reads."""
+    """A tile of parameters. Bits and spins carry a variance of 1, which nothing reads."""
 
     location: tl.tensor
     variance: tl.tensor
     scale: tl.tensor
+
+
+BERNOULLI, GAUSSIAN, SPIN = map(tl.constexpr, range(3))
 
 
 @triton.jit
@@ -50,13 +53,14 @@ def read_units(layer: Parameters, place: Place) -> Units:
 
 
 @triton.jit
-def checked_state(x: tl.tensor, gaussian: tl.constexpr) -> tl.tensor:
-    return require(tl.abs(x) < INF if gaussian else (x >= 0) & (x <= 1), x)
+def checked_state(x: tl.tensor, kind: tl.constexpr) -> tl.tensor:
+    low: tl.constexpr = -1 if kind == SPIN else 0
+    return require(tl.abs(x) < INF if kind == GAUSSIAN else (x >= low) & (x <= 1), x)
 
 
 @triton.jit
-def potential(units: Units, x: tl.tensor, gaussian: tl.constexpr) -> tl.tensor:
-    if gaussian:
+def potential(units: Units, x: tl.tensor, kind: tl.constexpr) -> tl.tensor:
+    if kind == GAUSSIAN:
         value = 0.5 * (x - units.location) * (x - units.location) / units.variance
     else:
         value = -tl.where((x == 0) & (units.location == -INF), 0.0, units.location) * x
@@ -64,22 +68,25 @@ def potential(units: Units, x: tl.tensor, gaussian: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def log_partition(units: Units, tilt: tl.tensor, gaussian: tl.constexpr) -> tl.tensor:
-    if gaussian:
+def log_partition(units: Units, tilt: tl.tensor, kind: tl.constexpr) -> tl.tensor:
+    if kind == GAUSSIAN:
         normaliser = 0.5 * tl.log(units.variance) + 0.9189385332046727
         value = tilt * (units.location + 0.5 * units.variance * tilt) + normaliser
+    elif kind == SPIN:
+        value = softplus(2 * (units.location + tilt)) - (units.location + tilt)
     else:
         value = softplus(units.location + tilt)
     return value
 
 
 @triton.jit
-def expectation(units: Units, tilt: tl.tensor, gaussian: tl.constexpr) -> tl.tensor:
-    if gaussian:
+def expectation(units: Units, tilt: tl.tensor, kind: tl.constexpr) -> tl.tensor:
+    if kind == GAUSSIAN:
         value = units.location + units.variance * tilt
+    elif kind == SPIN:
+        value = 2 * sigmoid(2 * (units.location + tilt)) - 1
     else:
-        logit = units.location + tilt
-        value = sigmoid(logit)
+        value = sigmoid(units.location + tilt)
     return value
 
 
@@ -91,10 +98,12 @@ def fire(logit: tl.tensor, bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def draw(units: Units, tilt: tl.tensor, noise: tl.tensor, gaussian: tl.constexpr) -> tl.tensor:
+def draw(units: Units, tilt: tl.tensor, noise: tl.tensor, kind: tl.constexpr) -> tl.tensor:
     """``noise`` is standard normal, or else 24 random bits."""
-    if gaussian:
-        x = expectation(units, tilt, gaussian) + tl.sqrt(units.variance) * noise
+    if kind == GAUSSIAN:
+        x = expectation(units, tilt, kind) + tl.sqrt(units.variance) * noise
+    elif kind == SPIN:
+        x = 2 * fire(2 * (units.location + tilt), noise) - 1
     else:
         x = fire(units.location + tilt, noise)
     return x
@@ -102,10 +111,10 @@ def draw(units: Units, tilt: tl.tensor, noise: tl.tensor, gaussian: tl.constexpr
 
 @triton.jit
 def tempered(
-    units: Units, base: Units, beta: tl.tensor, gaussian: tl.constexpr, odd: tl.constexpr
+    units: Units, base: Units, beta: tl.tensor, kind: tl.constexpr, odd: tl.constexpr
 ) -> Units:
     variance, scale = units.variance, units.scale
-    if gaussian:
+    if kind == GAUSSIAN:
         location = beta * units.location + (1 - beta) * base.location
         if odd:
             variance = 1 / (beta / units.variance + (1 - beta) / base.variance)

@@ -1,0 +1,45 @@
+"""The field of a categorical layer's indices in plain torch: a row of the weights for each site."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn import functional
+
+from fastrbm._data import is_traced
+
+# From (..., sites) indices and a (sites * categories, n) matrix to (..., n).
+Gather = Callable[[Tensor, Tensor], Tensor]
+
+
+def gather_rows(indices: Tensor, weight: Tensor) -> Tensor:
+    """A row with an index out of range gets NaN. The result is differentiable in ``weight``."""
+    categories = weight.shape[0] // indices.shape[-1]
+    safe = indices.clamp(0, categories - 1)
+    units = safe + torch.arange(0, weight.shape[0], categories, device=indices.device)
+    if is_traced() or forward_ad._current_level >= 0:
+        # This holds every gathered row at once, unless a compiler fuses it.
+        sums = functional.embedding(units, weight).sum(-2)
+    else:
+        rows = _Bags.apply(units.reshape(-1, units.shape[-1]), weight)
+        sums = rows.view(*units.shape[:-1], weight.shape[1])
+    return sums.where((safe == indices).all(-1, keepdim=True), math.nan)
+
+
+class _Bags(torch.autograd.Function):
+    """Torch's own backward pass of this has no derivative."""
+
+    @staticmethod
+    def forward(ctx: Any, units: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(units)
+        ctx.n_units = weight.shape[0]
+        return functional.embedding_bag(units, weight.detach().contiguous(), mode="sum")
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        (units,) = ctx.saved_tensors
+        with torch.autocast(grad.device.type, enabled=False):
+            return None, grad.new_zeros(len(units), ctx.n_units).scatter_(1, units, 1).T @ grad
