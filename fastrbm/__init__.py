@@ -6,12 +6,14 @@ from types import ModuleType as _ModuleType
 from fastrbm import ops
 from fastrbm._backends.choice import backend
 from fastrbm.flows.made import MADE
+from fastrbm.models.categorical import CategoricalDBM, CategoricalRBM
 from fastrbm.models.dbm import DBM, GaussianDBM
 from fastrbm.models.piaf import PIAF
 from fastrbm.models.rbm import RBM, GaussianRBM
 from fastrbm.models.recurrent import Recurrent
 from fastrbm.models.scaled import Scaled
 from fastrbm.models.spike_slab import SpikeSlabRBM
+from fastrbm.models.spins import SpinDBM, SpinRBM
 from fastrbm.partition.annealing import AISResult, AISWarning, ais
 from fastrbm.partition.enumeration import exact_log_z
 from fastrbm.partition.frames import FrameAISResult
@@ -37,6 +39,8 @@ __all__ = [
     "AISResult",
     "AISWarning",
     "AdaptiveRate",
+    "CategoricalDBM",
+    "CategoricalRBM",
     "ContrastiveLoss",
     "EnhancedGradient",
     "FrameAISResult",
@@ -49,6 +53,8 @@ __all__ = [
     "Recurrent",
     "Scaled",
     "SpikeSlabRBM",
+    "SpinDBM",
+    "SpinRBM",
     "TemperingWarning",
     "ais",
     "autocorrelation_time",

@@ -35,11 +35,15 @@ class DeepModel(LayeredModel):
         self.sizes = tuple(count(f"sizes[{i}]", size) for i, size in enumerate(sizes))
         self.n_visible = self.sizes[0]
         self.mean_field_steps = count("mean_field_steps", mean_field_steps)
+        units = self.n_visible * self.domain.units_a_column, *self.sizes[1:]
         self.weights = nn.ParameterList(
             INITIAL_STD * torch.randn(shape, device=device, dtype=dtype)
-            for shape in pairwise(self.sizes)
+            for shape in pairwise(units)
         )
-        self.biases = nn.ParameterList(self.weights[0].new_zeros(size) for size in self.sizes)
+        like = self.weights[0]
+        self.biases = nn.ParameterList(
+            [self._new_visible_bias(like), *map(like.new_zeros, units[1:])]
+        )
 
     def tensors(self) -> Tensors:
         return Tensors([*self.weights], [*self.biases], getattr(self, "log_variance", None))
@@ -48,7 +52,8 @@ class DeepModel(LayeredModel):
         """Return the means of every layer given ``visible``, which comes first.
 
         With ``observed``, a mask as for `impute`, the other visible units are inferred too, and the
-        means carry no gradient. ``steps`` is ``mean_field_steps`` by default.
+        means carry no gradient; categorical ones then come as probabilities.
+        ``steps`` is ``mean_field_steps`` by default.
         """
         steps = self.mean_field_steps if steps is None else count("steps", steps)
         if observed is None:
@@ -80,12 +85,17 @@ class DeepModel(LayeredModel):
         visible, observed = self.partly_observed(visible, observed)
         means, *hidden = self.view().completion(visible, observed, self.mean_field_steps)
         log_variance = self.tensors().log_variance
-        if log_variance is None:
-            freedom = _entropy(means)
+        if self.domain.categories:
+            freedom = torch.special.entr(means).sum(-1)
         else:
-            freedom = 0.5 * (math.log(2 * math.pi) + log_variance)
+            freedom = (
+                _entropy(self.domain.probability(means))
+                if log_variance is None
+                else 0.5 * (math.log(2 * math.pi) + log_variance)
+            )
+            means = visible.where(observed, means)
         missing = torch.where(observed, 0, freedom).sum(-1)
-        return missing - self._variational((visible.where(observed, means), *hidden)) - log_z
+        return missing - self._variational((means, *hidden)) - log_z
 
     def log_prob(self, visible: Any, *, log_z: float | Tensor) -> Tensor:
         """Raise an error: use `elbo`."""
@@ -100,7 +110,7 @@ class DeepModel(LayeredModel):
 
     def data_state(self, visible: Tensor) -> Partial:
         with torch.no_grad():
-            return visible, *self.mean_field(visible)[1:]
+            return self._visible(visible), *self.mean_field(visible)[1:]
 
     def state_energy(self, state: Partial) -> Tensor:
         # With the odd layers summed out, the gradient takes their means and not their samples.

@@ -1,6 +1,7 @@
 """What restricted and deep machines share: one visible layer under binary ones."""
 
 from abc import abstractmethod
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from fastrbm import ops
 from fastrbm._arguments import count
+from fastrbm._domains import BINARY, REAL, Domain
 from fastrbm.models.model import Model
 from fastrbm.ops._layers import Layer
 from fastrbm.views.layered import LayeredView
@@ -23,11 +25,16 @@ class Tensors(NamedTuple):
     log_variance: Tensor | None
 
     def view(self) -> LayeredView:
-        layers: list[Layer] = [ops.Bernoulli(bias) for bias in self.biases]
-        if self.log_variance is not None:
-            variance = self.log_variance.exp()
-            layers[0] = ops.Gaussian(self.biases[0], variance, scale=variance.reciprocal())
-        return LayeredView(self.weights, tuple(layers))
+        return LayeredView(self.weights, (self.lowest(), *map(ops.Bernoulli, self.biases[1:])))
+
+    def lowest(self) -> Layer:
+        if self.log_variance is None:
+            return ops.Bernoulli(self.biases[0])
+        variance = self.log_variance.exp()
+        return ops.Gaussian(self.biases[0], variance, scale=variance.reciprocal())
+
+    def fix_gauge(self, free: Container[Tensor]) -> None:
+        """Pick one of the settings of the ``free`` tensors that give this same distribution."""
 
 
 class LayeredModel(Model):
@@ -39,18 +46,26 @@ class LayeredModel(Model):
         return self.tensors().view()
 
     @property
-    def binary(self) -> bool:
-        return not hasattr(self, "log_variance")
+    def domain(self) -> Domain:
+        return REAL if hasattr(self, "log_variance") else BINARY
+
+    def _new_visible_bias(self, like: Tensor) -> Tensor:
+        return like.new_zeros(self.n_visible)
 
     def layers(self) -> tuple[Layer, ...]:
         """Return the layers, visible first, as the ops take them."""
         return tuple(self.view().layers)
 
     def reconstruct(self, visible: Any) -> Tensor:
-        """Return the visibles' mean, with the first hidden layer at its features."""
-        weights, biases, log_variance = self.tensors()
-        field = nn.functional.linear(self._first_features(visible), weights[0], biases[0])
-        return field.sigmoid() if log_variance is None else field
+        """Return the visibles' mean, with the first hidden layer at its features.
+
+        Categorical ones get ``(..., n_visible, n_categories)`` probabilities.
+        """
+        (weight, *_), (bias, *_), _ = self.tensors()
+        field = nn.functional.linear(self._first_features(visible), weight, bias.flatten())
+        if self.domain.categories:
+            return torch.unflatten(field, -1, bias.shape).softmax(-1)
+        return field.sigmoid() if self.binary else field.tanh() if self.domain.discrete else field
 
     def _first_features(self, visible: Any) -> Tensor:
         features: Tensor = self(visible)
@@ -70,12 +85,15 @@ class LayeredModel(Model):
         Args:
             visible: What it holds where it is not observed is ignored, and may be NaN.
             observed: A boolean mask that broadcasts, so each row may have its own.
-            sample: Draw the missing units, instead of giving their mean-field means.
+            sample: Draw the missing units, instead of giving their mean-field means, or a site's
+                likeliest category under those.
             steps: The mean-field sweeps, and then as many Gibbs sweeps for a sample.
         """
         visible, observed = self.partly_observed(visible, observed)
         view, steps = self.view(), count("steps", steps)
         state = view.completion(visible, observed, steps)
+        if self.domain.categories:
+            state = state[0].argmax(-1), *state[1:]
         if sample:
             clamp = [observed, *[None] * len(view.weights)]
             state = ops.gibbs(

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fastrbm import _data
 from fastrbm._arguments import count
+from fastrbm._domains import REAL, Domain
 from fastrbm.sampling.gibbs import Gibbs
 from fastrbm.sampling.sampler import Sampler, check_sampler
 from fastrbm.views.protocol import View
@@ -61,8 +62,12 @@ class Model(nn.Module, ABC):
     # From here to `sample`, nothing is public API.
 
     @property
+    def domain(self) -> Domain:
+        return REAL
+
+    @property
     def binary(self) -> bool:
-        return False
+        return self.domain.kind == "binary"
 
     @property
     def machine(self) -> "Model":
@@ -84,7 +89,7 @@ class Model(nn.Module, ABC):
 
     def checked_rows(self, name: str, data: Any) -> Tensor:
         dtype = next(self.parameters()).dtype
-        return _data.checked_rows(name, data, self.n_visible, dtype, binary=self.binary)
+        return self.domain.checked_rows(name, data, self.n_visible, dtype)
 
     def encoded_rows(self, name: str, data: Any) -> Tensor:
         """Return checked rows as `machine` sees them, without gradient."""
@@ -127,8 +132,8 @@ class Model(nn.Module, ABC):
         return sampler.visible(state)
 
     def partly_observed(self, visible: Any, observed: Any) -> tuple[Tensor, Tensor]:
-        """Return checked rows with zeros in their gaps, and the mask. This is no public API."""
-        visible = self._visible(_data.with_gaps(visible))
+        """Return checked rows with their gaps filled, and the mask. This is no public API."""
+        visible = self._placed(_data.with_gaps(visible))
         observed = _data.as_real("observed", observed)
         if observed.dtype != torch.bool:
             raise TypeError(
@@ -146,15 +151,22 @@ class Model(nn.Module, ABC):
                 f"{tuple(visible.shape)} of visible."
             )
         observed = observed.to(visible.device)
-        return self._valid(torch.where(observed, visible, 0)), observed
+        filled = torch.where(observed, visible, int(self.domain.kind == "spin"))
+        return self._valid(self._visible(filled)), observed
 
     def _valid(self, visible: Tensor) -> Tensor:
         if visible.numel():
             self.checked_rows("visible", visible)
         return visible
 
-    def _visible(self, visible: Any) -> Tensor:
+    def _placed(self, visible: Any) -> Tensor:
         like = next(self.parameters())
         if isinstance(visible, Tensor) and visible.device != like.device:
             raise ValueError(f"visible is on {visible.device}, but the model is on {like.device}.")
-        return _data.as_tensor("visible", visible, self.n_visible).to(like)
+        return _data.as_tensor("visible", visible, self.n_visible).to(like.device)
+
+    def _visible(self, visible: Any) -> Tensor:
+        visible, domain = self._placed(visible), self.domain
+        if domain.categories and visible.numel():
+            domain.check_members("visible", visible)
+        return domain.typed(visible, next(self.parameters()))

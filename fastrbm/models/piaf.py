@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from fastrbm._arguments import count
 from fastrbm._backends.choice import without_autocast
+from fastrbm._data import is_traced
 from fastrbm.flows.pairwise import Encoded, PairwiseStep
 from fastrbm.models.model import Model, Reduced, checked_log_z, rebound
 from fastrbm.models.rbm import GaussianRBM
 from fastrbm.models.spike_slab import SpikeSlabRBM
-from fastrbm.ops._library import is_traced
 from fastrbm.sampling import langevin
 from fastrbm.sampling.sampler import Sampler
 from fastrbm.views.encoded import EncodedView

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from fastrbm import _data, ops
 from fastrbm._arguments import count
 from fastrbm._backends.choice import without_autocast
+from fastrbm._backends.gathering import gather_rows
 from fastrbm.models.layered import INITIAL_STD, LayeredModel, Tensors
 from fastrbm.models.model import rebound
 from fastrbm.ops._contrast import fused_contrast
@@ -26,9 +27,11 @@ class RestrictedModel(LayeredModel):
     ) -> None:
         super().__init__()
         self.n_visible, self.n_hidden = count("n_visible", n_visible), count("n_hidden", n_hidden)
-        weight = torch.randn(self.n_visible, self.n_hidden, device=device, dtype=dtype)
+        weight = torch.randn(
+            self.n_visible * self.domain.units_a_column, self.n_hidden, device=device, dtype=dtype
+        )
         self.weight = nn.Parameter(INITIAL_STD * weight)
-        self.visible_bias = nn.Parameter(weight.new_zeros(self.n_visible))
+        self.visible_bias = nn.Parameter(self._new_visible_bias(weight))
         self.hidden_bias = nn.Parameter(weight.new_zeros(self.n_hidden))
 
     def tensors(self) -> Tensors:
@@ -55,6 +58,8 @@ class RestrictedModel(LayeredModel):
     def forward(self, visible: Any) -> Tensor:
         """Return the features ``P(h = 1 | v)``: ``(..., n_visible) -> (..., n_hidden)``."""
         visible, scale = self._visible(visible), self.layers()[0].scale
+        if self.domain.categories:
+            return torch.sigmoid(gather_rows(visible, self.weight) + self.hidden_bias)
         inputs = visible if scale is None else visible * scale
         return torch.sigmoid(nn.functional.linear(inputs, self.weight.T, self.hidden_bias))
 
@@ -71,11 +76,16 @@ class RBM(RestrictedModel):
         (torch.Size([5, 4]), torch.Size([3, 6]))
     """
 
+    @property
+    def has_own_energy(self) -> bool:
+        """Whether no subclass or user has replaced it. This is no part of the public API."""
+        methods = self.free_energy, self.state_energy
+        return [getattr(x, "__func__", x) for x in methods] == [RBM.free_energy, RBM.state_energy]
+
     def fused_contrast(
         self, data: Tensor, samples: Tensor, shares: Tensor
     ) -> tuple[Tensor, Tensor] | None:
-        methods = self.free_energy, self.state_energy
-        if [getattr(x, "__func__", x) for x in methods] != [RBM.free_energy, RBM.state_energy]:
+        if not self.has_own_energy:
             return None
         return fused_contrast(data, samples, shares, self.weight, self.layers())
 

@@ -17,11 +17,12 @@ class Scaled(nn.Module):
     """The model ``base`` of ``(v - location) / scale``, with a name for each column.
 
     The scaling is done in float64, which is also the dtype of the rows that come back. Likelihoods
-    include its Jacobian, unless the visibles are binary and so have no density.
+    include its Jacobian, unless the visibles are discrete and so have no density.
 
     Args:
         base: Any model but a `Recurrent` one. It becomes ``.base``, and is not copied.
         location: A number, or one for each column. So is ``scale``, which must be positive.
+            Categories take no scaling, and come back as int64.
 
     Example:
         >>> model = Scaled(fastrbm.RBM(2, 3), scale=255, columns=["left", "right"])
@@ -58,6 +59,12 @@ class Scaled(nn.Module):
                 )
             device = next(base.parameters()).device
             self.register_buffer(name, tensor.expand(self.n_visible).to(device).clone())
+        if (
+            base.domain.categories
+            and device.type != "meta"
+            and (self.location.any() or (self.scale != 1).any())
+        ):
+            raise ValueError("A categorical base takes no location and no scale.")
 
     def check_names(self, frame: Any) -> None:
         """Refuse a data frame whose columns would be misread. This is no public API."""
@@ -77,16 +84,18 @@ class Scaled(nn.Module):
     def decode(self, rows: Any) -> Tensor:
         """Undo `encode`."""
         rows = _data.as_tensor("rows", rows, self.n_visible).to(self.scale)
-        return self.location.addcmul(self.scale, rows)
+        return (
+            rows.long() if self.base.domain.categories else self.location.addcmul(self.scale, rows)
+        )
 
     def view(self) -> View:
         """Return what samplers and estimators see. This is no part of the public API."""
-        like = next(self.parameters())
+        like = self.scale if self.base.domain.categories else next(self.parameters())
         return cast(View, EncodedView(self.base.view(), lambda _, x: self.encode(x).to(like)))
 
     def log_jacobians(self) -> Tensor:
         """Return what each column adds to a log-density. This is no part of the public API."""
-        return torch.zeros_like(self.scale) if self.base.binary else -self.scale.log()
+        return torch.zeros_like(self.scale) if self.base.domain.discrete else -self.scale.log()
 
     def forward(self, visible: Any, **options: Any) -> Tensor:
         """Return the base's features."""
@@ -113,7 +122,8 @@ class Scaled(nn.Module):
 
     def reconstruct(self, visible: Any, **options: Any) -> Tensor:
         """Return the base's reconstruction."""
-        return self.decode(cast(Any, self.base).reconstruct(self.encode(visible), **options))
+        means: Tensor = cast(Any, self.base).reconstruct(self.encode(visible), **options)
+        return means if self.base.domain.categories else self.decode(means)
 
     def sample(self, n: int, *, steps: int, data: Any = None, **options: Any) -> Tensor:
         """Return ``n`` of the base's samples. See `RBM.sample`."""
@@ -127,6 +137,8 @@ class Scaled(nn.Module):
             self.scale
         )
         filled = cast(Any, self.base).impute(self.encode(visible), observed, **options)
+        if self.base.domain.categories:
+            return self.decode(filled)
         observed = _data.as_real("observed", observed).to(visible.device)
         return torch.where(observed, visible, self.decode(filled))
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from fastrbm import ops
 from fastrbm._arguments import count
 from fastrbm._backends.choice import without_autocast
+from fastrbm._data import is_traced
 from fastrbm.models.model import Model, rebound
-from fastrbm.ops._library import is_traced
 from fastrbm.views.spike_slab import SpikeSlabView
 
 # The scaled weights' squared norm stays this far below 1, which float32's rounding cannot bridge.

@@ -85,6 +85,7 @@ def descend(
     if not (
         backend
         and call
+        and is_plain(data)
         and native.is_cpu_float(data)
         and data.shape[1:] == chains.shape[1:] == weight.shape[:1]
     ):

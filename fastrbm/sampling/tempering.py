@@ -133,7 +133,7 @@ class ParallelTempering:
         rows = Gibbs().init(model, n_rungs * n_chains, data=data, generator=generator)
         # The first rows go to β = 1, where Gibbs would have put them.
         chains = tuple(x.unflatten(0, (n_rungs, n_chains)).flip(0) for x in rows)
-        mean, variance = _pooled(chains[0])
+        mean, variance = _pooled(view_of(model).visible_units(chains[0]))
         betas = torch.linspace(0, 1, n_rungs, dtype=mean.dtype, device=mean.device)
         tallies = betas.new_zeros(n_rungs - 1, dtype=torch.int64)
         return {
@@ -176,7 +176,7 @@ class ParallelTempering:
             betas = state["betas"]
             round_trips = round_trips + self._run(view, state, length * self.steps, generator)
             if self.adapt:
-                self._adapt(state)
+                self._adapt(view, state)
         self._check_swaps(state, repeats * self.steps)
         return state, TemperingInfo(repeats * self.steps, betas, state["swap_rates"], round_trips)
 
@@ -215,10 +215,10 @@ class ParallelTempering:
         state["swaps"], state["attempts"] = state["swaps"] + swaps, state["attempts"] + attempts
         return result.round_trips
 
-    def _adapt(self, state: TemperingState) -> None:
+    def _adapt(self, view: View, state: TemperingState) -> None:
         if state["window"] < _window(state["headings"].shape[1]):
             return
-        mean, variance = _pooled(state["chains"][0])
+        mean, variance = _pooled(view.visible_units(state["chains"][0]))
         # The moments of a mixture of the old base and the chains.
         shift = self.damping * (mean - state["mean"]).square()
         state["variance"] = torch.lerp(variance + shift, state["variance"], self.damping)

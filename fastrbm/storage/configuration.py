@@ -7,12 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from fastrbm.flows.made import MADE
+from fastrbm.models.categorical import CategoricalDBM, CategoricalRBM
 from fastrbm.models.dbm import DBM, GaussianDBM
 from fastrbm.models.piaf import PIAF
 from fastrbm.models.rbm import RBM, GaussianRBM
 from fastrbm.models.recurrent import Recurrent
 from fastrbm.models.scaled import Scaled
 from fastrbm.models.spike_slab import SpikeSlabRBM
+from fastrbm.models.spins import SpinDBM, SpinRBM
 
 Configuration = dict[str, Any]
 
@@ -22,6 +24,10 @@ _KINDS: dict[str, tuple[Callable[..., nn.Module], tuple[str, ...]]] = {
     "GaussianRBM": (GaussianRBM, ("n_visible", "n_hidden", "learn_variance")),
     "DBM": (DBM, ("sizes", "mean_field_steps")),
     "GaussianDBM": (GaussianDBM, ("sizes", "mean_field_steps", "learn_variance")),
+    "SpinRBM": (SpinRBM, ("n_visible", "n_hidden")),
+    "SpinDBM": (SpinDBM, ("sizes", "mean_field_steps")),
+    "CategoricalRBM": (CategoricalRBM, ("n_visible", "n_hidden", "n_categories")),
+    "CategoricalDBM": (CategoricalDBM, ("sizes", "mean_field_steps", "n_categories")),
     "SpikeSlabRBM": (SpikeSlabRBM, ("n_visible", "n_hidden", "modulated", "constrained")),
     "MADE": (MADE, ("n_features", "hidden", "n_outputs", "order", "activation")),
     "PIAF": (PIAF, ("base", "steps", "hidden", "activation", "standardise")),
@@ -37,7 +43,16 @@ _DERIVED: dict[str, Callable[[Any], Any]] = {
     "order": lambda model: None if model.order is None else model.order.tolist(),
 }
 
-_WIDTHS = "n_visible", "n_hidden", "sizes", "n_features", "hidden", "n_outputs", "hidden_size"
+_WIDTHS = (
+    "n_visible",
+    "n_hidden",
+    "sizes",
+    "n_features",
+    "hidden",
+    "n_outputs",
+    "hidden_size",
+    "n_categories",
+)
 
 
 def describe(model: nn.Module) -> Configuration:

@@ -82,7 +82,7 @@ class AdaptiveRate:
             The rate that was used.
         """
         model, view = self.model, self.model.view()
-        phases, batch = checked(phases, view), view.rows("batch", batch).to(view.weights[0])
+        phases, batch = checked(phases, view), view.typed(view.rows("batch", batch))
         with without_autocast(batch.device):
             data = checked(Phases(model.data_state(batch), phases.model), view).data
             before = _map(model.tensors(), model.tensors(), lambda x, _: x.clone())
@@ -126,7 +126,7 @@ def scores(
 
 def _map(first: Tensors, second: Tensors, function: Callable[[Tensor, Tensor], Tensor]) -> Tensors:
     variances = first.log_variance, second.log_variance
-    return Tensors(
+    return type(first)(
         list(map(function, first.weights, second.weights)),
         list(map(function, first.biases, second.biases)),
         None

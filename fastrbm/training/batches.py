@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from fastrbm._arguments import count
+from fastrbm._domains import REAL
 from fastrbm._ranks import Ranks, draw_seed
 from fastrbm.models.model import Model
 from fastrbm.models.recurrent import Recurrent
@@ -46,7 +47,7 @@ class Batches:
     ) -> None:
         self.source, self.generator, self.ranks = source, generator, ranks
         self.like = next(model.parameters())
-        own, self.sample = survey(source, self.like.dtype, binary=model.machine.binary)
+        own, self.sample = survey(source, self.like.dtype, model.machine.domain)
         surveys = ranks.gather(own)
         self.shared, self.survey, self.n_items = are_shared(surveys), pooled(surveys), own.n_items
         self.statistics = self._statistics(self.survey)
@@ -77,7 +78,7 @@ class Batches:
     def measure(self, function: Callable[[Tensor], Tensor]) -> Statistics:
         """Return the statistics of a function of the rows."""
         source = self.source.mapped(function, self.source.n_columns)
-        own, _ = survey(source, self.like.dtype, binary=False)
+        own, _ = survey(source, self.like.dtype, REAL)
         return self._statistics(pooled(self.ranks.gather(own)))
 
     def __len__(self) -> int:

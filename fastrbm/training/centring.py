@@ -23,12 +23,12 @@ from fastrbm.training.statistics import Statistics
 # The hidden offsets follow the features of one batch in this many, at this rate.
 _OFFSET_INTERVAL, _OFFSET_RATE = 8, 0.2
 
-# A Bernoulli column takes full steps if it has this share of the typical column's spread.
+# A discrete unit takes full steps if it has this share of the typical column's spread.
 _FULL_STEP_SPREAD = 0.25
 
 
 def _step_lengths(mean: Tensor) -> Tensor:
-    """Return each Bernoulli visible's share of a full step in its weights.
+    """Return each discrete visible's share of a full step in its weights, given its chance.
 
     Adam gives full steps even to the weights of a unit that the data never changes. Nothing in the
     data holds those, and together they grow a mode far from it, which no chain finds and which
@@ -73,7 +73,14 @@ class PlainGradient:
         spread = statistics.spread.to(weight)
         self._floor = 2 * (spread.log() + math.log(min_std))
         if log_variance is None:
-            lengths = [(weight, _step_lengths(statistics.mean.to(weight))[:, None])]
+            lengths = [
+                (
+                    weight,
+                    _step_lengths(self.model.domain.probability(statistics.mean.to(weight)))[
+                        :, None
+                    ],
+                )
+            ]
         else:
             lengths = [(weight, spread[:, None]), (bias, spread)]
         self._lengths = [
@@ -82,7 +89,7 @@ class PlainGradient:
 
     def _means(self, phases: Phases) -> list[Tensor]:
         """Return the value that each layer is measured from."""
-        return [torch.zeros_like(bias) for bias in self.model.tensors().biases]
+        return [bias.new_zeros(bias.numel()) for bias in self.model.tensors().biases]
 
     def _offsets(self, means: Sequence[Tensor], trained: set[Tensor]) -> list[Tensor]:
         _, biases, log_variance = self.model.tensors()
@@ -107,7 +114,7 @@ class PlainGradient:
         offsets = self._offsets(means, trained)
 
         # The chain rule, from the model's parameters to the centred ones.
-        grads = [torch.zeros_like(bias) if bias.grad is None else bias.grad for bias in biases]
+        grads = [(torch.zeros_like(x) if x.grad is None else x.grad).flatten() for x in biases]
         if log_variance is not None and log_variance in trained and log_variance.grad is not None:
             log_variance.grad += offsets[0] * (weights[0] @ grads[1])
         for i, weight in enumerate(weights):
@@ -128,11 +135,12 @@ class PlainGradient:
             if self._floor is not None and log_variance is not None and log_variance.requires_grad:
                 log_variance.clamp_(min=self._floor)
             self._shift_biases(self._offsets(means, trained), -1)
+            self.model.tensors().fix_gauge(trained)
 
     def _shift_biases(self, offsets: Sequence[Tensor], sign: int) -> None:
         weights, biases, _ = self.model.tensors()
         for i, weight in enumerate(weights):
-            biases[i].addmv_(weight, offsets[i + 1], alpha=sign)
+            biases[i].view(-1).addmv_(weight, offsets[i + 1], alpha=sign)
             biases[i + 1].addmv_(weight.T, offsets[i], alpha=sign)
 
     def _rescale(self, power: int) -> None:
@@ -187,12 +195,14 @@ class EnhancedGradient(PlainGradient):
 
     def _means(self, phases: Phases) -> list[Tensor]:
         assert phases.data[0] is not None and phases.log_weights is not None
-        n_rows = len(phases.data[0])
+        n_rows, view = len(phases.data[0]), self.model.view()
         shares = torch.cat(
-            [phases.data[0].new_full((n_rows,), 1 / n_rows), phases.log_weights.exp()]
+            [view.weights[0].new_full((n_rows,), 1 / n_rows), phases.log_weights.exp()]
         )
-        state = self.model.view().means(1, joined(phases.data, phases.model))
-        return self._ranks.mean([0.5 * shares.to(x) @ x for x in state])
+        visible, *hidden = view.means(1, joined(phases.data, phases.model))
+        return self._ranks.mean(
+            [0.5 * shares.to(x) @ x for x in (view.visible_units(visible), *hidden)]
+        )
 
 
 GRADIENTS = {"centred": CentredGradient, "enhanced": EnhancedGradient, "plain": PlainGradient}

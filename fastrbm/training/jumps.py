@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fastrbm._arguments import generator_device
+from fastrbm._domains import BINARY, Domain
 from fastrbm.views.layered import LayeredView, OddSide
 from fastrbm.views.protocol import State
 from fastrbm.views.spike_slab import SpikeSide, SpikeSlabView
@@ -25,7 +26,7 @@ POOL = 256
 _SCOUTS, _FLIPS, _RESTART_RATE = 32, 5, 0.03
 
 # Jumps slow every step, so a model with more weights than this takes none if it is deep or
-# tempered. If it is binary, it takes them only on data whose `separation`, measured on this many
+# tempered. If it is discrete, it takes them only on data whose `separation`, measured on this many
 # rows, is over this limit. MNIST has 0.05.
 _SMALL_MODEL, _MEASURED_ROWS, _SEPARATED = 2**18, 512, 0.1
 
@@ -43,14 +44,15 @@ def are_worthwhile(view: Jumpable, rows: Tensor, *, tempered: bool) -> bool:
         return True
     if tempered or len(view.weights) > 1:
         return False
-    return not view.binary or separation(rows) > _SEPARATED
+    return not view.domain.discrete or separation(rows, view.domain) > _SEPARATED
 
 
-def separation(rows: Tensor) -> float:
-    """Return the widest gap in a typical binary row's distances to the others, over their mean."""
+def separation(rows: Tensor, domain: Domain = BINARY) -> float:
+    """Return the widest gap in a typical row's distances to the others, over their mean."""
     # A generator of its own leaves training's random stream as it is.
     order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0), device="cpu")
-    some = rows[order[:_MEASURED_ROWS].to(rows.device)].cpu().double()
+    some = rows[order[:_MEASURED_ROWS].to(rows.device)].cpu()
+    some = domain.probability(domain.units(some, torch.float64))
     differing = some @ (1 - some).T
     # The nearest is the row itself, and the furthest few may be outliers.
     distances = (differing + differing.T).sort().values[:, 1 : len(some) * 19 // 20]

@@ -31,7 +31,7 @@ class LayeredSteps:
         ranks: Ranks,
     ) -> None:
         self.model, self.peak, self.another, self.ranks = model, peak, another, ranks
-        self.spread = None if model.binary else statistics.spread
+        self.spread = None if model.domain.discrete else statistics.spread
         learned = [x for x in model.parameters() if x.requires_grad]
         self.inner = (torch.optim.SGD if another else torch.optim.Adam)(learned, peak, fused=True)
         self.optimiser = centring.for_data(

@@ -4,7 +4,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fastrbm import _ranks
 from fastrbm._arguments import amount, count
@@ -46,6 +46,11 @@ def can_jump(sampler: Sampler, persistent: bool) -> bool:
 
 def _moved(chains: Any, visible: Tensor, like: Tensor) -> Any:
     """Follow a model that has changed its device or dtype."""
+    if not visible.is_floating_point():
+        tensors = (
+            x for x in tree_leaves(chains) if isinstance(x, Tensor) and x.is_floating_point()
+        )
+        visible = next(tensors, like)
     if (visible.device, visible.dtype) == (like.device, like.dtype):
         return chains
     # A sampler's tallies and temperatures keep their own dtypes.
@@ -130,8 +135,8 @@ class ContrastiveLoss(nn.Module):
         elif lengths is not None:
             raise ValueError("lengths applies only to a Recurrent model.")
         else:
-            like = next(self.model.parameters())
-            reduced = self.model.reduce(self.model.checked_rows("batch", batch).to(like))
+            rows, like = self.model.checked_rows("batch", batch), next(self.model.parameters())
+            reduced = self.model.reduce(self.model.domain.typed(rows, like))
         device = reduced.rows.device
         with without_autocast(device):
             generator = self.generator or _ranks.own_stream(device)
@@ -145,13 +150,14 @@ class ContrastiveLoss(nn.Module):
         """Take a step of plain gradient descent on this loss, in place.
 
         It is the step of ``backward`` and ``torch.optim.SGD``, but leaves ``.grad`` alone. For an
-        `RBM` under `Gibbs` on the CPU it needs neither, which saves most of a small step's time.
+        `RBM` under `Gibbs` on the CPU it needs neither, which saves most of a small step's time,
+        and then runs no hooks.
         """
         rate, model = amount("rate", rate), self.model
         if lengths is None and type(model) is RBM and self._descend_directly(model, batch, rate):
             return
         learned: list[Tensor] = [x for x in model.parameters() if x.requires_grad]
-        with torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad():
             grads = torch.autograd.grad(self(batch, lengths), learned, materialize_grads=True)
         with torch.no_grad():
             torch._foreach_add_(learned, grads, alpha=-rate)
@@ -162,6 +168,11 @@ class ContrastiveLoss(nn.Module):
         if not self.persistent:
             chains = None if self.n_chains else (batch,)
         if type(sampler) is not Gibbs or self.reweight or self.jump or not self.training:
+            return False
+        if (
+            getattr(self.forward, "__func__", None) is not ContrastiveLoss.forward
+            or not model.has_own_energy
+        ):
             return False
         if chains is None or not all(x.requires_grad and x.is_leaf for x in parameters):
             return False

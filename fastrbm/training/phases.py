@@ -50,7 +50,7 @@ def checked(phases: Phases | None, stack: Stack) -> Phases:
 
 
 def _padded(name: str, state: Partial, stack: Stack) -> Partial:
-    sizes = stack.sizes
+    sizes = stack.widths
     if not isinstance(state, tuple | list) or len(state) > len(sizes):
         raise TypeError(f"phases.{name} must be a tuple with a tensor for each layer.")
     even = [*state, *[None] * len(sizes)][: len(sizes) : 2]
@@ -59,7 +59,7 @@ def _padded(name: str, state: Partial, stack: Stack) -> Partial:
     for i, x in zip(range(0, len(sizes), 2), even, strict=True):
         if not (rows and isinstance(x, Tensor) and x.shape == (rows, sizes[i])):
             raise ValueError(f"phases.{name}[{i}] must be a tensor of shape (rows, {sizes[i]}).")
-        padded[i] = x.detach().to(stack.weights[0])
+        padded[i] = x.detach().to(stack.weights[0]) if i else stack.typed(x.detach())
     return padded
 
 

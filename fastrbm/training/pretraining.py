@@ -11,9 +11,11 @@ from torch import Tensor
 
 from fastrbm import _data
 from fastrbm._arguments import generator_device
+from fastrbm.models.categorical import CategoricalRBM
 from fastrbm.models.dbm import DeepModel
 from fastrbm.models.layered import INITIAL_STD
 from fastrbm.models.rbm import RBM, GaussianRBM, RestrictedModel
+from fastrbm.models.spins import SpinRBM
 from fastrbm.training.sources import Source, as_source, is_lazy
 
 
@@ -29,7 +31,7 @@ def pretrain(
 
     The halving keeps a layer from counting its input twice, once from below and once from above.
     To make up for it the visible layer is doubled: a Gaussian one by giving the model twice the
-    RBM's variance, a binary one by showing the RBM each row twice, side by side.
+    RBM's variance, a discrete one by showing the RBM each row twice, side by side.
 
     Args:
         train: Called as ``train(rbm, rows)`` from the bottom up, to train a fresh RBM in place.
@@ -47,7 +49,7 @@ def pretrain(
         [RBM(n_visible=12, n_hidden=5), RBM(n_visible=5, n_hidden=4)]
     """
     if not isinstance(model, DeepModel):
-        raise TypeError(f"model must be a DBM or a GaussianDBM, not {type(model).__name__}.")
+        raise TypeError(f"model must be a deep machine, such as a DBM, not {type(model).__name__}.")
     if not callable(train):
         raise TypeError(f"train must be a function of an RBM and its rows, not {train!r}.")
     weights, biases, log_variance = model.tensors()
@@ -67,7 +69,7 @@ def pretrain(
             machine = _fresh(RBM, lower, upper, like, generator)
             rows = _mapped(rows, partial(_features, machines[-1]), lower)
         elif log_variance is None:
-            machine = _fresh(RBM, copies * lower, upper, like, generator)
+            machine = _fresh(_lowest_kind(model), copies * lower, upper, like, generator)
             rows = _mapped(rows, lambda x: x.repeat(1, copies), copies * lower)
         else:
             learned = log_variance.requires_grad
@@ -82,6 +84,12 @@ def pretrain(
         machines.append(machine)
     _combine(model, machines, copies)
     return machines
+
+
+def _lowest_kind(model: DeepModel) -> Callable[..., RestrictedModel]:
+    if categories := model.domain.categories:
+        return partial(CategoricalRBM, n_categories=categories)
+    return RBM if model.binary else SpinRBM
 
 
 def _features(machine: RestrictedModel, rows: Tensor) -> Tensor:

@@ -22,14 +22,14 @@ def default_peak(model: Model, n_steps: int, *, enhanced: bool = False) -> float
     Adam moves every weight by about the rate, so a wider model needs a smaller one; a long run
     can afford one. The constants were chosen on validation splits (see docs/training.md).
     """
-    factor, ceiling = (6.0, 0.15) if model.binary else (1.2, 0.08)
+    factor, ceiling = (6.0, 0.15) if model.domain.discrete else (1.2, 0.08)
     if not isinstance(model, LayeredModel):
         ceiling = 0.05
-    elif enhanced and not model.binary:
+    elif enhanced and not model.domain.discrete:
         # Its offsets follow the chains, so a step is far off whenever they crowd into one mode.
         ceiling = 0.03
     by_width = factor / width(model)
-    return min(ceiling, by_width, 1.5 / math.sqrt(max(n_steps, 1)))
+    return min(ceiling, by_width, 1.5 / math.sqrt(max(n_steps, 1))) / _gap(model)
 
 
 def variance_boost(default: float, n_steps: int) -> float:
@@ -43,8 +43,13 @@ def default_bound(model: LayeredModel) -> float:
     For Gaussian visibles at 4096 x 500 it is that of Cho, Raiko and Ilin: 0.001, and half as much
     for a deep model.
     """
-    factor = 15.0 if model.binary else 1.43
-    return min(0.1, factor / width(model)) / min(len(model.tensors().weights), 2)
+    factor = 15.0 if model.domain.discrete else 1.43
+    return min(0.1, factor / width(model)) / min(len(model.tensors().weights), 2) / _gap(model) ** 2
+
+
+def _gap(model: Model) -> float:
+    """A spin's weights act as twice those of a bit, and have twice the gradient."""
+    return 2 if model.domain.kind == "spin" else 1
 
 
 def width(model: Model) -> float:

@@ -54,7 +54,7 @@ class Statistics:
 def check_precision(model: Model | Recurrent, statistics: Statistics) -> None:
     """Raise or warn if the model's dtype is too narrow for the data."""
     machine = model.machine
-    if machine.binary:
+    if machine.domain.discrete:
         return
     log_variance = (
         machine.log_precision
@@ -114,7 +114,7 @@ def _initialise_layers(model: LayeredModel, statistics: Statistics) -> None:
     untouched = {
         id(parameter): name
         for name, parameter in model.named_parameters()
-        if parameter.ndim == 1 and parameter.requires_grad and not parameter.any()
+        if id(parameter) not in map(id, weights) and parameter.requires_grad and not parameter.any()
     }
     if not untouched:
         return
@@ -142,13 +142,13 @@ def _initialise_layers(model: LayeredModel, statistics: Statistics) -> None:
             if id(biases[1]) not in untouched:  # Nothing will cancel the data's offset.
                 weight.div_((inputs @ weight.double()).abs().clamp(min=1))
     else:
-        visible_bias, inputs = _data.smoothed_logit(mean, statistics.n_rows), mean
+        visible_bias, inputs = model.domain.smoothed_bias(mean, statistics.n_rows), mean
     # With these biases, each layer's mean input from the others is zero.
     for i, bias in enumerate(biases):
         if id(bias) in untouched:
             above = 0.5 * weights[i].sum(1) if i < len(weights) else 0
             if i == 0:
-                bias.copy_(visible_bias - above)
+                bias.copy_((visible_bias - above).view_as(bias))
             else:
                 below = inputs @ weight.double() if i == 1 else 0.5 * weights[i - 1].sum(0)
                 bias.copy_(-below - above)

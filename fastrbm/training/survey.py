@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fastrbm import _data
 from fastrbm._data import NO_MOMENTS, Moments
+from fastrbm._domains import Domain
 from fastrbm.training import orders
 from fastrbm.training.items import Items
 from fastrbm.training.sources import Source
@@ -68,29 +69,30 @@ def pooled(surveys: list[Survey]) -> Survey:
     return surveys[0] if are_shared(surveys) else functools.reduce(Survey.merged, surveys)
 
 
-def survey(source: Source, dtype: torch.dtype, *, binary: bool) -> tuple[Survey, Tensor]:
+def survey(source: Source, dtype: torch.dtype, domain: Domain) -> tuple[Survey, Tensor]:
     """Return the description, on the CPU, and a random sample of the rows."""
     size = min(_MOST_SAMPLED, max(_LEAST_SAMPLED, _SAMPLED_VALUES // source.n_columns))
     result, generator = Survey(), torch.Generator().manual_seed(0)
     sample = torch.empty(0, source.n_columns, dtype=dtype, device="cpu")
-    keys = sample.new_empty(0, dtype=torch.float64)
+    keys, binary = sample.new_empty(0, dtype=torch.float64), domain.kind == "binary"
     for piece in source.pieces():
         first, rows = result.n_items, _rows(piece)
         lows, highs = zip(*_bounds(source, piece, dtype, first), strict=True)
         if binary and (min(lows) < 0 or max(highs) > 1):
             _data.refuse_range(source.name, filter(len, map(_rows, source.pieces())))
+        domain.check_members(source.name, rows, first)
         weights = torch.ones(len(piece), dtype=torch.float64, device="cpu")
         if source.weights is not None:
             weights = source.weights[first : first + len(piece)]
         total = weights.sum().item()
         if source.sequential:
             weights = weights.repeat_interleave(weights.new_tensor([*map(len, piece)]).long())
-        weight, mean, variance = Moments.of(rows, weights)
+        weight, mean, variance = domain.moments(rows, weights)
         between = binary and bool(((rows != 0) & (rows != 1)).any())
         moments = Moments(weight, mean.cpu(), variance.cpu())
         places = np.arange(result.n_rows, result.n_rows + len(rows), dtype=np.uint64)
         signs = torch.from_numpy(np.sign(orders.mixed(places + 1).view(np.int64)))
-        sketch = (signs * weights) @ rows.to("cpu", torch.float64)
+        sketch = domain.total(rows.cpu(), signs * weights)
         part = Survey(len(piece), len(rows), total, moments, rows.dtype, between, sketch)
         result = result.merged(part)
 

@@ -36,7 +36,7 @@ class Likelihood:
     ) -> None:
         self.model, self.source, self.log_jacobian, self.ranks = model, source, log_jacobian, ranks
         self.like = next(model.parameters())
-        own, self.sample = survey(source, self.like.dtype, binary=model.machine.binary)
+        own, self.sample = survey(source, self.like.dtype, model.machine.domain)
         self.n_rows, self.survey = own.n_rows, pooled(ranks.gather(own))
 
     @torch.no_grad()

@@ -1,14 +1,14 @@
-"""The view of any stack of layers: Bernoulli or Gaussian visibles under Bernoulli hiddens."""
+"""The view of any stack of layers: visibles of any kind under Bernoulli hiddens."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastrbm import _data, _memory, ops
+from fastrbm import _memory, ops
+from fastrbm.ops._layers import Layer
 from fastrbm.views.paths import LayeredLadder, LayeredPath, centred_path, fitted_path
 from fastrbm.views.protocol import State
 from fastrbm.views.stack import Partial, Stack
@@ -16,8 +16,10 @@ from fastrbm.views.stack import Partial, Stack
 
 class LayeredView(Stack):
     def rows(self, name: str, data: Any) -> Tensor:
-        dtype = self.weights[0].dtype
-        return _data.checked_rows(name, data, self.sizes[0], dtype, binary=self.binary)
+        return self.domain.checked_rows(name, data, self.widths[0], self.weights[0].dtype)
+
+    def visible_units(self, visible: Tensor) -> Tensor:
+        return self.domain.units(visible, self.weights[0].dtype)
 
     @property
     def n_units(self) -> int:
@@ -27,21 +29,23 @@ class LayeredView(Stack):
         _memory.require_chains(n_chains, self.n_units, self.weights[0])
 
     def _blank(self, n_chains: int) -> State:
-        return tuple(self.weights[0].new_zeros(n_chains, size) for size in self.sizes)
+        visible, *hidden = (self.weights[0].new_zeros(n_chains, size) for size in self.widths)
+        return self.typed(visible), *hidden
 
     def random_start(self, n_chains: int, generator: torch.Generator | None) -> State:
-        # At β = 0 a sweep draws each layer from its own parameters alone.
-        base = [replace(layer, scale=None) for layer in self.layers]
-        blank = self._blank(n_chains)
-        uncoupled = [torch.zeros_like(weight) for weight in self.weights]
-        return ops.gibbs(blank, uncoupled, base, generator=generator)
+        return self._uncoupled(n_chains, self.layers, generator)
 
     def scattered_start(self, n_chains: int, generator: torch.Generator | None) -> State:
         # Fair coins for the odd layers, and the even ones as the model draws them from those.
-        blank = self._blank(n_chains)
-        uncoupled = [torch.zeros_like(weight) for weight in self.weights]
-        coins = ops.gibbs(blank, uncoupled, [ops.Bernoulli(0.0)] * len(blank), generator=generator)
-        return self._draw_even(coins, generator)
+        fair = [self.layers[0], *[ops.Bernoulli(0.0)] * len(self.weights)]
+        return self._draw_even(self._uncoupled(n_chains, fair, generator), generator)
+
+    def _uncoupled(
+        self, n_chains: int, layers: Sequence[Layer], generator: torch.Generator | None
+    ) -> State:
+        """Draw each layer from its own parameters alone."""
+        zeros = [torch.zeros_like(weight) for weight in self.weights]
+        return ops.gibbs(self._blank(n_chains), zeros, layers, generator=generator)
 
     def start_from_odd(self, odd: Tensor, generator: torch.Generator | None) -> State:
         """Return chains at these rows of `OddSide`, with the even layers drawn from them."""
@@ -73,22 +77,36 @@ class LayeredView(Stack):
         return LayeredLadder(self, mean, variance)
 
     @cached_property
+    def _bits(self) -> list[int]:
+        """The bits that spell each layer's state."""
+        visible, *hidden = self.widths
+        return [visible * max((self.domain.units_a_column - 1).bit_length(), 1), *hidden]
+
+    @cached_property
     def _enumerated(self) -> range:
         odd, even = (range(first, len(self.layers), 2) for first in (1, 0))
-        sides = [odd, even] if self.binary else [odd]
-        return min(sides, key=lambda side: sum(self.sizes[i] for i in side))
+        sides = [odd, even] if self.domain.discrete else [odd]
+        return min(sides, key=lambda side: sum(self._bits[i] for i in side))
 
     @property
     def n_enumerated(self) -> int:
-        return sum(self.sizes[i] for i in self._enumerated)
+        return sum(self._bits[i] for i in self._enumerated)
 
     @torch.no_grad()
     def log_marginal(self, bits: Tensor) -> Tensor:
-        side = self._enumerated
+        side, categories = self._enumerated, self.domain.categories
         bits = bits.to(self.weights[0].device, torch.float64)
-        parts = dict(zip(side, bits.split([self.sizes[i] for i in side], dim=-1), strict=True))
+        parts = dict(zip(side, bits.split([self._bits[i] for i in side], dim=-1), strict=True))
+        if 0 in parts and categories:
+            digits = parts[0].long().unflatten(-1, (self.widths[0], -1))
+            parts[0] = (digits << torch.arange(digits.shape[-1], device=bits.device)).sum(-1)
+        elif 0 in parts and self.domain.kind == "spin":
+            parts[0] = 2 * parts[0] - 1
         state = [parts.get(i) for i in range(len(self.layers))]
-        return self.sides(torch.float64).log_mass(side.start, state)
+        mass = self.sides(torch.float64).log_mass(side.start, state)
+        if 0 in parts and categories:
+            return mass.masked_fill((parts[0] >= categories).any(-1), -torch.inf)
+        return mass
 
 
 class OddSide:
@@ -105,12 +123,16 @@ class OddSide:
     def posterior(self, state: Partial) -> Tensor:
         """Return the odd units' means, given the even layers of ``state``."""
         given: Sequence[Tensor] = state  # type: ignore[assignment]
-        even = [None if i % 2 else given[i].double() for i in range(len(self.sizes))]
+        even = [None if i % 2 else _widened(given[i]) for i in range(len(self.sizes))]
         return torch.cat(self.sides.means(1, even)[1::2], dim=-1)
 
     def settled(self, odd: Tensor) -> Tensor:
         """Return the odd units' means, with the even layers at their means given ``odd``."""
         return self.posterior(self.sides.means(0, _apart(odd, self.sizes)))
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.double() if x.is_floating_point() else x
 
 
 def _apart(odd: Tensor, sizes: list[int]) -> Partial:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from fastrbm import _data, ops
+from fastrbm import ops
 from fastrbm._backends.units import scaled
 from fastrbm.ops._layers import Layer
 from fastrbm.views.protocol import State
@@ -16,7 +16,7 @@ from fastrbm.views.stack import Stack
 # Enough rows to fit the hidden layers' base.
 _FEATURE_ROWS = 2000
 
-# A ladder's base keeps each Bernoulli visible this far from certainty.
+# A ladder's base keeps each discrete visible this far from certainty.
 _LEAST_PROBABILITY = 1e-3
 
 
@@ -30,8 +30,9 @@ def _measured_from(stack: Stack, mean: Tensor) -> tuple[Stack, Tensor]:
     lowest, *hidden = stack.units(mean.dtype)
     biases = [layer.parameters()["bias"] for layer in hidden]
     first: Layer
-    if stack.binary:
-        first, mean = ops.Bernoulli(lowest.parameters()["bias"].to(dtype)), torch.zeros_like(mean)
+    if stack.domain.discrete:
+        first = stack.visible_layer(lowest.parameters()["bias"].to(dtype))
+        mean = torch.zeros_like(mean)
     else:
         own_mean, variance = lowest.parameters().values()
         scale = scaled(lowest, torch.ones_like(mean))
@@ -41,10 +42,10 @@ def _measured_from(stack: Stack, mean: Tensor) -> tuple[Stack, Tensor]:
     return Stack([weight.detach().to(dtype) for weight in stack.weights], layers), mean
 
 
-def _visible_base(stack: Stack, logit: Tensor, mean: Tensor, variance: Tensor) -> Layer:
+def _visible_base(stack: Stack, bias: Tensor, mean: Tensor, variance: Tensor) -> Layer:
     dtype, lowest = stack.weights[0].dtype, stack.layers[0]
-    if isinstance(lowest, ops.Bernoulli):
-        return ops.Bernoulli(logit.to(dtype))
+    if not isinstance(lowest, ops.Gaussian):
+        return stack.visible_layer(bias.to(dtype))
     # A mixture is never narrower than its components, even if the rows are.
     return ops.Gaussian(mean.to(dtype), variance.to(dtype).clamp(min=lowest.variance))
 
@@ -56,13 +57,13 @@ def fitted_path(stack: Stack, visible: Tensor) -> "LayeredPath":
     Gaussian visibles are measured from the rows' mean. That leaves Z as it is, and keeps the path
     from depending on where the data's origin lies.
     """
-    mean, variance = (x.to(stack.weights[0].device) for x in _data.Moments.of(visible)[1:])
+    mean, variance = (x.to(stack.weights[0].device) for x in stack.domain.moments(visible)[1:])
     path = LayeredPath(*_measured_from(stack, mean), ())
-    logit = _data.smoothed_logit(mean, len(visible))
+    bias = stack.domain.smoothed_bias(mean, len(visible))
     some = path.shifted(visible[:: math.ceil(len(visible) / _FEATURE_ROWS)])
-    features = [x.to(some).mean(0) for x in path.stack.posterior(some)[1:]]
+    features = [x.to(path.stack.weights[0]).mean(0) for x in path.stack.posterior(some)[1:]]
     hidden = [ops.Bernoulli(x.logit(eps=0.01)) for x in features]
-    lowest = _visible_base(path.stack, logit, mean - path.origin, variance)
+    lowest = _visible_base(path.stack, bias, mean - path.origin, variance)
     return replace(path, base=[lowest, *hidden])
 
 
@@ -89,6 +90,8 @@ class LayeredPath:
     base: Sequence[Layer]
 
     def shifted(self, visible: Tensor) -> Tensor:
+        if self.stack.domain.discrete:
+            return self.stack.typed(visible.detach())
         return (visible.detach().to(self.origin) - self.origin).to(self.stack.weights[0])
 
     @property
@@ -119,7 +122,7 @@ class LayeredPath:
 class LayeredLadder:
     """From independent visibles with given moments, under fair coins, to the model.
 
-    Without a mean, binary visibles are fair coins too. Gaussian ones are then centred on, and
+    Without a mean, discrete visibles are uniform too. Gaussian ones are then centred on, and
     measured from, their mean under the coins, so that no rung favours a value of any hidden unit.
     """
 
@@ -129,10 +132,14 @@ class LayeredLadder:
         origin = variance.new_zeros(variance.shape, dtype=dtype)
         if mean is None and isinstance(lowest, ops.Gaussian):
             mean = origin = lowest.mean + 0.5 * stack.weights[0].sum(1, dtype=dtype)
-        mean = origin + 0.5 if mean is None else mean
         self.stack, self.origin = _measured_from(stack, origin)
-        logit = mean.logit(eps=_LEAST_PROBABILITY)
-        lowest = _visible_base(self.stack, logit, mean - origin, variance)
+        bias = torch.zeros_like(origin)
+        if mean is not None and stack.domain.discrete:
+            chances = stack.domain.probability(mean)
+            bias = stack.domain.bias(chances.clamp(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY))
+        lowest = _visible_base(
+            self.stack, bias, origin if mean is None else mean - origin, variance
+        )
         self.base = [lowest, *(ops.Bernoulli(0.0) for _ in stack.weights)]
         self.dtype = stack.weights[0].dtype
 
@@ -145,9 +152,10 @@ class LayeredLadder:
         headings: Tensor,
         generator: torch.Generator | None,
     ) -> ops.TemperedResult:
-        visible, *hidden = (x.to(self.origin.dtype) for x in state)
+        visible, hidden = self.stack.typed(state[0]), [x.to(self.origin.dtype) for x in state[1:]]
+        discrete = self.stack.domain.discrete
         result = ops.tempered_gibbs(
-            (visible if self.stack.binary else visible - self.origin, *hidden),
+            (visible if discrete else visible - self.origin, *hidden),
             self.stack.weights,
             self.stack.layers,
             base=self.base,
@@ -157,6 +165,9 @@ class LayeredLadder:
             headings=headings,
             generator=generator,
         )
-        if not self.stack.binary:
+        if not discrete:
             result.state[0].add_(self.origin)
-        return replace(result, state=tuple(x.to(self.dtype) for x in result.state))
+        return replace(
+            result,
+            state=tuple(x.to(self.dtype) if x.is_floating_point() else x for x in result.state),
+        )

@@ -53,6 +53,9 @@ class View(Protocol):
     def start(self, visible: Tensor) -> State:
         """Return chains that stand at these visible rows."""
 
+    def visible_units(self, visible: Tensor) -> Tensor:
+        """Return a state's visibles with a value for each unit, in place of any indices."""
+
     def require_chains(self, n_chains: int) -> None:
         """Raise if that many chains cannot fit in memory."""
 

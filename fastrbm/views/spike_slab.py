@@ -68,6 +68,9 @@ class SpikeSlabView:
     def n_units(self) -> int:
         return len(self.weight) + 2 * len(self.slab_mean)
 
+    def visible_units(self, visible: Tensor) -> Tensor:
+        return visible
+
     def require_chains(self, n_chains: int) -> None:
         _memory.require_chains(n_chains, self.n_units, self.weight)
 

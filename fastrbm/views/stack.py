@@ -10,6 +10,7 @@ from torch import Tensor
 from fastrbm import ops
 from fastrbm._backends import formulas
 from fastrbm._backends.units import BernoulliUnits, Units, flatten, scaled, unflatten
+from fastrbm._domains import BINARY, REAL, SPIN, Domain
 from fastrbm.ops._checks import Arguments
 from fastrbm.ops._layers import Layer
 from fastrbm.ops._library import is_transformed
@@ -56,7 +57,7 @@ class Sides:
 
 @dataclass(frozen=True)
 class Stack:
-    """Bernoulli or Gaussian visibles under any number of Bernoulli layers without scales."""
+    """Visibles of any kind under any number of Bernoulli layers without scales."""
 
     weights: Sequence[Tensor]
     layers: Sequence[Layer]
@@ -70,8 +71,32 @@ class Stack:
         return sum(weight.numel() for weight in self.weights)
 
     @property
-    def binary(self) -> bool:
-        return isinstance(self.layers[0], ops.Bernoulli)
+    def domain(self) -> Domain:
+        lowest = self.layers[0]
+        if isinstance(lowest, ops.Categorical):
+            return Domain("categorical", lowest.bias.shape[-1])
+        return (
+            REAL
+            if isinstance(lowest, ops.Gaussian)
+            else SPIN
+            if isinstance(lowest, ops.Spin)
+            else BINARY
+        )
+
+    @property
+    def widths(self) -> list[int]:
+        """The columns of each layer's samples."""
+        lowest, *upper = self.sizes
+        return [lowest // self.domain.units_a_column, *upper]
+
+    def typed(self, visible: Tensor) -> Tensor:
+        return self.domain.typed(visible, self.weights[0])
+
+    def visible_layer(self, bias: Tensor) -> Layer:
+        """Return discrete visibles of this kind with a bias for each unit."""
+        if categories := self.domain.categories:
+            return ops.Categorical(bias.unflatten(-1, (-1, categories)))
+        return ops.Spin(bias) if self.domain == SPIN else ops.Bernoulli(bias)
 
     def units(self, dtype: torch.dtype | None = None) -> list[Units]:
         """Return the layers' mathematics, in ``dtype`` or else the weights'."""
@@ -112,11 +137,11 @@ class Stack:
         If a gradient is wanted, the sweeps run in plain torch, which records them.
         """
         lowest, first, *upper = self.units()
-        bias = scaled(lowest, visible) @ self.weights[0] + first.parameters()["bias"]
+        bias = formulas.sent(lowest, visible, self.weights[0]) + first.parameters()["bias"]
         if not upper:
             return visible, bias.sigmoid()
         # The visibles' input is the same in every sweep, so it is the bias of a shorter stack.
-        weights, units = self.weights[1:], [BernoulliUnits(bias.to(visible.dtype)), *upper]
+        weights, units = self.weights[1:], [BernoulliUnits(bias.to(self.weights[0].dtype)), *upper]
         means = _bottom_up(weights, units)
         if means[-1].requires_grad or is_transformed():
             return visible, *formulas.mean_field(means, weights, units, [None] * len(units), steps)
@@ -130,19 +155,23 @@ class Stack:
 
     def start(self, visible: Tensor) -> State:
         """Return chains at these visible rows. A sweep reads only their even layers."""
-        visible = visible.detach().to(self.weights[0])
+        visible, like = self.typed(visible.detach()), self.weights[0]
         if len(self.weights) > 1:
             with torch.no_grad():
-                return tuple(x.to(visible.dtype) for x in self.posterior(visible))
-        return visible, visible.new_zeros(*visible.shape[:-1], self.sizes[1])
+                return visible, *(x.to(like.dtype) for x in self.posterior(visible)[1:])
+        return visible, like.new_zeros(*visible.shape[:-1], self.sizes[1])
 
     @torch.no_grad()
     def completion(self, visible: Tensor, observed: Tensor, steps: int) -> State:
         """Return the mean field over the hidden units and the visibles that are not observed."""
-        halves = [visible.new_full((size,), 0.5) for size in self.sizes]
-        guess = torch.where(observed, visible, self.means(0, halves)[0])
-        clamp = [observed, *[None] * len(self.weights)]
+        like, clamp = self.weights[0], [observed, *[None] * len(self.weights)]
+        prior = self.means(0, [like.new_full((size,), 0.5) for size in self.sizes])[0]
+        if categories := self.domain.categories:
+            observed = observed.expand(visible.shape).repeat_interleave(categories, -1)
+        guess = torch.where(observed, self.domain.units(visible, like.dtype), prior)
         start = [x.to(guess.dtype) for x in self.posterior(guess, 0)]
+        if categories:
+            start[0] = guess.unflatten(-1, (-1, categories))
         return ops.mean_field(start, self.weights, self.layers, steps=steps, clamp=clamp)
 
 

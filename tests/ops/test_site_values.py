@@ -123,7 +123,8 @@ def test_derivatives_are_those_of_one_hot_rows(backend, kinds):
     def derivatives(energies):
         plain = torch.autograd.grad(energies, tensors, outer.to(energies), retain_graph=True)
         first = torch.autograd.grad(energies, tensors, outer.to(energies), create_graph=True)
-        return plain, first, torch.autograd.grad(sum(x.square().sum() for x in first), tensors)
+        size = sum(x.square().sum() for x in first)
+        return plain, first, torch.autograd.grad(size, tensors, materialize_grads=True)
 
     assert_close(derivatives(found), derivatives(expected), **CLOSE)
 

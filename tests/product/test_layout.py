@@ -9,6 +9,7 @@ import fastrbm
 ORDER = [
     "_arguments",
     "_data",
+    "_domains",
     "_sequences",
     "_memory",
     "_ranks",
