@@ -8,6 +8,7 @@ from itertools import pairwise
 import annealing
 import floors
 import rivals
+import sites
 import torch
 import training
 from floors import DRAW, EXPONENTIAL, TABLES, Product
@@ -71,6 +72,25 @@ def gibbs(folder, scale, *arguments):
     others = {name: functools.partial(make, workload) for name, make in rivals.LIBRARIES.items()}
     runs = workload.run_fastrbm, workload.run_plain_torch
     return Job(*runs, floors.sweeps(workload), floors.draws(workload), others)
+
+
+def categorical(folder, scale, n_sites, categories=21, n_hidden=100):
+    chains, steps, units = 256 * scale.chains, 20 * scale.steps, n_sites * categories
+    model = sites.OneHot(n_sites, categories, n_hidden, chains, steps)
+    products = [
+        Product(chains, units, n_hidden, steps, 1 / categories),
+        Product(chains, n_hidden, units, steps, TABLES),
+    ]
+    draws = chains * steps * ((n_sites + n_hidden) * DRAW + units * EXPONENTIAL)
+    sweeps = {
+        "multinomial": lambda: model.by_multinomial,
+        "torch.compile": lambda: torch.compile(model.by_running_sums, fullgraph=True),
+    }
+    others = {
+        name: lambda make=make: functools.partial(model.run_plain_torch, make())
+        for name, make in sweeps.items()
+    }
+    return Job(model.run_fastrbm, model.run_plain_torch, products, draws, others)
 
 
 def ais(folder, scale):
@@ -238,6 +258,12 @@ ROWS = {
     "gaussian": Row(
         "Gaussian Gibbs, 4096 × 500, 64 chains, 20 steps", 2, gibbs, ((4096, 500), 64, 20, True)
     ),
+    **{
+        f"{n}-sites": Row(
+            f"Categorical Gibbs, {n} sites of 21 × 100, 256 chains, 20 steps", 5, categorical, (n,)
+        )
+        for n in (31, 200)
+    },
     "ais": Row("AIS, trained, 100 chains, 1,000 steps", 6, ais),
     "tempering": Row("Tempering, trained, 16 × 32 chains, 20 rounds", 6, tempering),
     "pcd-10": Row("PCD-10 step by `descend` on MNIST, 784 × 500, batch 128", 4, pcd, (10,)),

@@ -7,6 +7,7 @@ import annealing
 import jobs
 import page
 import pytest
+import sites
 import torch
 import training
 from test_spike_slab_speed import Chains
@@ -98,6 +99,10 @@ def slab_sweep(rows, units):
 
 
 OTHERS = {
+    "Gibbs, sites of 4 categories, 1 step": lambda rows, n: gibbs(
+        sites.OneHot(n // 4, 4, n, rows, 1)
+    ),
+    "Gibbs, spins, 1 step": lambda rows, n: gibbs(sites.Spins(n, rows)),
     "PCD-1 step": pcd_step,
     "PCD-1 step with autograd": partial(pcd_step, step=training.FusedStep),
     "`masked_linear` and its backward": masked_layer,

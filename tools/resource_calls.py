@@ -12,7 +12,7 @@ from fastrbm._backends.problem import Exchange, Ladder, Problem
 from fastrbm._backends.slabs import Slabs
 from fastrbm._backends.subjects import outline
 from fastrbm._backends.triton import tiles
-from fastrbm._backends.units import BernoulliUnits, GaussianUnits
+from fastrbm._backends.units import BernoulliUnits, CategoricalUnits, GaussianUnits, SpinUnits
 
 Call = tuple[Any, ...]
 
@@ -27,7 +27,13 @@ def _problem(tile: tiles.Tile, full: bool) -> Problem:
         return Problem([4, 64], states, [weight], binary, [None] * 2)
     state = [torch.zeros(4, 64, 500)] * 3
     by_row, shared = (
-        Problem([4, 64], state, [weight[:500]] * 2, [GaussianUnits(x, x, x)] * 3, [x > 0] * 3)
+        Problem(
+            [4, 64],
+            state,
+            [weight[:500]] * 2,
+            [*[GaussianUnits(x, x, x)] * 2, SpinUnits(x, x)],
+            [x > 0] * 3,
+        )
         for x in (torch.ones(4, 1, 500), torch.ones(500))
     )
     return by_row if tiles.has_registers(tile, outline(by_row)) else shared
@@ -87,7 +93,29 @@ def _autoregression(op: str, tile: tiles.Tile, full: bool) -> Call:
     return (Autoregression(torch.zeros(256, n), weights, biases, degrees, 1),)
 
 
-_MAKERS = {"spike": _slabs, "masked": _masked, "gated": _gated, "made": _autoregression}
+def _sites(op: str, tile: tiles.Tile, full: bool) -> Call:
+    """The full form gathers columns, as a layer does for the one below it."""
+    return torch.zeros(256, 31, dtype=torch.int64), torch.zeros(
+        100, 651
+    ).T if full else torch.zeros(651, 100)
+
+
+def with_sites(indices: torch.Tensor, weight: torch.Tensor) -> None:
+    """Launch each kernel of a model with a categorical layer."""
+    from fastrbm._backends.triton.calls import WITH_SITES
+
+    field = WITH_SITES.gather(indices, weight)
+    for layer in (BernoulliUnits(field), CategoricalUnits(field, 4)):
+        WITH_SITES.draw(layer, field, _KEY, 0, 0)
+
+
+_MAKERS = {
+    "sites": _sites,
+    "spike": _slabs,
+    "masked": _masked,
+    "gated": _gated,
+    "made": _autoregression,
+}
 
 
 def calls(op: str, tile: tiles.Tile) -> dict[str, Call]:

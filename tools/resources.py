@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from resource_calls import calls
+from resource_calls import calls, with_sites
 
 from fastrbm._backends.problem import Problem
 from fastrbm._backends.triton import tiles
@@ -33,14 +33,14 @@ CONFIGURATIONS = {
     for op, shipped in tiles.SHIPPED.items()
     for tile in shipped
     if op != "spike_slab_anneal"
-}
+} | {"sites/gathering": ("sites", tiles.GATHERING)}
 
 CUDA_KERNELS = {
     "sweepsILNS0_4ModeE0": "sweeps<gibbs>",
     "sweepsILNS0_4ModeE1": "sweeps<mean_field>",
     "sweepsILNS0_4ModeE2": "sweeps<anneal>",
     **{x: x for x in ("tempered_sweeps", "decide_swaps", "move_rows", "energies", "pack_weights")},
-    "invert_made": "invert_made",
+    **{x: x for x in ("invert_made", "sum_rows", "draw_columns")},
 }
 
 
@@ -122,7 +122,7 @@ def of_triton(capability: int, only: Collection[str] | None) -> Iterator[dict[st
             driver.launched.clear()
             # No kernel runs, so torch must find valid indices in what one would have written.
             with mock.patch.object(Problem, "empty", lambda *given: empty(*given).zero_()):
-                getattr(Kernels(tile), op)(*arguments)
+                with_sites(*arguments) if op == "sites" else getattr(Kernels(tile), op)(*arguments)
             for key, metadata in {x.hash: x for x in driver.launched}.items():
                 listing = dump("-res-usage", files[key][".cubin"])
                 (row,) = usage(listing, Path(files[key][".ptx"]).read_text())

@@ -10,7 +10,8 @@ import torch
 from fastrbm._backends import cuda, miniatures, verification
 from fastrbm._backends.flows import Autoregression
 from fastrbm._backends.problem import Exchange, Problem
-from fastrbm._backends.units import BernoulliUnits, GaussianUnits
+from fastrbm._backends.stepwise import Stepwise
+from fastrbm._backends.units import BernoulliUnits, CategoricalUnits, GaussianUnits, SpinUnits
 
 module = emulated_cuda.load(sys.argv[1])
 cuda._load = lambda: (module, None)
@@ -47,3 +48,10 @@ compare(cuda.Kernels(2, span=2), "tempered_gibbs", laddered)
 compare(cuda.Kernels(1, span=0), "tempered_gibbs", annealed)
 compare(cuda.Kernels(), "mean_field", deep)
 compare(cuda.Kernels(), "replica_exchange", exchange)
+sites = replace(
+    deep,
+    layers=[CategoricalUnits(some, 3), SpinUnits(some), bits],
+    state=[some.long(), some, some],
+    weights=[torch.ones(3, 1), some],
+)
+compare(Stepwise(cuda.SiteKernels()), "gibbs", sites)

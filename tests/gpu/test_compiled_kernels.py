@@ -15,7 +15,7 @@ each_gpu = pytest.mark.parametrize("capability", SHARED_BYTES)
 OLDEST = Path(sys.prefix, "triton-3.6")
 
 ONE_FORM = "spike_slab", "masked_linear", "gated_affine", "made_inverse"
-NO_PRODUCT = "replica_exchange", "gated_affine", "made_inverse"
+NO_PRODUCT = "replica_exchange", "gated_affine", "made_inverse", "sites"
 
 
 @pytest.fixture(params=["current", "3.6"])

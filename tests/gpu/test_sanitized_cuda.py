@@ -49,7 +49,7 @@ def run_calls(request, sanitizer, edit=None):
 
 @pytest.mark.parametrize("sanitizer", BUILDS)
 def test_the_kernels_are_clean_and_agree_with_the_reference(request, sanitizer):
-    assert run_calls(request, sanitizer).stdout.split()[1::2] == ["agrees"] * 13
+    assert run_calls(request, sanitizer).stdout.split()[1::2] == ["agrees"] * 14
 
 
 @pytest.mark.parametrize("fault", FAULTS)

@@ -123,6 +123,26 @@ def check_errors():
             ops.gibbs((arguments[0], None), [arguments[1]], arguments[2], steps=5)
 
 
+def site_results(arrange):
+    """Sites that end inside a tile, in an odd layer too, beside spins."""
+    results = []
+    for rows, sites, q in ((1, 67, 5), (19, 3, 70), (17, 65, 2)):
+        torch.manual_seed(rows)
+        sizes, clamp = (sites * q, 3 * q, 65), [arrange(torch.rand(sites) < 0.3), None, None]
+        layers = [ops.Categorical(arrange(torch.randn(n, q))) for n in (sites, 3)] + [ops.Spin(0.5)]
+        model = [arrange(0.1 * torch.randn(shape)) for shape in pairwise(sizes)], layers
+        state = [arrange(torch.randint(q, (2, rows, n))) for n in (sites, 3)] + [torch.ones(65)]
+        options = {"base": layers, "betas": [0.5, 1], "clamp": clamp, "key": KEY}
+        results += [
+            ops.gibbs(state, *model, steps=2, key=KEY),
+            ops.anneal(state, *model, **options),
+            ops.tempered_gibbs(state, *model, **options).state,
+            ops.mean_field(state, *model, steps=2, clamp=clamp),
+            energies(state, *model),
+        ]
+    return results
+
+
 def main():
     torch.manual_seed(0)
     torch.set_num_threads(2)
@@ -143,8 +163,11 @@ def main():
             expected = flow_results(arrange)
         with backend("cpu"):
             assert_close(flow_results(arrange), expected, rtol=1e-5, atol=1e-4)
+    with backend("reference"):
+        expected = site_results(LAYOUTS["reversed axes"])
     for name in usable:
         with backend("cpu", instruction_set=name):
+            assert_close(site_results(LAYOUTS["reversed axes"]), expected, rtol=1e-5, atol=1e-4)
             check_errors()
     print(json.dumps({"module": _cpu.__file__, "instruction_sets": usable}))
 

@@ -1,0 +1,57 @@
+"""Gibbs sweeps of RBMs with categorical visibles and with spins, and their plain rivals."""
+
+import torch
+
+from fastrbm import ops
+
+
+class OneHot:
+    """A random model whose fields are of order 1, so that nearly every site changes in a sweep."""
+
+    def __init__(self, sites, categories, n_hidden, chains, steps):
+        self.weight = torch.randn(sites * categories, n_hidden) / max(sites, n_hidden) ** 0.5
+        self.bias, self.hidden_bias = torch.randn(sites, categories) / 2, torch.zeros(n_hidden)
+        self.start, self.steps = torch.randint(categories, (chains, sites)), steps
+
+    def run_fastrbm(self):
+        layers = ops.Categorical(self.bias), ops.Bernoulli(self.hidden_bias)
+        return ops.gibbs((self.start, None), [self.weight], layers, steps=self.steps)[0]
+
+    def probabilities(self, indices):
+        visible = self.bias.new_zeros(*indices.shape, self.bias.shape[1])
+        visible.scatter_(2, indices.unsqueeze(2), 1)
+        hidden = torch.bernoulli(
+            torch.addmm(self.hidden_bias, visible.flatten(1), self.weight).sigmoid_()
+        )
+        return torch.addmm(self.bias.flatten(), hidden, self.weight.T).view_as(visible).softmax(2)
+
+    def by_running_sums(self, indices):
+        sums = self.probabilities(indices).cumsum_(2)
+        return torch.searchsorted(sums, torch.rand(*indices.shape, 1).mul_(sums[..., -1:])).squeeze(
+            2
+        )
+
+    def by_multinomial(self, indices):
+        return torch.multinomial(self.probabilities(indices).flatten(0, 1), 1).view_as(indices)
+
+    def run_plain_torch(self, sweep=None):
+        """By default it draws in the fastest way that plain torch has."""
+        indices = self.start
+        for _ in range(self.steps):
+            indices = (sweep or self.by_running_sums)(indices)
+        return indices
+
+
+class Spins:
+    def __init__(self, size, chains):
+        self.weight, self.bias = torch.randn(size, size) / size**0.5, torch.zeros(size)
+        self.start = torch.randn(chains, size).sign()
+
+    def run_fastrbm(self):
+        layers = ops.Spin(self.bias), ops.Bernoulli(self.bias)
+        return ops.gibbs((self.start, None), [self.weight], layers)[0]
+
+    def run_plain_torch(self):
+        hidden = torch.bernoulli(torch.addmm(self.bias, self.start, self.weight).sigmoid_())
+        logits = torch.addmm(self.bias, hidden, self.weight.T, beta=2, alpha=2)
+        return torch.bernoulli(logits.sigmoid_()).mul_(2).sub_(1)
