@@ -35,7 +35,7 @@ class OneHot:
         return torch.multinomial(self.probabilities(indices).flatten(0, 1), 1).view_as(indices)
 
     def run_plain_torch(self, sweep=None):
-        """By default it draws in the fastest way that plain torch has."""
+        """By default it draws by running sums, which is faster than ``torch.multinomial``."""
         indices = self.start
         for _ in range(self.steps):
             indices = (sweep or self.by_running_sums)(indices)
