@@ -27,7 +27,7 @@ _RULES = {
     Fault.VISIBLE: "must be finite",
     Fault.VARIANCE: "must be positive and finite",
     Fault.BASE_VARIANCE: "must be positive and finite",
-    Fault.STATE: "must be finite, and lie in its layer's range",
+    Fault.STATE: "must be finite, and lie in [0, 1] for bits, [-1, 1] for spins, or the categories",
 }
 
 

@@ -62,9 +62,10 @@ class LayeredModel(Model):
         Categorical ones get ``(..., n_visible, n_categories)`` probabilities.
         """
         (weight, *_), (bias, *_), _ = self.tensors()
-        field = nn.functional.linear(self._first_features(visible), weight, bias.flatten())
+        features = self._first_features(visible)
         if self.domain.categories:
-            return torch.unflatten(field, -1, bias.shape).softmax(-1)
+            return (torch.unflatten(features @ weight.T, -1, bias.shape) + bias).softmax(-1)
+        field = nn.functional.linear(features, weight, bias)
         return field.sigmoid() if self.binary else field.tanh() if self.domain.discrete else field
 
     def _first_features(self, visible: Any) -> Tensor:

@@ -49,7 +49,7 @@ def pretrain(
         [RBM(n_visible=12, n_hidden=5), RBM(n_visible=5, n_hidden=4)]
     """
     if not isinstance(model, DeepModel):
-        raise TypeError(f"model must be a deep machine, such as a DBM, not {type(model).__name__}.")
+        raise TypeError(f"model must be a DBM of any kind, not {type(model).__name__}.")
     if not callable(train):
         raise TypeError(f"train must be a function of an RBM and its rows, not {train!r}.")
     weights, biases, log_variance = model.tensors()

@@ -44,7 +44,7 @@ def test_neon_passes_every_check(aarch64):
 def test_threads_do_not_race(tsan):
     # The other checks run on one thread.
     tsan.assert_passes(
-        checks={"runtime", "poll", "bad_values", "masked", "gated", "inverse", "slabs"}
+        checks={"runtime", "poll", "bad_values", "masked", "gated", "inverse", "slabs", "descent"}
     )
 
 
