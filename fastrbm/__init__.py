@@ -6,6 +6,7 @@ from types import ModuleType as _ModuleType
 from fastrbm import ops
 from fastrbm._backends.choice import backend
 from fastrbm.flows.made import MADE
+from fastrbm.io.alignments import Alignment, read_fasta, write_fasta
 from fastrbm.models.categorical import CategoricalDBM, CategoricalRBM
 from fastrbm.models.dbm import DBM, GaussianDBM
 from fastrbm.models.piaf import PIAF
@@ -17,9 +18,13 @@ from fastrbm.models.spins import SpinDBM, SpinRBM
 from fastrbm.partition.annealing import AISResult, AISWarning, ais
 from fastrbm.partition.enumeration import exact_log_z
 from fastrbm.partition.frames import FrameAISResult
+from fastrbm.partition.trajectory import Trajectory
+from fastrbm.quality.report import SampleQuality, sample_quality
+from fastrbm.quality.similarity import similarity_weights
 from fastrbm.sampling.gibbs import Gibbs
 from fastrbm.sampling.mixing import autocorrelation_time, effective_sample_size
 from fastrbm.sampling.tempering import ParallelTempering, TemperingWarning
+from fastrbm.sampling.trajectory import TrajectoryTempering
 from fastrbm.storage.files import load, load_metadata, save
 from fastrbm.training.adaptive import AdaptiveRate
 from fastrbm.training.centring import EnhancedGradient
@@ -39,6 +44,7 @@ __all__ = [
     "AISResult",
     "AISWarning",
     "AdaptiveRate",
+    "Alignment",
     "CategoricalDBM",
     "CategoricalRBM",
     "ContrastiveLoss",
@@ -51,11 +57,14 @@ __all__ = [
     "ParallelTempering",
     "Phases",
     "Recurrent",
+    "SampleQuality",
     "Scaled",
     "SpikeSlabRBM",
     "SpinDBM",
     "SpinRBM",
     "TemperingWarning",
+    "Trajectory",
+    "TrajectoryTempering",
     "ais",
     "autocorrelation_time",
     "backend",
@@ -66,7 +75,11 @@ __all__ = [
     "load_metadata",
     "ops",
     "pretrain",
+    "read_fasta",
+    "sample_quality",
     "save",
+    "similarity_weights",
+    "write_fasta",
 ]
 
 

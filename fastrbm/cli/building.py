@@ -10,19 +10,29 @@ import torch
 import fastrbm
 from fastrbm import _memory
 from fastrbm.cli.options import finite, note, positive, sizes
+from fastrbm.io import alphabets
 from fastrbm.io.rows import Block, Rows
 from fastrbm.io.source import listed
 
 # A weight, its gradient, Adam's two moments and the last good copy, in float32.
 _BYTES_PER_WEIGHT = 20
 
+_MACHINES: dict[str, tuple[Any, Any]] = {
+    "bernoulli": (fastrbm.RBM, fastrbm.DBM),
+    "gaussian": (fastrbm.GaussianRBM, fastrbm.GaussianDBM),
+    "spin": (fastrbm.SpinRBM, fastrbm.SpinDBM),
+    "categorical": (fastrbm.CategoricalRBM, fastrbm.CategoricalDBM),
+}
+
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the model").add_argument
     meaning = "hidden units; several sizes, as in 500,500, make a deep model (default: 64)"
     add("--hidden", type=sizes, metavar="SIZES", help=meaning)
-    meaning = "default: bernoulli if the data has two values, or only values from 0 to 1"
-    add("--visible", choices=("bernoulli", "gaussian"), help=meaning)
+    meaning = "default: categorical for FASTA; bernoulli for two values, or values from 0 to 1"
+    add("--visible", choices=_MACHINES, help=meaning)
+    meaning = "take the values as categories from 0 to N - 1 (default: up to the greatest)"
+    add("--categories", type=positive, metavar="N", help=meaning)
     meaning = "use Bernoulli visibles, with these values as 0 and 1, as in --range 0 255"
     add("--range", type=finite, nargs=2, metavar=("LOW", "HIGH"), help=meaning)
     add("--spike-slab", action="store_true", help="make a spike-and-slab RBM")
@@ -32,7 +42,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def check_options(options: argparse.Namespace) -> None:
-    shaping = "hidden", "visible", "range", "spike_slab", "flow", "flow_steps"
+    shaping = "hidden", "visible", "categories", "range", "spike_slab", "flow", "flow_steps"
     if options.init and (extra := [name for name in shaping if getattr(options, name)]):
         raise ValueError(f"--init sets the model, so leave out --{extra[0].replace('_', '-')}.")
     options.hidden = options.hidden or [64]
@@ -40,13 +50,20 @@ def check_options(options: argparse.Namespace) -> None:
         raise ValueError("--flow-steps needs --flow.")
     if options.range and not options.range[0] < options.range[1]:
         raise ValueError("--range needs the lower value first.")
-    if options.range and options.visible == "gaussian":
-        raise ValueError("--range is for Bernoulli visibles. Gaussian ones are standardised.")
+    _check_visibles(options, options.visible or ("categorical" if options.categories else None))
+
+
+def _check_visibles(options: argparse.Namespace, kind: str | None) -> None:
+    if options.range and kind not in (None, "bernoulli"):
+        raise ValueError(f"--range is for Bernoulli visibles, not {kind} ones.")
+    if options.categories and kind != "categorical":
+        raise ValueError(f"--categories is for categorical visibles, not {kind} ones.")
+    kind = "bernoulli" if options.range else kind
     for flag, given in (("--spike-slab", options.spike_slab), ("--flow", options.flow)):
         if given and len(options.hidden) > 1:
             raise ValueError(f"{flag} needs one hidden layer, not {len(options.hidden)}.")
-        if given and (options.range or options.visible == "bernoulli"):
-            raise ValueError(f"{flag} needs Gaussian visibles, not Bernoulli ones.")
+        if given and kind not in (None, "gaussian"):
+            raise ValueError(f"{flag} needs Gaussian visibles, not {kind} ones.")
 
 
 class Summary(NamedTuple):
@@ -111,44 +128,84 @@ def _standardising(options: argparse.Namespace, rows: Rows, data: Summary) -> di
     return {"location": data.mean, "scale": np.where(varies, data.spread, borrowed)}
 
 
-def build(options: argparse.Namespace, rows: Rows, device: torch.device) -> fastrbm.Scaled:
+class _Visibles(NamedTuple):
+    kind: str
+    remark: str
+    scaling: dict[str, Any]
+    n_categories: int = 0
+
+
+def _letters(options: argparse.Namespace, alphabet: str) -> _Visibles:
+    if options.visible not in (None, "categorical") or options.categories:
+        raise ValueError("The alphabet sets the visibles, so leave out --visible and --categories.")
+    _check_visibles(options, "categorical")
+    remark = f"categorical, with the {alphabets.name(alphabet) or 'given'} alphabet {alphabet}"
+    return _Visibles("categorical", remark, {}, len(alphabet))
+
+
+def _categories(options: argparse.Namespace, rows: Rows, data: Summary) -> _Visibles:
+    n = options.categories or max(2, int(data.high) + 1)
+    rows.check_categories(n)
+    return _Visibles("categorical", f"categorical, from 0 to {n - 1}", {}, n)
+
+
+def _spins(rows: Rows, data: Summary) -> _Visibles:
+    low = -1 if data.low < 0 else 0
+    if cell := rows.first(lambda block: (block != low) & (block != 1)):
+        raise ValueError(f"{rows.describe(*cell)}, but spins must be all -1 and 1, or all 0 and 1.")
+    scaling = {"location": (low + 1) / 2, "scale": (1 - low) / 2}
+    return _Visibles("spin", f"spins, with {low} as down and 1 as up", scaling)
+
+
+def _numbers(options: argparse.Namespace, rows: Rows) -> _Visibles:
     source, data = rows.source, Summary.of(rows)
+    if options.visible == "categorical" or options.categories:
+        return _categories(options, rows, data)
+    if options.visible == "spin":
+        return _spins(rows, data)
     if bounds := _binary_range(options, source.label, data):
         low, high = bounds
-        scaling: dict[str, Any] = {"location": low, "scale": high - low}
-        visibles = f"Bernoulli, with {low:g} as off and {high:g} as on"
+        remark = f"Bernoulli, with {low:g} as off and {high:g} as on"
         if not (data.two_values and (data.low, data.high) == (low, high)):
-            visibles += "; values between are probabilities (or pass --visible gaussian)"
-    else:
-        scaling = _standardising(options, rows, data)
-        visibles = f"Gaussian, standardised; the data runs from {data.low:g} to {data.high:g}"
-        if source.array.dtype == np.uint8 and not (
-            options.visible or options.flow or options.spike_slab
-        ):
-            visibles += " (for Bernoulli pixels, pass --range 0 255)"
-    note(options, f"visibles: {visibles}")
+            remark += "; values between are probabilities (or pass --visible gaussian)"
+        return _Visibles("bernoulli", remark, {"location": low, "scale": high - low})
+    remark = f"Gaussian, standardised; the data runs from {data.low:g} to {data.high:g}"
+    if source.array.dtype == np.uint8 and not (
+        options.visible or options.flow or options.spike_slab
+    ):
+        remark += " (for Bernoulli pixels, pass --range 0 255; for indices, --visible categorical)"
+    return _Visibles("gaussian", remark, _standardising(options, rows, data))
+
+
+def build(
+    options: argparse.Namespace, rows: Rows, alphabet: str | None, device: torch.device
+) -> fastrbm.Scaled:
+    source = rows.source
+    visibles = _letters(options, alphabet) if alphabet else _numbers(options, rows)
+    note(options, f"visibles: {visibles.remark}")
     names = [*map(source.name, rows.columns)] if source.names else None
     if names:
         source.named(names)  # This refuses a name that two columns share.
-    base = _model(options, len(rows.columns), bool(bounds), device)
-    return fastrbm.Scaled(base, columns=names, **scaling)
+    base = _model(options, len(rows.columns), visibles, device)
+    return fastrbm.Scaled(base, columns=names, **visibles.scaling)
 
 
-def _model(options: argparse.Namespace, n_visible: int, binary: bool, device: torch.device) -> Any:
+def _model(
+    options: argparse.Namespace, n_visible: int, visibles: _Visibles, device: torch.device
+) -> Any:
     layers, steps = [n_visible, *options.hidden], options.flow_steps or 1
-    weights = sum(a * b for a, b in pairwise(layers))
+    units = [n_visible * (visibles.n_categories or 1), *options.hidden]
+    weights = sum(a * b for a, b in pairwise(units))
     if options.flow:
         widths = [n_visible, *options.flow, 2 * n_visible]
         weights += 2 * steps * sum(a * b for a, b in pairwise(widths))
     what, advice = f"Training {weights:,} weights", "Make --hidden or --flow smaller."
     _memory.require(_BYTES_PER_WEIGHT * weights, device, what, advice)
-    model: Any
-    if len(layers) > 2:
-        model = (fastrbm.DBM if binary else fastrbm.GaussianDBM)(layers)
-    elif options.spike_slab:
-        model = fastrbm.SpikeSlabRBM(n_visible, layers[1])
-    else:
-        model = (fastrbm.RBM if binary else fastrbm.GaussianRBM)(n_visible, layers[1])
+    restricted, deep = _MACHINES[visibles.kind]
+    if options.spike_slab:
+        restricted = fastrbm.SpikeSlabRBM
+    sites: dict[str, Any] = {"n_categories": visibles.n_categories} if visibles.n_categories else {}
+    model = deep(layers, **sites) if len(layers) > 2 else restricted(*layers, **sites)
     if options.flow:
         model = fastrbm.PIAF(model, steps=steps, hidden=options.flow)
     return model.to(device)

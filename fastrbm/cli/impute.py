@@ -1,4 +1,4 @@
-"""Fill in the empty cells of a table, or the NaNs of an array."""
+"""Fill in the empty cells of a table, the NaNs of an array, or the X and ? of sequences."""
 
 import argparse
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fastrbm.cli import options as shared
 from fastrbm.cli.saved import Saved
-from fastrbm.io import cells, writing
+from fastrbm.io import cells, fasta, writing
 from fastrbm.io.layout import Dialect
 from fastrbm.io.rows import Rows, spans
 from fastrbm.io.tables import Table
@@ -20,7 +20,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help=shared.MODEL)
     add("data", metavar="DATA", help=shared.DATA)
-    add("-o", "--output", required=True, metavar="OUT", help=shared.OUTPUT)
+    add("-o", "--output", required=True, metavar="OUT", help=shared.ROWS)
     add("--sample", action="store_true", help="draw the values, instead of giving their means")
     meaning = "sweeps for each row (default: 100, or 500 with a flow)"
     add("--steps", type=shared.positive, metavar="N", help=meaning)
@@ -55,12 +55,23 @@ def _records(table: Table, blocks: Iterator[NDArray[Any]], dialect: Dialect) -> 
         yield row
 
 
+def _letters(source: fasta.Fasta, blocks: Iterator[NDArray[Any]]) -> Iterator[NDArray[np.uint8]]:
+    for span, block in zip(spans(len(source), source.width), blocks, strict=True):
+        letters, filled = source.letters[span].copy(), np.isnan(source.array[span]) & (block >= 0)
+        letters[filled] = fasta.spelled(block[filled], source.alphabet)
+        yield letters
+
+
 def run(options: argparse.Namespace) -> None:
-    shared.check_result_file(options)
+    shared.check_result_file(options, may_be_fasta=True)
     saved, source = Saved.load(options), shared.read(options, options.data)
     rows = saved.rows(options, source, gaps=True)
     blocks = _filled(options, saved, rows)
-    if isinstance(source, Table) and writing.is_table(options.output):
+    if fasta.is_named(options.output):
+        if not isinstance(source, fasta.Fasta):
+            raise ValueError(f"{source.label} is no FASTA file, so write a table or an array.")
+        fasta.write(options.output, source.headers, _letters(source, blocks))
+    elif isinstance(source, Table) and writing.is_table(options.output):
         dialect = writing.dialect_for(options.output, source.dialect)
         writing.write_table(options.output, _records(source, blocks, dialect), dialect)
     else:
@@ -71,5 +82,6 @@ def run(options: argparse.Namespace) -> None:
             )
         writing.write(options.output, blocks, source.array.shape, None, source.dialect)
     count = sum(int(np.isnan(block).sum()) for block in rows.blocks())
-    kind = "draws" if options.sample else "means"
+    best = "likeliest categories" if saved.model.base.domain.categories else "means"
+    kind = "draws" if options.sample else best
     shared.note(options, f"wrote {options.output}; cells filled with the model's {kind}: {count:,}")

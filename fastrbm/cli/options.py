@@ -9,13 +9,14 @@ import torch
 
 from fastrbm import _ranks
 from fastrbm._arguments import usable_device
-from fastrbm.io import reading, writing
+from fastrbm.io import alphabets, fasta, reading, writing
 from fastrbm.io.layout import Hints
 from fastrbm.io.source import Source
 
-DATA = "a CSV, TSV, .npy or IDX file, or FILE.npz:NAME"
+DATA = "a CSV, TSV, aligned FASTA, .npy or IDX file, or FILE.npz:NAME"
 MODEL = "a model file or a checkpoint"
 OUTPUT = "the .csv, .tsv, .npy or .npz file to write"
+ROWS = "the .csv, .tsv, .npy, .npz or .fasta file to write"
 
 _DECIMALS = {"point": ".", "comma": ","}
 
@@ -52,6 +53,13 @@ def _delimiter(text: str) -> str:
     return mark
 
 
+def _alphabet(text: str) -> str:
+    try:
+        return alphabets.resolve(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
 def add_shared(parser: argparse.ArgumentParser, *, random: bool = True) -> None:
     if random:
         parser.add_argument("--seed", type=whole, default=0, metavar="N", help="default: 0")
@@ -67,6 +75,8 @@ def add_shared(parser: argparse.ArgumentParser, *, random: bool = True) -> None:
         metavar="COLUMNS",
         help="leave these out of the model: names, or numbers from 1, with commas between",
     )
+    meaning = "of FASTA: protein, dna, rna, or letters (default: the model's, or by the file)"
+    add("--alphabet", type=_alphabet, metavar="LETTERS", help=meaning)
     add("--header", type=whole, metavar="LINE", help="the line of the column names; 0 for none")
     add("--delimiter", type=_delimiter, metavar="MARK", help="a character, tab or space")
     add("--decimal", choices=_DECIMALS, help="the decimal mark")
@@ -100,15 +110,18 @@ def prepare(options: argparse.Namespace) -> torch.device:
 
 
 def check_outputs(options: argparse.Namespace, outputs: Mapping[str, str | None]) -> None:
-    named = (
-        getattr(options, name, None) for name in ("model", "data", "validation", "start", "init")
-    )
+    inputs = "model", "data", "validation", "start", "init"
+    named = [getattr(options, name, None) for name in inputs]
+    if "--trajectory" not in outputs:
+        named.append(getattr(options, "trajectory", None))
     if is_first():
         writing.check_outputs(outputs, (reading.split(x)[0] for x in named if isinstance(x, str)))
 
 
-def check_result_file(options: argparse.Namespace) -> None:
+def check_result_file(options: argparse.Namespace, *, may_be_fasta: bool = False) -> None:
     check_outputs(options, {"-o": options.output})
+    if may_be_fasta and fasta.is_named(options.output):
+        return
     table = options.output is not None and writing.is_table(options.output)
     if getattr(options, "keep", None) and not table:
         raise ValueError("--keep needs a table to write to, as in -o results.csv.")

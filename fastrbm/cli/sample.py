@@ -7,7 +7,7 @@ import fastrbm
 from fastrbm.cli import options as shared
 from fastrbm.cli.options import positive
 from fastrbm.cli.saved import MOST_STARTS, Saved
-from fastrbm.io import writing
+from fastrbm.io import fasta, writing
 from fastrbm.io.rows import spans
 
 
@@ -15,23 +15,33 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help=shared.MODEL)
     add("-n", type=positive, default=100, metavar="N", help="the number of rows (default: 100)")
-    add("-o", "--output", required=True, metavar="OUT", help=shared.OUTPUT)
-    meaning = "the sweeps of each row's chain (default: 1000)"
-    add("--steps", type=positive, default=1000, metavar="N", help=meaning)
-    add("--temperatures", type=positive, metavar="N", help="use parallel tempering")
+    add("-o", "--output", required=True, metavar="OUT", help=shared.ROWS)
+    meaning = "the sweeps of each row's chain (default: 1000, or 100 on each rung of a trajectory)"
+    add("--steps", type=positive, metavar="N", help=meaning)
+    either = parser.add_mutually_exclusive_group().add_argument
+    either("--temperatures", type=positive, metavar="N", help="use parallel tempering")
+    either("--trajectory", metavar="FILE", help="temper over the ladder from train --trajectory")
     add("--start", metavar="DATA", help="start the chains at rows of this file, not at random")
     shared.add_shared(parser)
 
 
 def run(options: argparse.Namespace) -> None:
-    shared.check_result_file(options)
+    shared.check_result_file(options, may_be_fasta=True)
     saved, start = Saved.load(options), None
+    alphabet = fasta.is_named(options.output) and saved.letters(options)
     if options.start:
         start = saved.rows(options, shared.read(options, options.start))
     sampler: Any = options.temperatures and fastrbm.ParallelTempering(options.temperatures)
+    if options.trajectory:
+        sampler = fastrbm.TrajectoryTempering(saved.trajectory(options.trajectory))
     data = start and start.spread(min(options.n, MOST_STARTS))
-    rows = saved.model.sample(options.n, steps=options.steps, sampler=sampler, data=data)
+    steps = options.steps or (100 if options.trajectory else 1000)
+    rows = saved.model.sample(options.n, steps=steps, sampler=sampler, data=data)
     blocks = (rows[span].cpu().numpy() for span in spans(*rows.shape))
-    shape = (options.n, *saved.row_shape)
-    writing.write(options.output, blocks, shape, saved.model.columns, saved.dialect)
+    if alphabet:
+        letters = (fasta.spelled(block, alphabet) for block in blocks)
+        fasta.write(options.output, fasta.numbered(options.n), letters)
+    else:
+        shape = (options.n, *saved.row_shape)
+        writing.write(options.output, blocks, shape, saved.model.columns, saved.dialect)
     shared.note(options, f"wrote {options.n:,} rows to {options.output}")

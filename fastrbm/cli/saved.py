@@ -1,6 +1,7 @@
 """A model, with what is known of the file that it was trained on."""
 
 import argparse
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -11,6 +12,8 @@ from torch import Tensor
 
 import fastrbm
 from fastrbm.cli.options import note, prepare
+from fastrbm.io import alphabets
+from fastrbm.io.fasta import Fasta
 from fastrbm.io.layout import Dialect
 from fastrbm.io.rows import Block, Rows
 from fastrbm.io.source import Source, listed
@@ -28,6 +31,7 @@ class Saved:
     shape: Sequence[int] = ()  # Of a row of the training file, with every column
     columns: Sequence[int] = ()  # Those that the visible units stand for
     dialect: Dialect = field(default_factory=Dialect)
+    alphabet: str | None = None
 
     @classmethod
     def load(cls, options: argparse.Namespace) -> "Saved":
@@ -48,14 +52,17 @@ class Saved:
         if (known := fastrbm.load_metadata(path).get(_KEY)) is None:
             return cls(model)
         try:
-            saved = cls(model, known["shape"], known["columns"], Dialect(**known["dialect"]))
+            dialect, letters = Dialect(**known["dialect"]), known.get("alphabet")
+            alphabet = letters and alphabets.resolve(letters)
+            saved = cls(model, known["shape"], known["columns"], dialect, alphabet)
             # Python code may have saved another model with this one's metadata.
             return saved if len(saved.columns) == model.n_visible else cls(model)
-        except (KeyError, TypeError):
+        except (KeyError, TypeError, ValueError):
             raise ValueError(f"The {_KEY!r} metadata of {path} is damaged.") from None
 
     def save(self, path: str, history: fastrbm.History) -> None:
-        known = {"shape": self.shape, "columns": self.columns, "dialect": asdict(self.dialect)}
+        known = {name: getattr(self, name) for name in ("shape", "columns", "alphabet")}
+        known["dialect"] = asdict(self.dialect)
         fastrbm.save(self.model, path, metadata={_KEY: known, "history": asdict(history)})
 
     @property
@@ -64,9 +71,38 @@ class Saved:
         whole = self.shape and np.prod(self.shape) == self.model.n_visible
         return tuple(self.shape) if whole else (self.model.n_visible,)
 
+    def letters(self, options: argparse.Namespace, source: Fasta | None = None) -> str:
+        """Return the alphabet in which the model's rows are read and written."""
+        if not (n := self.model.base.domain.categories):
+            raise ValueError(f"FASTA needs a categorical model, not {describe(self.model.base)}.")
+        alphabet: str | None = options.alphabet or self.alphabet
+        if self.alphabet and alphabet != self.alphabet:
+            raise ValueError(f"The model's alphabet is {self.alphabet}, so leave out --alphabet.")
+        guess = alphabets.guess(source.letters) if source else alphabets.NAMED["protein"]
+        if not alphabet and len(guess) == n:
+            advice = "If its categories are in another order, pass --alphabet."
+            warnings.warn(
+                f"The model names no alphabet, so {guess} is used. {advice}", stacklevel=1
+            )
+        if len(alphabet := alphabet or guess) != n:
+            raise ValueError(f"Pass --alphabet with a letter for each of the {n} categories.")
+        return alphabet
+
+    def trajectory(self, path: str) -> fastrbm.Trajectory:
+        """Return the ladder in a file, which must end at this model."""
+        ladder = fastrbm.load(path, device=self.model.scale.device)
+        if not isinstance(ladder, fastrbm.Trajectory):
+            raise ValueError(f"{path} holds a model, not the ladder from train --trajectory.")
+        last, own = ([*x.state_dict().values()] for x in (ladder.models[-1], self.model.base))
+        if len(last) != len(own) or not all(map(torch.equal, last, own)):
+            raise ValueError(f"The trajectory in {path} ends at another model than this one.")
+        return ladder
+
     def rows(self, options: argparse.Namespace, source: Source, *, gaps: bool = False) -> Rows:
         """Return the model's columns of ``source``, in its order, and check their values."""
         names = self.model.columns
+        if isinstance(source, Fasta):
+            source.encode(self.letters(options, source), keep_unknown=gaps)
         if names and source.names:
             if needed := {*names} & {x for word in options.exclude for x in word.split(",")}:
                 raise ValueError(
@@ -105,28 +141,33 @@ class Saved:
                     note(options, f"{source.label}: matched by position, taking columns {taken}")
                 return columns
         advice = " Leave out the others with --exclude." * (len(numeric) > self.model.n_visible)
+        kind = "sites" if isinstance(source, Fasta) else "that hold numbers"
         raise ValueError(
             f"The model has {self.model.n_visible} columns, but {source.label} has {len(numeric)} "
-            f"that hold numbers.{advice}"
+            f"{kind}.{advice}"
         )
 
     def check_range(self, rows: Rows) -> None:
         location, scale = self.model.location.cpu().numpy(), self.model.scale.cpu().numpy()
-        binary, dtype = self.model.base.binary, next(self.model.parameters()).dtype
+        domain, dtype = self.model.base.domain, next(self.model.parameters()).dtype
+        if domain.categories:
+            return rows.check_categories(domain.categories)
+        binary, spin = domain.kind == "binary", domain.kind == "spin"
         low, high = (0, 1) if binary else (torch.finfo(dtype).min, torch.finfo(dtype).max)
 
         def outside(block: Block) -> Any:
             encoded = (block - location) / scale
-            return (encoded < low) | (encoded > high)
+            return abs(abs(encoded) - 1) > 0 if spin else (encoded < low) | (encoded > high)
 
         if cell := rows.first(outside):
             i = rows.columns.index(cell[1])
-            reason = f"which is too large for a model in {dtype}"
-            if binary:
+            reason, up = f"which is too large for a model in {dtype}", location[i] + scale[i]
+            if spin:
+                reason = f"but the model's spins are {location[i] - scale[i]:g} and {up:g}"
+            elif binary:
                 reason = (
-                    f"but the model's binary units take {location[i]:g} to "
-                    f"{location[i] + scale[i]:g}. Rescale the data, or train with --range or "
-                    "--visible gaussian"
+                    f"but the model's binary units take {location[i]:g} to {up:g}. Rescale the "
+                    "data, or train with --range or --visible gaussian"
                 )
             raise ValueError(f"{rows.describe(*cell)}, {reason}.")
 

@@ -36,11 +36,30 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     shared.add_keep(parser)
     add("--json", action="store_true", help="print JSON instead of text")
     meaning = "how to get log Z, or its value (default: exact if that is quick)"
-    add("--log-z", type=_log_z_option, metavar="exact|ais|NUMBER", help=meaning)
-    add("--steps", type=positive, default=10_000, metavar="N", help="of AIS (default: 10000)")
-    add("--chains", type=positive, default=100, metavar="N", help="of AIS (default: 100)")
+    either = parser.add_mutually_exclusive_group().add_argument
+    either("--log-z", type=_log_z_option, metavar="exact|ais|NUMBER", help=meaning)
+    meaning = "estimate log Z along the ladder from train --trajectory"
+    either("--trajectory", metavar="FILE", help=meaning)
+    meaning = "of the estimate (default: 10000 for AIS, 200 on a trajectory)"
+    add("--steps", type=positive, metavar="N", help=meaning)
+    add("--chains", type=positive, default=100, metavar="N", help="of the estimate (default: 100)")
     add("--start", metavar="FILE", help="the rows that AIS starts from (default: DATA)")
     shared.add_shared(parser)
+
+
+def _along_trajectory(options: argparse.Namespace, saved: Saved) -> dict[str, Any]:
+    ladder = saved.trajectory(options.trajectory)
+    shared.note(options, f"estimating log Z along {len(ladder)} rungs")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", fastrbm.TemperingWarning)
+        result = ladder.estimate_log_z(n_steps=options.steps or 200, n_chains=options.chains)
+    doubts = [str(warning.message) for warning in caught]
+    return {
+        "method": "trajectory",
+        "value": result.log_z,
+        "stderr": result.stderr,
+        "doubts": doubts,
+    }
 
 
 def _log_z(options: argparse.Namespace, saved: Saved, rows: Rows) -> dict[str, Any]:
@@ -66,10 +85,11 @@ def _log_z(options: argparse.Namespace, saved: Saved, rows: Rows) -> dict[str, A
         data = saved.rows(options, shared.read(options, options.start)).spread(MOST_STARTS)
     elif len(rows) >= _LEAST_STARTS:
         data = rows.spread(MOST_STARTS)
-    shared.note(options, f"estimating log Z: {options.chains:,} chains, {options.steps:,} steps")
+    n_steps = options.steps or 10_000
+    shared.note(options, f"estimating log Z: {options.chains:,} chains, {n_steps:,} steps")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", fastrbm.AISWarning)  # The report has its doubts.
-        result = fastrbm.ais(model, n_steps=options.steps, n_chains=options.chains, data=data)
+        result = fastrbm.ais(model, n_steps=n_steps, n_chains=options.chains, data=data)
     return {
         "method": "ais",
         "value": result.log_z,
@@ -111,7 +131,9 @@ def _text(report: dict[str, Any]) -> str:
         drawn = f"{report['binarised_values']:,} values between off and on"
         lines.append(("", f"of a binarised copy: {drawn} were each drawn once, as probabilities"))
     detail = f"nats, {log_z['method']}"
-    if log_z["method"] == "ais":
+    if log_z["method"] == "trajectory":
+        detail = f"+- {log_z['stderr']:.4f} nats along the trajectory"
+    elif log_z["method"] == "ais":
         detail = (
             f"+- {log_z['stderr']:.4f} nats by AIS; {log_z['reverse']:.4f} in reverse; "
             f"effective sample size {log_z['ess']:.0f}"
@@ -125,7 +147,9 @@ def run(options: argparse.Namespace) -> None:
     shared.check_result_file(options)
     saved, source = Saved.load(options), shared.read(options, options.data)
     kept, rows = source.find("--keep", options.keep), saved.rows(options, source)
-    log_z = _log_z(options, saved, rows)
+    log_z = (
+        _along_trajectory(options, saved) if options.trajectory else _log_z(options, saved, rows)
+    )
     if not shared.is_first():
         return
     scores, n_drawn = _scores(options, saved, rows, log_z["value"])
@@ -145,7 +169,9 @@ def run(options: argparse.Namespace) -> None:
         "quantity": quantity,
         "nats_per_row": mean,
         "stderr": stderr,
-        "bits_per_dimension": -mean / (base.n_visible * math.log(2)) if base.binary else None,
+        "bits_per_dimension": -mean / (base.n_visible * math.log(2))
+        if base.domain.discrete
+        else None,
         "binarised_values": n_drawn,
         "log_z": log_z,
     }
@@ -153,6 +179,8 @@ def run(options: argparse.Namespace) -> None:
         blocks, names = (scores[span, None] for span in spans(len(scores), 1)), [f"{quantity}_nats"]
         writing.write(options.output, blocks, scores.shape, names, source.dialect, (source, kept))
     print(json.dumps(report, indent=2) if options.json else _text(report))
-    if log_z["doubts"]:
+    if log_z["doubts"] and options.trajectory:
+        warnings.warn(log_z["doubts"][0], fastrbm.TemperingWarning, stacklevel=1)
+    elif log_z["doubts"]:
         advice = "Raise --steps and --chains, and pass the training data as --start."
         warnings.warn(f"AIS doubts this score. {advice}", fastrbm.AISWarning, stacklevel=1)

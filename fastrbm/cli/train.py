@@ -15,6 +15,7 @@ from fastrbm.cli import building
 from fastrbm.cli import options as shared
 from fastrbm.cli.options import finite, note, positive, whole
 from fastrbm.cli.saved import Saved, describe
+from fastrbm.io import alphabets, fasta
 from fastrbm.io.rows import Block, Rows
 from fastrbm.io.source import Source, listed
 from fastrbm.io.writing import SUFFIXES
@@ -35,6 +36,12 @@ def _validation(text: str) -> float | str:
     return share
 
 
+def _share(text: str) -> float:
+    if not 0 < (share := finite(text)) <= 1:
+        raise argparse.ArgumentTypeError(f"must lie above 0 and at most 1, not {text!r}")
+    return share
+
+
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", metavar="DATA", help=shared.DATA)
     parser.add_argument("-o", "--output", required=True, metavar="MODEL", help="the file to write")
@@ -49,12 +56,16 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--steps", type=positive, default=10, metavar="N", help="sweeps an update (default: 10)")
     add("--chains", type=positive, metavar="N", help="the sampler's chains")
     add("--temperatures", type=positive, metavar="N", help="use parallel tempering")
+    meaning = "train in equilibrium by trajectory tempering, and save the ladder in this file"
+    add("--trajectory", metavar="FILE", help=meaning)
     add("--cd", action="store_true", help="restart the chains at each batch, as CD does")
     gradients = "centred", "enhanced", "plain"
     add("--gradient", choices=gradients, default="centred", help="default: centred")
     add("--adaptive-rate", action="store_true", help="use SGD with an adaptive rate, not Adam")
     add("--pretrain-epochs", type=whole, metavar="N", help="of a deep model's RBMs")
     add("--sample-weight", metavar="COLUMN", help="draw rows in proportion to this column")
+    meaning = "let rows that agree at this share of their sites count as one, as in 0.8"
+    add("--similarity", type=_share, metavar="SHARE", help=meaning)
     meaning = "a file to score after each epoch, or the share of DATA to hold out, as in 0.1"
     add("--validation", type=_validation, metavar="FILE|SHARE", help=meaning)
     meaning = "stop after this many epochs without a gain, and keep the best model"
@@ -109,32 +120,68 @@ def _picture_format(path: str) -> str:
     return suffix[1:]
 
 
+def _sampler(options: argparse.Namespace) -> Any:
+    if options.trajectory:
+        for name in ("temperatures", "cd", "adaptive_rate"):
+            if getattr(options, name):
+                raise ValueError(f"--trajectory does not go with --{name.replace('_', '-')}.")
+        return fastrbm.TrajectoryTempering(steps=options.steps)
+    if options.temperatures:
+        return fastrbm.ParallelTempering(options.temperatures, steps=options.steps)
+    return fastrbm.Gibbs(steps=options.steps)
+
+
+def _start(
+    options: argparse.Namespace, source: Source, weighing: list[int], device: torch.device
+) -> tuple[Saved, Rows]:
+    """Return the model to train, and its rows."""
+    alphabet = options.alphabet
+    if options.init:
+        earlier = Saved.of(options.init, device)
+        model, rows = earlier.model, earlier.rows(options, source)
+        alphabet = source.alphabet if isinstance(source, fasta.Fasta) else earlier.alphabet
+    else:
+        if isinstance(source, fasta.Fasta):
+            source.encode(alphabet := alphabet or alphabets.guess(source.letters))
+        rows = Rows(source, _columns(options, source, weighing))
+        rows.check()
+        if alphabet:
+            rows.check_categories(len(alphabet))
+        model = building.build(options, rows, alphabet, device)
+    return Saved(model, source.array.shape[1:], rows.columns, source.dialect, alphabet), rows
+
+
+def _by_similarity(options: argparse.Namespace, rows: Rows) -> Block:
+    values = np.concatenate([block.astype(np.float32) for block in rows.blocks()])
+    weights: Block = fastrbm.similarity_weights(values, identity=options.similarity).numpy()
+    note(options, f"weighted by similarity, {len(rows):,} rows count as {weights.sum():,.1f}")
+    return weights
+
+
 def run(options: argparse.Namespace) -> None:
     building.check_options(options)
     if options.patience and options.validation is None:
         raise ValueError("--patience needs --validation, as in --validation 0.1.")
-    sampler: Any = fastrbm.Gibbs(steps=options.steps)
-    if options.temperatures:
-        sampler = fastrbm.ParallelTempering(options.temperatures, steps=options.steps)
-    outputs = {"-o": options.output, "--checkpoint": options.checkpoint, "--plot": options.plot}
+    if options.similarity and options.sample_weight:
+        raise ValueError("--similarity sets the weights, so leave out --sample-weight.")
+    sampler = _sampler(options)
+    outputs = {
+        "-o": options.output,
+        "--checkpoint": options.checkpoint,
+        "--trajectory": options.trajectory,
+        "--plot": options.plot,
+    }
     shared.check_outputs(options, outputs)
     picture = options.plot and _picture_format(options.plot)
-    for flag in ("-o", "--checkpoint"):
-        if os.path.splitext(outputs[flag] or "")[1].lower() in (*SUFFIXES, ".gz"):
+    for flag in ("-o", "--checkpoint", "--trajectory"):
+        if os.path.splitext(outputs[flag] or "")[1].lower() in (*SUFFIXES, *fasta.SUFFIXES, ".gz"):
             raise ValueError(f"{flag} {outputs[flag]} is named like data. Try model.safetensors.")
     device = shared.prepare(options)
 
     source = shared.read(options, options.data)
     weighing = source.find("--sample-weight", [*filter(None, [options.sample_weight])])
-    if options.init:
-        earlier = Saved.of(options.init, device)
-        model, rows = earlier.model, earlier.rows(options, source)
-    else:
-        rows = Rows(source, _columns(options, source, weighing))
-        rows.check()
-        model = building.build(options, rows, device)
-    weights, held_out = _weights(source, weighing), None
-    saved = Saved(model, source.array.shape[1:], rows.columns, source.dialect)
+    saved, rows = _start(options, source, weighing, device)
+    model, weights, held_out = saved.model, _weights(source, weighing), None
     if isinstance(options.validation, str):
         held_out = saved.rows(options, shared.read(options, options.validation))
     elif options.validation:
@@ -145,6 +192,8 @@ def run(options: argparse.Namespace) -> None:
         held, used = np.sort(order[:n_held]), np.sort(order[n_held:])
         rows, held_out = rows.only(used), rows.only(held)
         weights = None if weights is None else weights[used]
+    if options.similarity:
+        weights = _by_similarity(options, rows)
     note(options, f"training {describe(model.base)} on {len(rows):,} rows")
 
     history = fastrbm.fit(
@@ -169,6 +218,10 @@ def run(options: argparse.Namespace) -> None:
     if not shared.is_first():
         return
     saved.save(options.output, history)
+    if history.trajectory:
+        fastrbm.save(history.trajectory, options.trajectory)
+        n_rungs = len(history.trajectory)
+        note(options, f"wrote a ladder of {n_rungs} rungs to {options.trajectory}")
     if history.validation:
         epoch = history.best_epoch if options.patience else None
         at = history.validation_epochs.index(epoch) if epoch else -1

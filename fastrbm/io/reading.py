@@ -10,7 +10,7 @@ from typing import IO, Any, cast
 
 from numpy.typing import NDArray
 
-from fastrbm.io import arrays
+from fastrbm.io import arrays, fasta
 from fastrbm.io.layout import Hints
 from fastrbm.io.source import Source
 from fastrbm.io.tables import Table
@@ -34,21 +34,25 @@ def split(argument: str) -> tuple[str, str | None]:
 
 
 def read(argument: str, hints: Hints) -> Source:
+    if not isinstance(found := contents(argument), bytes):
+        return Source(argument, found)
+    if fasta.is_fasta(argument, found):
+        return fasta.Fasta(argument, found, hints.encoding)
+    return Table(argument, found, hints)
+
+
+def contents(argument: str) -> NDArray[Any] | bytes:
+    """Return a file's array, or else its bytes, unzipped."""
     path, name = split(argument)
     with open(path, "rb") as file:
         try:
-            contents = _contents(file if file.seekable() else io.BytesIO(file.read()), path, name)
+            return _contents(file if file.seekable() else io.BytesIO(file.read()), path, name)
         except ValueError as error:
             raise ValueError(f"Cannot read {argument}: {str(error).rstrip('.')}.") from None
         except _DAMAGE as error:
             raise ValueError(
                 f"Cannot read {argument}: it is truncated or damaged ({error})."
             ) from None
-    return (
-        Table(argument, contents, hints)
-        if isinstance(contents, bytes)
-        else Source(argument, contents)
-    )
 
 
 def _contents(file: IO[bytes], path: str, name: str | None) -> NDArray[Any] | bytes:
@@ -65,6 +69,8 @@ def _contents(file: IO[bytes], path: str, name: str | None) -> NDArray[Any] | by
     for magic, kind in _FOREIGN.items():
         if start.startswith(magic):
             raise ValueError(f"it is {kind}. Save the data as CSV, .npy or .npz.")
+    if start.startswith((b"# STOCKHO", b"CLUSTAL ", b"#NEXUS")):
+        raise ValueError("it is an alignment, but not in FASTA. Export it as aligned FASTA.")
     if start[8:] == b"{" and start[5:8] == bytes(3):
         raise ValueError("it is a safetensors file, as a model is, and not data.")
     if path.lower().endswith((".npy", ".npz")):

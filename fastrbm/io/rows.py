@@ -79,3 +79,9 @@ class Rows:
                 f"{self.describe(*cell)}. Only fastrbm impute takes missing values: fill it in, or "
                 "delete the row."
             )
+
+    def check_categories(self, n: int) -> None:
+        if cell := self.first(lambda x: (x < 0) | (x >= n) | (x % 1 > 0)):
+            raise ValueError(
+                f"{self.describe(*cell)}, but a category is a whole number from 0 to {n - 1}."
+            )

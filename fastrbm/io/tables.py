@@ -11,10 +11,9 @@ import numpy as np
 from fastrbm.io import cells, layout
 from fastrbm.io.layout import Dialect, Hints, Record
 from fastrbm.io.source import Source, listed
+from fastrbm.io.text import decoded
 
 _CHUNK_CELLS = 2**18
-# A table has too few words to tell one code page from another.
-_ENCODINGS = "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"
 _TOTAL = re.compile(r"((grand )?totals?|sum|summe):?", re.IGNORECASE)
 _MEAN = re.compile(r"(mean|average|avg|mittelwert)[.:]?", re.IGNORECASE)
 
@@ -29,7 +28,7 @@ class Table(Source):
             raise ValueError(f"Cannot read {label}: {error}") from None
 
     def _parse(self, label: str, raw: bytes, hints: Hints) -> None:
-        text, encoding = _decoded(raw, hints.encoding)
+        text, encoding = decoded(raw, hints.encoding)
         if not text.strip():
             raise ValueError("it is empty.")
         self._lines, start = io.StringIO(text, newline="").readlines(), hints.header or 0
@@ -136,17 +135,3 @@ class Table(Source):
     def quote(self, row: int, column: int) -> str:
         cell = self._row(row).cells[column].strip()
         return repr(cell[:60]) if cell else "empty"
-
-
-def _decoded(raw: bytes, encoding: str | None) -> tuple[str, str]:
-    """Return the text, and the encoding in which to write its like."""
-    import chardet
-
-    if not encoding:
-        found = chardet.detect(raw, include_encodings=_ENCODINGS, max_bytes=len(raw) + 1)
-        if not (encoding := found["encoding"]):
-            raise ValueError("it is not text, .npy, .npz or IDX. If it is text, pass --encoding.")
-    try:
-        return raw.decode(encoding).removeprefix("\ufeff"), encoding
-    except (LookupError, UnicodeError) as error:
-        raise ValueError(f"{error}. Name its encoding with --encoding.") from None

@@ -16,6 +16,7 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from fastrbm.io import cells
+from fastrbm.io.fasta import Fasta
 from fastrbm.io.layout import Dialect
 from fastrbm.io.source import Source
 from fastrbm.io.tables import Table
@@ -95,7 +96,8 @@ def write(
     """Write matrices one below the other, as an array of ``shape`` or as a table.
 
     Args:
-        kept: A source and those of its columns that a table starts with.
+        kept: A source and those of its columns that a table starts with, after the names of
+            any sequences.
     """
     if not is_table(path):
         return write_array(path, blocks, shape)
@@ -108,6 +110,9 @@ def write(
             *((source.names and source.names[i]) or f"column_{i + 1}" for i in columns),
             *names,
         ]
+    if kept and isinstance(kept[0], Fasta) and names:
+        named = zip(kept[0].headers, starts, strict=False)
+        starts, names = ([cells.escaped(name), *rest] for name, rest in named), ["name", *names]
     numbers = (cells.spelled(row, dialect.decimal) for block in blocks for row in block)
     rows = (start + row for row, start in zip(numbers, starts, strict=False))
     write_table(path, chain([[*map(cells.escaped, names)]] if names else [], rows), dialect)
@@ -116,4 +121,6 @@ def write(
 def _kept_cells(source: Source, columns: Sequence[int]) -> Iterator[list[str]]:
     if isinstance(source, Table):
         return ([cells.escaped(row.cells[i]) for i in columns] for row in source.rows())
+    if isinstance(source, Fasta):
+        return ([chr(row[i]) for i in columns] for row in source.letters)
     return (cells.spelled(row.reshape(-1)[[*columns]], ".") for row in source.array)

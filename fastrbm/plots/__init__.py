@@ -10,5 +10,6 @@ except ModuleNotFoundError as error:
 
 from fastrbm.plots._curves import ais_weights, history, ladder
 from fastrbm.plots._grids import filters, samples
+from fastrbm.plots._quality import moments, pca_overlay
 
-__all__ = ["ais_weights", "filters", "history", "ladder", "samples"]
+__all__ = ["ais_weights", "filters", "history", "ladder", "moments", "pca_overlay", "samples"]

@@ -35,7 +35,8 @@ def filters(
     """Draw the weights between the visibles and the ``n`` strongest hidden units, strongest first.
 
     They are those of the first layer of the machine beneath any wrappers. A real visible's are
-    measured in its standard deviation, so the data's units do not matter.
+    measured in its standard deviation, so the data's units do not matter. A categorical site's
+    are shown by their norm, in the gauge of `fix_gauge`.
 
     Args:
         model: Any model, or a fitted `RBMTransformer`.
@@ -59,11 +60,11 @@ def filters(
         key = "red positive, blue negative" if images.shape[-1] == 1 else "grey is zero"
         ax = _grid(ax, images, "RdBu_r", -1, 1, f"{key}; each to its own scale")
     else:
-        limit, key = (
-            largest.max().item(),
-            "weight" if model.binary else "weight, in standard deviations",
-        )
-        ax = _heat_map(ax, weights, columns, "RdBu_r", -limit, limit, key)
+        limit, domain = largest.max().item(), model.domain
+        key = "weight" if domain.discrete else "weight, in standard deviations"
+        key = "norm of a site's weights" if domain.categories else key
+        colours, low = ("Reds", 0.0) if domain.categories else ("RdBu_r", -limit)
+        ax = _heat_map(ax, weights, columns, colours, low, limit, key)
         ax.set_ylabel("hidden unit")
         stride = -(-len(order) // (_MOST_LABELS // 2))
         ax.set_yticks(range(0, len(order), stride), map(str, order[::stride].tolist()))
@@ -129,6 +130,9 @@ def _first_weights(model: Any) -> Tensor:
         )
     # A spike-and-slab RBM's weights are fields, not shifts, so its precision divides them.
     rows = weight.detach().cpu().double().T
+    if n_categories := model.domain.categories:
+        sites = rows.reshape(len(rows), -1, n_categories)
+        return (sites - sites.mean(2, keepdim=True)).square().sum(2).sqrt()
     return rows if log_variance is None else rows * torch.exp(-0.5 * log_variance.cpu().double())
 
 

@@ -15,6 +15,7 @@ from fastrbm.models.recurrent import Recurrent
 from fastrbm.models.scaled import Scaled
 from fastrbm.models.spike_slab import SpikeSlabRBM
 from fastrbm.models.spins import SpinDBM, SpinRBM
+from fastrbm.partition.trajectory import Trajectory
 
 Configuration = dict[str, Any]
 
@@ -33,12 +34,14 @@ _KINDS: dict[str, tuple[Callable[..., nn.Module], tuple[str, ...]]] = {
     "PIAF": (PIAF, ("base", "steps", "hidden", "activation", "standardise")),
     "Recurrent": (Recurrent, ("base", "hidden_size")),
     "Scaled": (Scaled, ("base", "columns")),
+    "Trajectory": (Trajectory, ("models", "log_z")),
 }
 
 # The arguments that are no attribute of their model.
 _DERIVED: dict[str, Callable[[Any], Any]] = {
     "base": lambda model: describe(model.base),
     "learn_variance": lambda model: isinstance(model.log_variance, nn.Parameter),
+    "models": lambda trajectory: [*map(describe, trajectory.models)],
     "modulated": lambda model: model.log_modulation is not None,
     "order": lambda model: None if model.order is None else model.order.tolist(),
 }
@@ -108,4 +111,6 @@ def _build(configuration: Configuration, widest: int, n_tensors: int) -> nn.Modu
         raise ValueError(f"it claims {layers} layers, but has only {n_tensors} tensors")
     if "base" in arguments:
         arguments["base"] = _build(arguments["base"], widest, n_tensors)
+    if models := arguments.get("models"):
+        arguments["models"] = [_build(x, widest, n_tensors // len(models)) for x in models]
     return build(**arguments)

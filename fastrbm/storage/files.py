@@ -29,7 +29,7 @@ class Contents(NamedTuple):
 
 
 def save(model: nn.Module, path: PathLike, *, metadata: Mapping[str, Any] | None = None) -> None:
-    """Write a model to one safetensors file. If that fails, any earlier file stays as it was.
+    """Write a model or a `Trajectory` to one safetensors file. A failure leaves any earlier one.
 
     Args:
         metadata: Anything that JSON can hold, for `load_metadata`.

@@ -1,9 +1,11 @@
 """What `fit` reports."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
+
+from fastrbm.partition.trajectory import Trajectory
 
 
 @dataclass
@@ -22,6 +24,9 @@ class History:
         validation: The score of each validation; for held-out data, nats per row or frame.
         validation_epochs: The epochs that had ended at each of those, so counted from 1.
         best_epoch: The one of them with the highest score, or None.
+        log_z: With trajectory tempering, the running estimate at the epoch's end.
+        trajectory: With trajectory tempering, the ladder to the model that `fit` ends with, and
+            else None. It is no field of the dataclass, so ``asdict`` gives plain data.
     """
 
     loss: list[float] = field(default_factory=list)
@@ -34,6 +39,8 @@ class History:
     validation: list[float] = field(default_factory=list)
     validation_epochs: list[int] = field(default_factory=list)
     best_epoch: int | None = None
+    log_z: list[float] = field(default_factory=list)
+    trajectory = cast(Trajectory | None, None)
 
 
 def restored(fields: dict[str, Any]) -> History:

@@ -20,8 +20,9 @@ from fastrbm.models.recurrent import Recurrent
 from fastrbm.models.scaled import Scaled
 from fastrbm.sampling.gibbs import Gibbs
 from fastrbm.sampling.sampler import Sampler, check_sampler
+from fastrbm.sampling.trajectory import TrajectoryTempering
 from fastrbm.storage.atomic import PathLike
-from fastrbm.training import jumps
+from fastrbm.training import equilibrium, jumps
 from fastrbm.training.batches import Batches
 from fastrbm.training.checkpoints import Checkpoints
 from fastrbm.training.history import History
@@ -87,7 +88,8 @@ def fit(
             towards zero. By default it is set from the model's size and the length of the run.
         network_rate: The peak rate of a flow's networks and of a GRU. By default it is
             ``learning_rate`` if that is given, and else set from each network's width.
-        sampler: ``Gibbs(steps=10)`` by default.
+        sampler: ``Gibbs(steps=10)`` by default. `TrajectoryTempering` also follows log Z, and holds
+            the rate down to what its chains can follow.
         persistent: PCD if true, CD if false. By default PCD, except in a `Recurrent` model.
         n_chains: By default the batch's rows for CD. PCD takes at least 128, and in a small model
             up to 256, or 1,024 without ``jump``.
@@ -153,6 +155,8 @@ def fit(
     device = next(model.parameters()).device
     generator_device(generator, device)
     ranks = Ranks.join(distributed, device)
+    if isinstance(sampler, TrajectoryTempering):
+        equilibrium.check(inner, sampler, ranks, persistent, reweight, adaptive_rate)
     alike = {"batch_size": batch_size, "patience": patience, "checkpoint": checkpoint is not None}
     ranks.agree("fit", settings | alike)
     generator = generator if ranks.size == 1 else ranks.stream(generator, device)
@@ -168,11 +172,16 @@ def fit(
         validation = Likelihood(
             inner, _source("validation", validation, model), log_jacobian, ranks
         )
+    follower, saving = None, bool(checkpoints)
+    if isinstance(sampler, TrajectoryTempering):
+        loss = _loss(inner, batches, Gibbs(sampler.steps), True, n_chains, False, False, saving)
+        follower = equilibrium.Equilibrium(loss, batches, sampler, jump)
+    else:
+        loss = _loss(inner, batches, sampler, persistent, n_chains, reweight, jump, saving)
     run = Run(
         model,
-        _loss(
-            inner, batches, sampler, persistent, n_chains, reweight, jump, saving=bool(checkpoints)
-        ),
+        loss,
+        follower,
         batches,
         options,
         epochs,
@@ -269,7 +278,6 @@ def _loss(
     n_chains: int | None,
     reweight: bool | None,
     jump: bool | None,
-    *,
     saving: bool,
 ) -> ContrastiveLoss:
     """Return the loss, with a default for each option that is None."""

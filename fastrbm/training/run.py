@@ -16,6 +16,7 @@ from tqdm.auto import tqdm
 from fastrbm.training import history, steps
 from fastrbm.training.batches import Batch, Batches
 from fastrbm.training.checkpoints import Checkpoints
+from fastrbm.training.equilibrium import Equilibrium
 from fastrbm.training.guard import Guard
 from fastrbm.training.history import History, Tally
 from fastrbm.training.loss import ContrastiveLoss
@@ -32,6 +33,7 @@ class Run:
 
     model: nn.Module
     loss: ContrastiveLoss
+    equilibrium: Equilibrium | None
     batches: Batches
     options: Options
     epochs: int
@@ -61,6 +63,8 @@ class Run:
         statistics = steps.start(self.loss.model, self.batches, pretrain)
         self._share_parameters()
         self._prepare(statistics)
+        if self.equilibrium:
+            self.equilibrium.start(statistics)
         self._save()
 
     def _share_parameters(self) -> None:
@@ -87,7 +91,9 @@ class Run:
                 bar.set_postfix(shown, refresh=False)
                 if due or stop:
                     self._save()
-        self.validation.restore_best()
+        epoch = self.validation.restore_best(self.history)
+        if self.equilibrium:
+            self.history.trajectory = self.equilibrium.trajectory(epoch, self.history.log_z)
         return self.history
 
     def _is_over(self) -> bool:
@@ -109,6 +115,8 @@ class Run:
                 (value,) = self.ranks.mean([self._loss(batch).detach()])
                 self.guard.approve(self.step, value.item())
             self.guard.check()
+            if self.equilibrium:
+                self.tally.latest["log_z"] = self.equilibrium.end_epoch()
         entries, self.batches.plan = self.tally.entries(len(self.batches)), {}
         entries["seconds"], self.tally = time.perf_counter() - self.began, Tally()
         for name, entry in self.ranks.first(lambda: entries).items():
@@ -156,7 +164,10 @@ class Run:
             torch._foreach_copy_(grads, means[: len(grads)])
             value, votes, auxiliary, *_ = *means[len(grads) :], None
         self.guard.approve(self.step, loss := value.item())
-        rate = self.steps.take(self.step, phases)
+        if self.equilibrium:
+            rate = self.equilibrium.take(self.steps, self.step, phases)
+        else:
+            rate = self.steps.take(self.step, phases)
         self.tally.add(rate, self.loss.info, loss=loss, auxiliary_loss=auxiliary)
         self.step += 1
         return self._is_due() if votes is None else bool(votes)
@@ -190,6 +201,7 @@ class Run:
             "history": asdict(self.history),
             "tally": asdict(self.tally),
             "steps": self.steps.state_dict(),
+            "equilibrium": self.equilibrium and self.equilibrium.state_dict(),
             "weight_limit": self.guard.limit,
             "best": self.validation.best,
             "ranks": self.ranks.gather(own),
@@ -210,6 +222,8 @@ class Run:
         )
         self._prepare(Statistics(**saved["statistics"]))
         self.steps.load_state_dict(saved)
+        if self.equilibrium:
+            self.equilibrium.load_state_dict(state["equilibrium"])
         self.guard.limit = state["weight_limit"]
         self.guard.step = self.step = state["step"]
         self.history, self.tally = history.restored(state["history"]), Tally(**tally)

@@ -77,6 +77,7 @@ class Steps:
         options: Options,
     ) -> None:
         machine, self.n_steps, self.statistics = model.machine, n_steps, statistics
+        self.ceiling = 1.0  # On the share of the peak rate
         if networks.flow_of(model):
             # A flow has no variance to put a floor under, so its data gets one.
             batches.noise = options.min_std * batches.statistics.spread
@@ -111,20 +112,25 @@ class Steps:
     def largest_weight(self) -> float:
         return self.machine.largest_weight() if self.machine else 0.0
 
+    def share(self, step: int) -> float:
+        return min(rates.fraction(step, self.n_steps), self.ceiling)
+
     def take(self, step: int, phases: Phases) -> float:
         """Use and clear the parameters' gradients, and return the machine's rate."""
-        share = rates.fraction(step, self.n_steps)
+        share = self.share(step)
         self.networks.step(share)
         return self.machine.step(phases, share) if self.machine else self.peak * share
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "statistics": vars(self.statistics),
+            "ceiling": self.ceiling,
             "networks": self.networks.state_dict(),
             "machine": self.machine and self.machine.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.ceiling = state.get("ceiling", 1.0)
         self.networks.load_state_dict(state["networks"])
         if self.machine:
             self.machine.load_state_dict(state["machine"])

@@ -28,13 +28,14 @@ class Likelihood:
     """The mean log-likelihood of held-out data, from the same random numbers each time.
 
     Of the two estimates of AIS it takes the one that flatters less, since stopping on the other
-    would favour a model for mixing badly.
+    would favour a model for mixing badly. A run that follows log Z itself sets ``running_log_z``.
     """
 
     def __init__(
         self, model: Model | Recurrent, source: Source, log_jacobian: float, ranks: Ranks
     ) -> None:
         self.model, self.source, self.log_jacobian, self.ranks = model, source, log_jacobian, ranks
+        self.running_log_z: float | None = None
         self.like = next(model.parameters())
         own, self.sample = survey(source, self.like.dtype, model.machine.domain)
         self.n_rows, self.survey = own.n_rows, pooled(ranks.gather(own))
@@ -57,6 +58,8 @@ class Likelihood:
         return means.min().item() + self.log_jacobian
 
     def _log_z(self, model: Model, generator: torch.Generator) -> float:
+        if self.running_log_z is not None:
+            return self.running_log_z
         if model.view().n_enumerated <= _EXACT_UNITS:
             return exact_log_z(model)
         estimate = ais(
@@ -119,6 +122,8 @@ class Validation:
         epoch = len(history.loss)
         if self.score is None or (epoch % self.every and epoch < epochs):
             return
+        if history.log_z and isinstance(self.score, Likelihood):
+            self.score.running_log_z = history.log_z[-1]
         score = self.score(self.model)
         if not hasattr(score, "__float__") or math.isnan(score):
             raise ValueError(
@@ -136,6 +141,9 @@ class Validation:
         since = sum(epoch > (history.best_epoch or 0) for epoch in history.validation_epochs)
         return self.patience is not None and since >= self.patience
 
-    def restore_best(self) -> None:
-        if self.best is not None:
-            self.model.load_state_dict(self.best)
+    def restore_best(self, history: History) -> int:
+        """Return the epoch whose parameters the model is left with."""
+        if self.best is None or history.best_epoch is None:
+            return len(history.loss)
+        self.model.load_state_dict(self.best)
+        return history.best_epoch

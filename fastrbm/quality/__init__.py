@@ -1,0 +1,1 @@
+"""Comparing sets of rows, with no model."""

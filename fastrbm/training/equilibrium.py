@@ -1,0 +1,274 @@
+"""Training under trajectory tempering: keeping the chains in equilibrium, and following log Z."""
+
+import copy
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from fastrbm._ranks import Ranks
+from fastrbm.models.layered import LayeredModel
+from fastrbm.models.model import Model
+from fastrbm.models.recurrent import Recurrent
+from fastrbm.partition.annealing import AISWarning, ais
+from fastrbm.partition.enumeration import exact_log_z
+from fastrbm.partition.trajectory import EXACT_UNITS, Trajectory, first_log_z
+from fastrbm.sampling import rungs
+from fastrbm.sampling.tempering import TemperingWarning
+from fastrbm.sampling.trajectory import TrajectoryTempering
+from fastrbm.training import jumps
+from fastrbm.training.batches import Batches
+from fastrbm.training.loss import ContrastiveLoss
+from fastrbm.training.phases import Phases
+from fastrbm.training.reservoir import Move, Reservoir
+from fastrbm.training.statistics import Statistics, initialise
+from fastrbm.training.steps import Steps
+from fastrbm.views.protocol import State
+from fastrbm.views.stack import Partial
+
+SAMPLES_PER_CHAIN = 10
+
+# Below the first chance of a swap the model becomes a rung. Below the second its step is taken
+# again at half the rate, but at most this often.
+_NEW_RUNG, _ROLL_BACK, _MOST_RETRIES = 0.3, 0.1, 30
+
+# Rungs whose log-weights have this standard deviation swap with a chance of about 0.3.
+_RUNG_LENGTH = 1.2
+
+# The noise of a high rate would add a rung every few steps, each at the cost of ten steps and of
+# some error in log Z. So every rung lowers the ceiling on the rate by this factor, and the ceiling
+# recovers at a pace that allows about this many rungs in a run, and one in this many steps.
+_SLOWING, _RUNGS, _LEAST_SPACING = 0.8, 100, 4
+
+# The model would learn the accidents of samples that stayed for more steps than this.
+_REFRESH_STEPS = 100
+
+# Each stage between rungs makes this many sweeps. Its jumps share a pool among this many samples.
+_STAGE_SWEEPS, _JUMPERS = 4, 1024
+
+# A log Z that falls more nats than this short of a check is reported.
+_DISAGREEMENT = 1.0
+
+
+def check(
+    model: Model | Recurrent,
+    sampler: TrajectoryTempering,
+    ranks: Ranks,
+    persistent: bool | None,
+    reweight: bool | None,
+    adaptive_rate: bool,
+) -> None:
+    """Raise unless `fit` can train this model so."""
+    if not isinstance(model, LayeredModel):
+        raise ValueError(
+            "TrajectoryTempering trains only restricted and deep machines of plain layers, not a "
+            f"{type(model).__name__}. Use Gibbs or ParallelTempering."
+        )
+    if ranks.size > 1:
+        raise ValueError(
+            "TrajectoryTempering trains in one process. Pass distributed=False, or use Gibbs."
+        )
+    options = {
+        "persistent=False": persistent is not None and not persistent,
+        "reweight=True": reweight,
+        "adaptive_rate=True": adaptive_rate,
+    }
+    for name, given in options.items():
+        if given:
+            raise ValueError(
+                f"TrajectoryTempering cannot train with {name}, as it keeps its own chains in "
+                "equilibrium and limits the rate itself. Leave that option out."
+            )
+    if sampler.trajectory is not None:
+        sampler.init(model, 0, generator=torch.Generator())
+
+
+class Equilibrium:
+    """After each step, swaps the Gibbs chains of ``loss`` with a reservoir from the last rung."""
+
+    def __init__(
+        self,
+        loss: ContrastiveLoss,
+        batches: Batches,
+        sampler: TrajectoryTempering,
+        jump: bool | None,
+    ) -> None:
+        self.loss, self.batches = loss, batches
+        self.model, self.generator = cast(LayeredModel, loss.model), batches.generator
+        view = self.model.view()
+        view.require_chains(2 * SAMPLES_PER_CHAIN * cast(int, loss.n_chains))
+        if jump is None:
+            jump = jumps.are_worthwhile(view, batches.sample, tempered=False)
+        self.jump = jump
+        self.earlier = () if sampler.trajectory is None else sampler.trajectory.models
+        self.rungs: list[tuple[LayeredModel, float]] = []
+        self.counts: list[int] = []  # The rungs at the end of each epoch
+        self.scouts: Tensor | None = None
+        self.age = 0  # The steps since the samples last moved
+
+    def start(self, statistics: Statistics) -> None:
+        """Lay rungs from independent units to the model as it stands."""
+        n_chains, flat = cast(int, self.loss.n_chains), _independent(self.model, statistics)
+        samples = flat.view().random_start(SAMPLES_PER_CHAIN * n_chains, self.generator)
+        self._add_rung(Reservoir.of(flat, samples, first_log_z(flat, self.generator)[0]))
+        move = self._move_by_another_batch()
+        here, length = self.reservoir, 0.0
+        for target in (*self.earlier, self.model):
+            for further, stage in here.towards(target, move, self.generator):
+                if length and length + stage > _RUNG_LENGTH + 0.3:
+                    self._add_rung(here)
+                    length = 0.0
+                here, length = further, length + stage
+        if len(self.rungs) > 1:
+            advice = (
+                "Start from a fresh model, with pretrain_epochs=0 if it is deep, or pass the "
+                "trajectory that led to this one."
+            )
+            here = replace(here, log_z=self._checked(here.log_z, advice))
+        self._add_rung(here)
+        self.loss.chains = rungs.taken(here.samples, torch.arange(n_chains))
+
+    def _checked(self, log_z: float, advice: str) -> float:
+        """Return the best guess, and warn if the rungs have missed a mode that appeared at once."""
+        if self.model.view().n_enumerated <= EXACT_UNITS:
+            least = best = exact_log_z(self.model)
+        else:
+            with warnings.catch_warnings(action="ignore", category=AISWarning):
+                estimate = ais(
+                    self.model,
+                    n_steps=2000,
+                    n_chains=64,
+                    data=self.batches.sample,
+                    reverse=False,
+                    generator=self.generator,
+                    distributed=False,
+                )
+            # Both can only miss probability, so the higher is the better.
+            least = estimate.log_z - 2 * estimate.stderr
+            best = max(log_z, least)
+        if least - log_z > _DISAGREEMENT:
+            warnings.warn(
+                f"The trajectory gives log Z = {log_z:.2f}, but a check finds at least "
+                f"{least:.2f}, so its samples have missed a mode. Do not trust history.log_z. "
+                + advice,
+                TemperingWarning,
+                stacklevel=6,
+            )
+        return best
+
+    def _add_rung(self, reservoir: Reservoir) -> None:
+        self.reservoir, self.age = reservoir, 0
+        self.rungs.append((reservoir.model, reservoir.log_z))
+
+    def _jumped(self, data: Partial, model: LayeredModel, state: State) -> State:
+        if not self.jump:
+            return state
+        view, parts = model.view(), []
+        for first in range(0, len(state[0]), _JUMPERS):
+            part = rungs.taken(state, slice(first, first + _JUMPERS))
+            part, self.scouts = jumps.jump(view, part, data, self.scouts, self.generator)
+            parts.append(part)
+        return rungs.joined(parts)
+
+    def _move(self, data: Partial, model: LayeredModel, state: State) -> State:
+        return model.view().sweep(self._jumped(data, model, state), _STAGE_SWEEPS, self.generator)
+
+    def _move_by_another_batch(self) -> Move:
+        rows = self.model.domain.typed(self.batches.another()[0], self.batches.like)
+        return partial(self._move, self.model.data_state(rows))
+
+    def take(self, steps: Steps, step: int, phases: Phases) -> float:
+        """Take a step that the chains can follow, and return its rate."""
+        rate, chance = self._followed(steps, step, phases)
+        move, reservoir = partial(self._move, phases.data), self.reservoir
+        self.age += 1
+        if chance < _NEW_RUNG:
+            for further, _ in self.reservoir.towards(self.model, move, self.generator):
+                reservoir = further
+            self._add_rung(reservoir)
+            steps.ceiling = _SLOWING * steps.share(step)
+        elif self.age >= _REFRESH_STEPS:
+            samples = move(reservoir.model, reservoir.samples)
+            self.reservoir, self.age = Reservoir.of(reservoir.model, samples, reservoir.log_z), 0
+        spacing = max(_LEAST_SPACING, steps.n_steps / _RUNGS)
+        steps.ceiling = min(1.0, steps.ceiling / _SLOWING ** (1 / spacing))
+        return rate
+
+    def _followed(self, steps: Steps, step: int, phases: Phases) -> tuple[float, float]:
+        """Step and swap, and return the rate and the chance of a swap."""
+        learned = [x for x in self.model.parameters() if x.requires_grad]
+        before = _copied((learned, [x.grad for x in learned], steps.state_dict()))
+        for retries in range(_MOST_RETRIES + 1):
+            rate = steps.take(step, phases)
+            chains = self._jumped(phases.data, self.model, self.loss.chains)
+            chains, chance = self.reservoir.exchange(self.model, chains, self.generator)
+            if chance >= _ROLL_BACK or retries == _MOST_RETRIES:
+                break
+            values, grads, state = _copied(before)
+            for parameter, value, grad in zip(learned, values, grads, strict=True):
+                parameter.detach().copy_(value)
+                parameter.grad = grad
+            steps.load_state_dict(state)
+            if not retries and self._is_lost(phases.data):
+                rate, chance = steps.take(step, phases), 0.0
+                break
+            steps.ceiling = steps.share(step) / 2 ** (retries + 1)
+        self.loss.chains = chains
+        return rate, chance
+
+    def _is_lost(self, data: Partial) -> bool:
+        """Whether the chains have left the reservoir behind even without the step."""
+        chains = self._jumped(data, self.model, self.loss.chains)
+        return self.reservoir.exchange(self.model, chains, self.generator)[1] < 1.5 * _ROLL_BACK
+
+    def end_epoch(self) -> float:
+        """Return the model's log Z."""
+        self.counts.append(len(self.rungs))
+        return self.reservoir.log_z_of(self.model, self._move_by_another_batch(), self.generator)
+
+    def trajectory(self, epoch: int, log_z: Sequence[float]) -> Trajectory:
+        """Return the ladder to the model, which is as it was after this epoch."""
+        lower = self.rungs[: self.counts[epoch - 1]] if epoch else self.rungs
+        top = log_z[epoch - 1] if epoch else lower[-1][1]
+        self._checked(top, "Pass jump=True, more chains or a lower learning_rate.")
+        if all(map(torch.equal, lower[-1][0].parameters(), self.model.parameters())):
+            lower = lower[:-1] or lower
+        models, values = zip(*lower, (self.model, top), strict=True)
+        return Trajectory(models, log_z=values)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "rungs": [(dict(model.state_dict()), log_z) for model, log_z in self.rungs],
+            "samples": self.reservoir.samples,
+            "energies": self.reservoir.energies,
+            "counts": self.counts,
+            "scouts": self.scouts,
+            "age": self.age,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        state = tree_map_only(Tensor, lambda x: x.to(self.batches.like.device), state)
+        for tensors, log_z in state["rungs"]:
+            model = copy.deepcopy(self.model)
+            model.load_state_dict(tensors)
+            self.rungs.append((model, log_z))
+        self.reservoir = Reservoir(model, state["samples"], state["energies"], log_z)
+        self.counts, self.scouts, self.age = state["counts"], state["scouts"], state["age"]
+
+
+def _copied(tree: Any) -> Any:
+    return tree_map_only(Tensor, lambda x: x.detach().clone(), tree)
+
+
+def _independent(model: LayeredModel, statistics: Statistics) -> LayeredModel:
+    """Return a model like this one, of independent visibles that fit the data and fair coins."""
+    flat = copy.deepcopy(model).requires_grad_()
+    for parameter in flat.parameters():
+        parameter.detach().zero_()
+    initialise(flat, statistics)
+    return flat
