@@ -219,9 +219,8 @@ def run(options: argparse.Namespace) -> None:
         return
     saved.save(options.output, history)
     if history.trajectory:
-        fastrbm.save(history.trajectory, options.trajectory)
-        n_rungs = len(history.trajectory)
-        note(options, f"wrote a ladder of {n_rungs} rungs to {options.trajectory}")
+        fastrbm.save(ladder := history.trajectory.thinned(), options.trajectory)
+        note(options, f"wrote a ladder of {len(ladder)} rungs to {options.trajectory}")
     if history.validation:
         epoch = history.best_epoch if options.patience else None
         at = history.validation_epochs.index(epoch) if epoch else -1

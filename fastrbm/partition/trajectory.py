@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastrbm._arguments import count
+from fastrbm._arguments import amount, count
 from fastrbm.partition import bennett
 from fastrbm.partition.annealing import ais
 from fastrbm.partition.enumeration import exact_log_z
@@ -93,6 +93,34 @@ class Trajectory(nn.Module):
 
     def __repr__(self) -> str:
         return f"<Trajectory of {len(self)} {type(self.rungs[0]).__name__} models>"
+
+    def thinned(
+        self,
+        swap_rate: float = 0.25,
+        *,
+        n_chains: int = 512,
+        generator: torch.Generator | None = None,
+    ) -> "Trajectory":
+        """Return a shorter ladder with the same ends, on which a step costs less.
+
+        From each rung that is kept it goes to the furthest one that swaps with it at this rate,
+        by ``n_chains`` samples of each, and so skips what the noise of training has added.
+        """
+        if amount("swap_rate", swap_rate) >= 1:
+            raise ValueError(f"swap_rate must lie between 0 and 1, not {swap_rate}.")
+        models, kept = self.models, [len(self) - 1]
+        models[0].view().require_chains(len(self) * count("n_chains", n_chains))
+        states = rungs.climbed(models, n_chains, generator)
+        own = [rungs.energy(*pair) for pair in zip(models, states, strict=True)]
+
+        def chance(i: int, j: int) -> float:
+            lower = own[i] - rungs.energy(models[j], states[i])
+            return rungs.acceptance(lower, rungs.energy(models[i], states[j]) - own[j])
+
+        while top := kept[0]:
+            kept.insert(0, next((i for i in range(top) if chance(i, top) >= swap_rate), top - 1))
+        log_z = self.log_z and [self.log_z[i] for i in kept]
+        return Trajectory((models[i] for i in kept), log_z=log_z)
 
     def estimate_log_z(
         self, *, n_steps: int = 200, n_chains: int = 128, generator: torch.Generator | None = None

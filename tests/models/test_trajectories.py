@@ -130,6 +130,17 @@ def test_a_blend_has_the_blended_energy(kind):
     assert_close(gap, gap[0].expand(20))
 
 
+def test_thinning_skips_detours_and_keeps_the_rungs_that_are_needed():
+    models = two_modes().models
+    noisy = Trajectory([models[i] for i in (0, 1, 0, 1, 2, 1, 2, 3, 4, 5, 4, 5)], log_z=range(12))
+    short = noisy.thinned()
+    assert short.log_z[0] == 0 and short.log_z[-1] == 11 and 2 < len(short) <= 5
+    assert_identical(short.models[1].state_dict(), noisy.models[int(short.log_z[1])].state_dict())
+    assert min(short.estimate_log_z(n_steps=20).swap_rates) > 0.15
+    with pytest.raises(ValueError, match="between 0 and 1"):
+        noisy.thinned(25)
+
+
 def test_rungs_that_do_not_swap_are_reported():
     first, *_, last = two_modes().models
     last.visible_bias.fill_(20)

@@ -108,3 +108,28 @@ def test_the_sequence_example_predicts_smooth_motion(tmp_path, name):
     assert number("seed 0: nats per frame", output) > number("ce Gaussian: .* frame", output) + 1
     assert ("1 constant channels" in output) == (name == "mocap")
     assert (tmp_path / "gtzan_features.png").exists() == (name == "gtzan")
+
+
+@pytest.mark.slow
+def test_the_genome_example_keeps_people_whole_and_crosses_between_clusters(tmp_path):
+    random = np.random.default_rng(0)
+    rows = random.integers(2, size=(3, 24))[np.arange(200) % 3] ^ (random.random((200, 24)) < 0.05)
+    ids = [f"P_{i // 4}_{i % 4}" for i in range(200)]
+    np.savez(tmp_path / "genomes_805snp.npz", haplotypes=rows, ids=ids)
+    options = ["--epochs=15", "--hidden=6", "--seconds=0.3", "--ais-steps=100", f"--out={tmp_path}"]
+    output = run("genomes.py", tmp_path, *options)
+    assert output.startswith("140 training, 32 validation and 28 test")
+    assert number("Trajectory tempering: test", output) > -10 and number("ladder:", output) > 0
+    assert (tmp_path / "genomes.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_the_protein_example_drops_duplicates_and_beats_independent_sites(tmp_path):
+    rows = np.unique(np.random.default_rng(0).integers(4, size=(400, 5)), axis=0)[:200]
+    rows = np.tile(rows, (2, 2))
+    np.savez(tmp_path / "ww_domain_msa.npz", sequences=rows, alphabet=[*"ACGT"])
+    options = ["--epochs=15", "--hidden=12", "--ais-steps=100", f"--out={tmp_path}"]
+    output = run("ww_domain.py", tmp_path, *options)
+    assert output.startswith("140 training")
+    assert number("annealed log Z:", output) > number("Independent sites:", output) + 1
+    assert (tmp_path / "ww_samples.fasta").read_text().count(">") == 2000
