@@ -33,6 +33,10 @@ from fastrbm.views.stack import Partial
 
 SAMPLES_PER_CHAIN = 10
 
+# In a small model the witness is larger, which cuts the error of log Z. It then has at most this
+# many samples for each chain, this many in all, and this many times the weights.
+_WITNESSES_PER_CHAIN, _WITNESSES, _WITNESS_WORK = 64, 2**13, 2**26
+
 # Below the first chance of a swap the model becomes a rung. Below the second its step is taken
 # again at half the rate, but at most this often.
 _NEW_RUNG, _ROLL_BACK, _MOST_RETRIES = 0.3, 0.1, 30
@@ -89,7 +93,11 @@ def check(
 
 
 class Equilibrium:
-    """After each step, swaps the Gibbs chains of ``loss`` with a reservoir from the last rung."""
+    """After each step, swaps the Gibbs chains of ``loss`` with a reservoir from the last rung.
+
+    Log Z is carried by a second one, the witness, which no gradient sees. Training makes the very
+    samples that it meets less likely, so by those log Z would fall short at every rung.
+    """
 
     def __init__(
         self,
@@ -101,7 +109,7 @@ class Equilibrium:
         self.loss, self.batches = loss, batches
         self.model, self.generator = cast(LayeredModel, loss.model), batches.generator
         view = self.model.view()
-        view.require_chains(2 * SAMPLES_PER_CHAIN * cast(int, loss.n_chains))
+        view.require_chains(3 * SAMPLES_PER_CHAIN * cast(int, loss.n_chains))
         if jump is None:
             jump = jumps.are_worthwhile(view, batches.sample, tempered=False)
         self.jump = jump
@@ -114,10 +122,12 @@ class Equilibrium:
     def start(self, statistics: Statistics) -> None:
         """Lay rungs from independent units to the model as it stands."""
         n_chains, flat = cast(int, self.loss.n_chains), _independent(self.model, statistics)
-        samples = flat.view().random_start(SAMPLES_PER_CHAIN * n_chains, self.generator)
+        view, n_samples = flat.view(), SAMPLES_PER_CHAIN * n_chains
+        cheap = min(_WITNESSES_PER_CHAIN * n_chains, _WITNESSES, _WITNESS_WORK // view.n_weights)
+        samples = view.random_start(max(n_samples, cheap), self.generator)
         self._add_rung(Reservoir.of(flat, samples, first_log_z(flat, self.generator)[0]))
         move = self._move_by_another_batch()
-        here, length = self.reservoir, 0.0
+        here, length = self.witness, 0.0
         for target in (*self.earlier, self.model):
             for further, stage in here.towards(target, move, self.generator):
                 if length and length + stage > _RUNG_LENGTH + 0.3:
@@ -131,7 +141,8 @@ class Equilibrium:
             )
             here = replace(here, log_z=self._checked(here.log_z, advice))
         self._add_rung(here)
-        self.loss.chains = rungs.taken(here.samples, torch.arange(n_chains))
+        self.reservoir = here.moved(move, n_samples)
+        self.loss.chains = rungs.taken(self.reservoir.samples, torch.arange(n_chains))
 
     def _checked(self, log_z: float, advice: str) -> float:
         """Return the best guess, and warn if the rungs have missed a mode that appeared at once."""
@@ -154,16 +165,16 @@ class Equilibrium:
         if least - log_z > _DISAGREEMENT:
             warnings.warn(
                 f"The trajectory gives log Z = {log_z:.2f}, but a check finds at least "
-                f"{least:.2f}, so its samples have missed a mode. Do not trust history.log_z. "
-                + advice,
+                f"{least:.2f}, so its samples have lagged or missed a mode. Do not trust "
+                "history.log_z. " + advice,
                 TemperingWarning,
                 stacklevel=6,
             )
         return best
 
-    def _add_rung(self, reservoir: Reservoir) -> None:
-        self.reservoir, self.age = reservoir, 0
-        self.rungs.append((reservoir.model, reservoir.log_z))
+    def _add_rung(self, witness: Reservoir) -> None:
+        self.witness = witness
+        self.rungs.append((witness.model, witness.log_z))
 
     def _jumped(self, data: Partial, model: LayeredModel, state: State) -> State:
         if not self.jump:
@@ -185,16 +196,14 @@ class Equilibrium:
     def take(self, steps: Steps, step: int, phases: Phases) -> float:
         """Take a step that the chains can follow, and return its rate."""
         rate, chance = self._followed(steps, step, phases)
-        move, reservoir = partial(self._move, phases.data), self.reservoir
+        move = partial(self._move, phases.data)
         self.age += 1
         if chance < _NEW_RUNG:
-            for further, _ in self.reservoir.towards(self.model, move, self.generator):
-                reservoir = further
-            self._add_rung(reservoir)
+            self.reservoir, self.age = self.reservoir.at(self.model, move, self.generator), 0
+            self._add_rung(self.witness.at(self.model, move, self.generator))
             steps.ceiling = _SLOWING * steps.share(step)
         elif self.age >= _REFRESH_STEPS:
-            samples = move(reservoir.model, reservoir.samples)
-            self.reservoir, self.age = Reservoir.of(reservoir.model, samples, reservoir.log_z), 0
+            self.reservoir, self.age = self.reservoir.moved(move), 0
         spacing = max(_LEAST_SPACING, steps.n_steps / _RUNGS)
         steps.ceiling = min(1.0, steps.ceiling / _SLOWING ** (1 / spacing))
         return rate
@@ -229,7 +238,8 @@ class Equilibrium:
     def end_epoch(self) -> float:
         """Return the model's log Z."""
         self.counts.append(len(self.rungs))
-        return self.reservoir.log_z_of(self.model, self._move_by_another_batch(), self.generator)
+        move = self._move_by_another_batch()
+        return self.witness.at(self.model, move, self.generator, stride=1.0).log_z
 
     def trajectory(self, epoch: int, log_z: Sequence[float]) -> Trajectory:
         """Return the ladder to the model, which is as it was after this epoch."""
@@ -244,8 +254,7 @@ class Equilibrium:
     def state_dict(self) -> dict[str, Any]:
         return {
             "rungs": [(dict(model.state_dict()), log_z) for model, log_z in self.rungs],
-            "samples": self.reservoir.samples,
-            "energies": self.reservoir.energies,
+            "reservoirs": [(x.samples, x.energies) for x in (self.reservoir, self.witness)],
             "counts": self.counts,
             "scouts": self.scouts,
             "age": self.age,
@@ -257,7 +266,9 @@ class Equilibrium:
             model = copy.deepcopy(self.model)
             model.load_state_dict(tensors)
             self.rungs.append((model, log_z))
-        self.reservoir = Reservoir(model, state["samples"], state["energies"], log_z)
+        self.reservoir, self.witness = (
+            Reservoir(model, samples, energies, log_z) for samples, energies in state["reservoirs"]
+        )
         self.counts, self.scouts, self.age = state["counts"], state["scouts"], state["age"]
 
 

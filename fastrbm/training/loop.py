@@ -137,7 +137,7 @@ def fit(
         and count("pretrain_epochs", pretrain_epochs, least=0)
         and not deep
     ):
-        raise ValueError("pretrain_epochs applies only to a DBM or a GaussianDBM.")
+        raise ValueError("pretrain_epochs applies only to a deep model, such as a DBM.")
     sampler = Gibbs(steps=10) if sampler is None else check_sampler(sampler)
     chains = {"persistent": persistent, "n_chains": n_chains, "reweight": reweight, "jump": jump}
     settings = _settings(

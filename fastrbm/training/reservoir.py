@@ -1,6 +1,7 @@
 """Many samples of one model with its log Z, and carrying both to another model."""
 
 import copy
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -13,8 +14,8 @@ from fastrbm.sampling import rungs
 from fastrbm.views.protocol import State
 
 # A stage aims at log-weights of this standard deviation, and is shortened if they have twice that.
-# None is shorter than this share of the way.
-_SPREAD, _LEAST_STRIDE = 0.5, 1e-4
+# The first tries this share of the way, and none is shorter than that.
+_SPREAD, _STRIDE, _LEAST_STRIDE = 0.5, 1 / 3, 1e-4
 
 # Each chain is offered this many samples in turn, which lets it keep up with a moving model.
 _OFFERS = 3
@@ -57,16 +58,26 @@ class Reservoir:
         chance = min(rungs.acceptance(gains[n:], x) for x in (gains[own], ahead))
         return rungs.taken(pool, own), chance
 
-    def log_z_of(self, model: LayeredModel, move: Move, generator: torch.Generator | None) -> float:
-        """Return that of a model nearby."""
-        return [x.log_z for x, _ in self.towards(model, move, generator, stride=1.0)][-1]
+    def moved(self, move: Move, n_samples: int | None = None) -> "Reservoir":
+        samples = move(self.model, rungs.taken(self.samples, slice(n_samples)))
+        return Reservoir.of(self.model, samples, self.log_z)
+
+    def at(
+        self,
+        target: LayeredModel,
+        move: Move,
+        generator: torch.Generator | None,
+        stride: float = _STRIDE,
+    ) -> "Reservoir":
+        """Return the last of `towards`."""
+        return deque(self.towards(target, move, generator, stride), maxlen=1)[0][0]
 
     def towards(
         self,
         target: LayeredModel,
         move: Move,
         generator: torch.Generator | None,
-        stride: float = 1 / 3,
+        stride: float = _STRIDE,
     ) -> Iterator[tuple["Reservoir", float]]:
         """Yield the reservoirs on the way to a copy of ``target``, each with its stage's length.
 

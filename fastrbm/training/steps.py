@@ -40,7 +40,7 @@ class Options:
             self.adaptive_rate or self.gradient != "centred"
         ):
             raise ValueError(
-                "gradient and adaptive_rate apply only to an RBM, a GaussianRBM or a deep machine, "
+                "gradient and adaptive_rate apply only to an RBM or a DBM, of any visibles, "
                 f"not to a {type(model).__name__}."
             )
         if self.network_rate is not None and model.machine is model:

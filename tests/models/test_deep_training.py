@@ -67,7 +67,7 @@ def test_pretraining_that_fails_or_is_refused_leaves_the_model_as_it_was():
     with pytest.raises(ValueError, match="frozen"):
         fit(model, torch.ones(5, 4), epochs=1, pretrain_epochs=1)
     assert_identical(model.state_dict(), before)
-    with pytest.raises(ValueError, match="only to a DBM"):
+    with pytest.raises(ValueError, match="only to a deep model"):
         fit(tiny("RBM"), torch.ones(5, 4), epochs=1, pretrain_epochs=1)
     with pytest.raises(TypeError, match="must be a DBM"):
         fastrbm.pretrain(tiny("RBM"), torch.ones(5, 4), randomise)

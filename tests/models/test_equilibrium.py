@@ -63,6 +63,14 @@ def test_the_running_log_z_stays_near_the_exact_one(kind):
     assert min(trajectory.estimate_log_z(n_steps=4).swap_rates) > 0.1
 
 
+def test_log_z_is_not_carried_by_the_samples_that_the_model_learns_from():
+    # With this many weights and so few chains, those would put it too low.
+    model = fastrbm.CategoricalRBM(30, 6, n_categories=20)
+    options = {"epochs": 8, "batch_size": 32, "n_chains": 32, "learning_rate": 0.3, "jump": False}
+    history = fit(model, torch.randint(20, (256, 30)), sampler=TrajectoryTempering(), **options)
+    assert history.log_z[-1] == pytest.approx(fastrbm.exact_log_z(model), abs=0.2)
+
+
 def test_a_mode_that_the_samples_missed_is_reported():
     def plant(model, history):
         if len(history.loss) == 1:

@@ -79,7 +79,7 @@ def test_every_argument_and_dtype_is_kept(make, tmp_path):
 
 def test_this_format_version_has_a_stored_file_of_every_kind():
     found = {x.stem for x in (STORED / f"v{files.FORMAT_VERSION}").glob("*.safetensors")}
-    assert found >= {*KINDS, "made"}
+    assert found >= {*KINDS, *write.OTHERS}
 
 
 @pytest.mark.parametrize("file", sorted(STORED.glob("v*/*.safetensors")), ids=lambda x: x.stem)
@@ -100,6 +100,12 @@ def test_stored_checkpoints_resume(file, tmp_path):
     assert seen == [2, 3]
     assert history.loss[:1] == files.read(file).training["history"]["loss"]
     assert all(map(math.isfinite, history.validation))
+
+
+def test_a_stored_trajectory_has_its_rungs_and_their_log_z():
+    trajectory = fastrbm.load(STORED / "v1" / "categorical.trajectory")
+    exact = [*map(fastrbm.exact_log_z, trajectory.models)]
+    assert trajectory.log_z == pytest.approx(exact, abs=0.2) and abs(exact[-1] - exact[0]) > 0.2
 
 
 def test_a_file_cut_anywhere_is_called_truncated(path):
