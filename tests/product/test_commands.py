@@ -17,16 +17,26 @@ import fastrbm
 from fastrbm.io.source import Source
 
 run, base = small_files.run, small_files.base  # Fixtures
-PAGE = Path(__file__).parents[2] / "docs" / "command-line.md"
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def run_page(run, name):
+    blocks = re.findall(r"^```sh\n(.*?)^```", (DOCS / name).read_text(), re.MULTILINE | re.DOTALL)
+    for line in "".join(blocks).replace("\\\n", "").splitlines():
+        run(line.removeprefix("fastrbm "))
+
+
+def test_the_commands_for_proteins_run(run):
+    fastrbm.write_fasta(torch.randint(21, (32, 4)), "family.fasta", alphabet="protein")
+    run_page(run, "proteins.md")
+    assert [row[0] for row in table("scores.csv")[:2]] == ["name", "sample_1"]
 
 
 def test_the_commands_of_the_manual_run(run):
     write("gaps.csv", [HEADER, ["bird 1", "", "-5", "2000", "1"]])
     images = np.random.default_rng(0).integers(256, size=(48, 3, 4), dtype=np.uint8)
     np.savez("digits.npz", x_train=images[:32], x_test=images[32:])
-    blocks = re.findall(r"^```sh\n(.*?)^```", PAGE.read_text(), re.MULTILINE | re.DOTALL)
-    for line in "".join(blocks).replace("\\\n", "").splitlines():
-        run(line.removeprefix("fastrbm "))
+    run_page(run, "command-line.md")
     assert table("samples.csv")[0] == HEADER[1:4] and float(table("filled.csv")[1][1]) > 50
     samples = np.load("images.npy")
     assert samples.shape == (16, 3, 4) and set(samples.flat) == {0, 255}
