@@ -18,7 +18,7 @@ from fastrbm.models.spins import SpinDBM, SpinRBM
 from fastrbm.partition.annealing import AISResult, AISWarning, ais
 from fastrbm.partition.enumeration import exact_log_z
 from fastrbm.partition.frames import FrameAISResult
-from fastrbm.partition.trajectory import Trajectory
+from fastrbm.partition.trajectory import Trajectory, TrajectoryEstimate
 from fastrbm.quality.report import SampleQuality, sample_quality
 from fastrbm.quality.similarity import similarity_weights
 from fastrbm.sampling.gibbs import Gibbs
@@ -64,6 +64,7 @@ __all__ = [
     "SpinRBM",
     "TemperingWarning",
     "Trajectory",
+    "TrajectoryEstimate",
     "TrajectoryTempering",
     "ais",
     "autocorrelation_time",

@@ -22,6 +22,7 @@ def as_real(name: str, data: Any) -> Tensor:
         try:
             array = data.toarray() if hasattr(data, "toarray") else np.asarray(data)
         except (TypeError, ValueError) as error:
+            _check_lengths(name, data)
             raise TypeError(f"{name} must be a tensor or an array of numbers: {error}") from None
         if array.dtype.kind not in "biuf":
             raise TypeError(
@@ -35,6 +36,17 @@ def as_real(name: str, data: Any) -> Tensor:
     if tensor.is_complex():
         raise TypeError(f"{name} must hold real numbers, not {tensor.dtype}.")
     return tensor
+
+
+def _check_lengths(name: str, data: Any) -> None:
+    if isinstance(data, list | tuple) and all(
+        isinstance(row, list | tuple) or getattr(row, "ndim", 0) for row in data
+    ):
+        for i, row in enumerate(data):
+            if len(row) != len(data[0]):
+                raise ValueError(
+                    f"Row {i} of {name} has {len(row)} values, but row 0 has {len(data[0])}."
+                ) from None
 
 
 def with_gaps(data: Any) -> Any:

@@ -17,6 +17,9 @@ from fastrbm.io.source import listed
 # A weight, its gradient, Adam's two moments and the last good copy, in float32.
 _BYTES_PER_WEIGHT = 20
 
+# Up to this many are taken from the greatest value, however small the file is.
+_MANY_CATEGORIES = 2**12
+
 _MACHINES: dict[str, tuple[Any, Any]] = {
     "bernoulli": (fastrbm.RBM, fastrbm.DBM),
     "gaussian": (fastrbm.GaussianRBM, fastrbm.GaussianDBM),
@@ -145,6 +148,13 @@ def _letters(options: argparse.Namespace, alphabet: str) -> _Visibles:
 
 def _categories(options: argparse.Namespace, rows: Rows, data: Summary) -> _Visibles:
     n = options.categories or max(2, int(data.high) + 1)
+    if not options.categories and n > max(_MANY_CATEGORIES, len(rows) * len(rows.columns)):
+        cell = rows.first(lambda block: block == data.high)
+        assert cell is not None
+        raise ValueError(
+            f"{rows.describe(*cell)}, which makes more categories than there are values. Mend it, "
+            "or pass --categories."
+        )
     rows.check_categories(n)
     return _Visibles("categorical", f"categorical, from 0 to {n - 1}", {}, n)
 

@@ -80,7 +80,10 @@ def run(options: argparse.Namespace) -> None:
             raise ValueError(
                 f"{everything.describe(*cell)}, which no array can hold. Write a .csv."
             )
-        writing.write(options.output, blocks, source.array.shape, None, source.dialect)
+        names = kept = None
+        if isinstance(source, fasta.Fasta):
+            names, kept = [f"site_{i + 1}" for i in range(source.width)], (source, ())
+        writing.write(options.output, blocks, source.array.shape, names, source.dialect, kept)
     count = sum(int(np.isnan(block).sum()) for block in rows.blocks())
     best = "likeliest categories" if saved.model.base.domain.categories else "means"
     kind = "draws" if options.sample else best

@@ -110,10 +110,8 @@ def prepare(options: argparse.Namespace) -> torch.device:
 
 
 def check_outputs(options: argparse.Namespace, outputs: Mapping[str, str | None]) -> None:
-    inputs = "model", "data", "validation", "start", "init"
+    inputs = "model", "data", "validation", "start", "init", "trajectory"
     named = [getattr(options, name, None) for name in inputs]
-    if "--trajectory" not in outputs:
-        named.append(getattr(options, "trajectory", None))
     if is_first():
         writing.check_outputs(outputs, (reading.split(x)[0] for x in named if isinstance(x, str)))
 
@@ -122,7 +120,8 @@ def check_result_file(options: argparse.Namespace, *, may_be_fasta: bool = False
     check_outputs(options, {"-o": options.output})
     if may_be_fasta and fasta.is_named(options.output):
         return
-    table = options.output is not None and writing.is_table(options.output)
+    others = fasta.SUFFIXES[:1] if may_be_fasta else ()
+    table = options.output is not None and writing.is_table(options.output, others)
     if getattr(options, "keep", None) and not table:
         raise ValueError("--keep needs a table to write to, as in -o results.csv.")
 

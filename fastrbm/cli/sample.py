@@ -20,7 +20,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--steps", type=positive, metavar="N", help=meaning)
     either = parser.add_mutually_exclusive_group().add_argument
     either("--temperatures", type=positive, metavar="N", help="use parallel tempering")
-    either("--trajectory", metavar="FILE", help="temper over the ladder from train --trajectory")
+    either(
+        "--trajectory", metavar="FILE", help="temper over the ladder from train --save-trajectory"
+    )
     add("--start", metavar="DATA", help="start the chains at rows of this file, not at random")
     shared.add_shared(parser)
 

@@ -44,6 +44,8 @@ class Saved:
         model = fastrbm.load(path, device=device)
         if isinstance(model, Model):
             model = fastrbm.Scaled(model)
+        if isinstance(model, fastrbm.Trajectory):
+            raise ValueError(f"{path} holds a Trajectory and no model. Pass it as --trajectory.")
         if not isinstance(model, fastrbm.Scaled):
             raise ValueError(
                 f"{path} holds a {type(model).__name__}, but the command line takes only "
@@ -92,7 +94,7 @@ class Saved:
         """Return the ladder in a file, which must end at this model."""
         ladder = fastrbm.load(path, device=self.model.scale.device)
         if not isinstance(ladder, fastrbm.Trajectory):
-            raise ValueError(f"{path} holds a model, not the ladder from train --trajectory.")
+            raise ValueError(f"{path} holds a model, not the ladder from train --save-trajectory.")
         last, own = ([*x.state_dict().values()] for x in (ladder.models[-1], self.model.base))
         if len(last) != len(own) or not all(map(torch.equal, last, own)):
             raise ValueError(f"The trajectory in {path} ends at another model than this one.")

@@ -38,7 +38,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     meaning = "how to get log Z, or its value (default: exact if that is quick)"
     either = parser.add_mutually_exclusive_group().add_argument
     either("--log-z", type=_log_z_option, metavar="exact|ais|NUMBER", help=meaning)
-    meaning = "estimate log Z along the ladder from train --trajectory"
+    meaning = "estimate log Z along the ladder from train --save-trajectory"
     either("--trajectory", metavar="FILE", help=meaning)
     meaning = "of the estimate (default: 10000 for AIS, 200 on a trajectory)"
     add("--steps", type=positive, metavar="N", help=meaning)

@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -57,10 +58,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--chains", type=positive, metavar="N", help="the sampler's chains")
     add("--temperatures", type=positive, metavar="N", help="use parallel tempering")
     meaning = "train in equilibrium by trajectory tempering, and save the ladder in this file"
-    add("--trajectory", metavar="FILE", help=meaning)
+    add("--save-trajectory", metavar="FILE", help=meaning)
+    add("--trajectory", metavar="FILE", help="the ladder of --init's model, to go on from")
+    add("--no-jump", action="store_true", help="do not let chains jump between modes")
     add("--cd", action="store_true", help="restart the chains at each batch, as CD does")
-    gradients = "centred", "enhanced", "plain"
-    add("--gradient", choices=gradients, default="centred", help="default: centred")
+    gradients = "centred", "whitened", "enhanced", "plain"
+    add("--gradient", choices=gradients, help="default: centred, or whitened along a trajectory")
     add("--adaptive-rate", action="store_true", help="use SGD with an adaptive rate, not Adam")
     add("--pretrain-epochs", type=whole, metavar="N", help="of a deep model's RBMs")
     add("--sample-weight", metavar="COLUMN", help="draw rows in proportion to this column")
@@ -121,10 +124,15 @@ def _picture_format(path: str) -> str:
 
 
 def _sampler(options: argparse.Namespace) -> Any:
-    if options.trajectory:
+    if options.trajectory and not (options.init and options.save_trajectory):
+        raise ValueError(
+            "--trajectory reads the ladder of the model in --init. To write one, pass "
+            "--save-trajectory FILE."
+        )
+    if options.save_trajectory:
         for name in ("temperatures", "cd", "adaptive_rate"):
             if getattr(options, name):
-                raise ValueError(f"--trajectory does not go with --{name.replace('_', '-')}.")
+                raise ValueError(f"--save-trajectory does not go with --{name.replace('_', '-')}.")
         return fastrbm.TrajectoryTempering(steps=options.steps)
     if options.temperatures:
         return fastrbm.ParallelTempering(options.temperatures, steps=options.steps)
@@ -168,12 +176,12 @@ def run(options: argparse.Namespace) -> None:
     outputs = {
         "-o": options.output,
         "--checkpoint": options.checkpoint,
-        "--trajectory": options.trajectory,
+        "--save-trajectory": options.save_trajectory,
         "--plot": options.plot,
     }
     shared.check_outputs(options, outputs)
     picture = options.plot and _picture_format(options.plot)
-    for flag in ("-o", "--checkpoint", "--trajectory"):
+    for flag in ("-o", "--checkpoint", "--save-trajectory"):
         if os.path.splitext(outputs[flag] or "")[1].lower() in (*SUFFIXES, *fasta.SUFFIXES, ".gz"):
             raise ValueError(f"{flag} {outputs[flag]} is named like data. Try model.safetensors.")
     device = shared.prepare(options)
@@ -181,6 +189,8 @@ def run(options: argparse.Namespace) -> None:
     source = shared.read(options, options.data)
     weighing = source.find("--sample-weight", [*filter(None, [options.sample_weight])])
     saved, rows = _start(options, source, weighing, device)
+    if options.trajectory:
+        sampler = replace(sampler, trajectory=saved.trajectory(options.trajectory))
     model, weights, held_out = saved.model, _weights(source, weighing), None
     if isinstance(options.validation, str):
         held_out = saved.rows(options, shared.read(options, options.validation))
@@ -205,6 +215,7 @@ def run(options: argparse.Namespace) -> None:
         sampler=sampler,
         persistent=not options.cd,
         n_chains=options.chains,
+        jump=False if options.no_jump else None,
         gradient=options.gradient,
         adaptive_rate=options.adaptive_rate,
         pretrain_epochs=options.pretrain_epochs,
@@ -219,8 +230,8 @@ def run(options: argparse.Namespace) -> None:
         return
     saved.save(options.output, history)
     if history.trajectory:
-        fastrbm.save(ladder := history.trajectory.thinned(), options.trajectory)
-        note(options, f"wrote a ladder of {len(ladder)} rungs to {options.trajectory}")
+        fastrbm.save(ladder := history.trajectory.thinned(), options.save_trajectory)
+        note(options, f"wrote a ladder of {len(ladder)} rungs to {options.save_trajectory}")
     if history.validation:
         epoch = history.best_epoch if options.patience else None
         at = history.validation_epochs.index(epoch) if epoch else -1

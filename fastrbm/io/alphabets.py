@@ -1,5 +1,7 @@
 """The letters that stand for categories."""
 
+from difflib import get_close_matches
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -7,6 +9,7 @@ GAP = "-"
 NAMED = {"protein": "ACDEFGHIKLMNPQRSTVWY-", "dna": "ACGT-", "rna": "ACGU-"}
 # IUPAC's codes for "one of several", and the two rare amino acids.
 _VAGUE = {"protein": "XBZJUO", "dna": "NXRYSWKMBDHV", "rna": "NXRYSWKMBDHV"}
+_WORDS = *NAMED, "amino"
 _OTHER_GAPS = ".~"
 
 UNKNOWN, FOREIGN = -1, -2
@@ -17,7 +20,10 @@ def resolve(alphabet: str) -> str:
     if not isinstance(alphabet, str):
         raise TypeError(f"alphabet must be a string, not {type(alphabet).__name__}.")
     letters = NAMED.get(alphabet.lower(), alphabet.upper())
-    usable = all("!" <= x <= "~" and x not in ">;" for x in letters)
+    usable = all("!" <= x <= "~" and x not in ">;#" for x in letters)
+    # A name that is cut short or misspelt would otherwise pass for its own letters.
+    if alphabet.lower() not in NAMED and get_close_matches(alphabet.lower(), _WORDS, cutoff=0.7):
+        usable = False
     if not usable or not 2 <= len(set(letters)) == len(letters):
         raise ValueError(
             f"The alphabet must be protein, dna, rna, or two or more different ASCII letters such "

@@ -1,10 +1,12 @@
 """Aligned sequences in FASTA files."""
 
+import gzip
 import io
 import re
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,12 +26,12 @@ _START = re.compile(rb"\s*([;#].*\n\s*)*>.*\n\s*[^\d,;\s][^\d,;\n]*(\n|$)")
 
 
 def is_named(path: str) -> bool:
-    return Path(path).suffix.lower() in SUFFIXES
+    return Path(path.lower().removesuffix(".gz")).suffix in SUFFIXES
 
 
 def is_fasta(path: str, raw: bytes) -> bool:
     start = raw[: 2**14].replace(b"\0", b"").replace(b"\r", b"\n").lstrip(b"\xef\xbb\xbf\xfe\xff")
-    return is_named(path.removesuffix(".gz")) or bool(_START.match(start))
+    return is_named(path) or bool(_START.match(start))
 
 
 class _Record(NamedTuple):
@@ -139,6 +141,9 @@ def spelled(rows: NDArray[Any], alphabet: str) -> NDArray[np.uint8]:
 
 def write(path: PathLike, headers: Iterable[str], blocks: Iterable[NDArray[np.uint8]]) -> None:
     """Write rows of letters, each on one line."""
-    with atomic.replacing(path) as file:
+    with ExitStack() as stack:
+        file: Any = stack.enter_context(atomic.replacing(path))
+        if Path(path).suffix.lower() == ".gz":
+            file = stack.enter_context(gzip.GzipFile("", "wb", fileobj=file, mtime=0))
         for header, row in zip(headers, (x for block in blocks for x in block), strict=True):
             file.write(b">%b\n%b\n" % (header.encode(), row.tobytes()))

@@ -26,11 +26,15 @@ _TABLES = ".csv", ".tsv", ".txt"
 SUFFIXES = (*_TABLES, ".npy", ".npz")
 
 
-def is_table(path: str) -> bool:
-    """Whether the name asks for a table and not an array. Any other name is an error."""
+def is_table(path: str, others: Sequence[str] = ()) -> bool:
+    """Whether the name asks for a table and not an array. Any other name is an error.
+
+    Args:
+        others: Endings that the caller has dealt with, for the message.
+    """
     suffix = Path(path).suffix.lower()
     if suffix not in SUFFIXES:
-        raise ValueError(f"Cannot write {path}: end its name in {', '.join(SUFFIXES)}.")
+        raise ValueError(f"Cannot write {path}: end its name in {', '.join([*SUFFIXES, *others])}.")
     return suffix in _TABLES
 
 

@@ -15,10 +15,10 @@ from fastrbm._arguments import amount, count
 from fastrbm.partition import bennett
 from fastrbm.partition.annealing import ais
 from fastrbm.partition.enumeration import exact_log_z
-from fastrbm.sampling import rungs
+from fastrbm.sampling import rungs, stages
 from fastrbm.sampling.rungs import Rung
 from fastrbm.sampling.tempering import TemperingWarning
-from fastrbm.sampling.trajectory import TrajectoryTempering
+from fastrbm.sampling.trajectory import TrajectoryTempering, started
 
 # Up to this many units are enumerated.
 EXACT_UNITS = 14
@@ -40,13 +40,13 @@ class TrajectoryEstimate:
     Attributes:
         log_z: That of the first rung, plus Bennett's estimate of each ratio on the way.
         stderr: Its standard error, from independent groups of chains and the first rung's own.
-        rungs: The estimate for every rung, of which ``log_z`` is the last.
+        rung_log_z: The estimate for every rung, of which ``log_z`` is the last.
         swap_rates: The mean chance of a swap between each rung and the next.
     """
 
     log_z: float
     stderr: float
-    rungs: tuple[float, ...] = field(repr=False)
+    rung_log_z: tuple[float, ...] = field(repr=False)
     swap_rates: tuple[float, ...] = field(repr=False)
 
 
@@ -110,7 +110,7 @@ class Trajectory(nn.Module):
             raise ValueError(f"swap_rate must lie between 0 and 1, not {swap_rate}.")
         models, kept = self.models, [len(self) - 1]
         models[0].view().require_chains(len(self) * count("n_chains", n_chains))
-        states = rungs.climbed(models, n_chains, generator)
+        states = stages.climbed(models, n_chains, generator)
         own = [rungs.energy(*pair) for pair in zip(models, states, strict=True)]
 
         def chance(i: int, j: int) -> float:
@@ -157,11 +157,11 @@ class Trajectory(nn.Module):
         """Return the arguments of Bennett's ratio, as ``(pairs, 2, groups, samples)``."""
         sampler, top = TrajectoryTempering(self), self.models[-1]
         # Resampling ties together the chains of one start, so each group has a start of its own.
-        starts = [sampler.init(top, each, generator=generator) for _ in range(_GROUPS)]
-        state = starts[0]
-        layers = zip(*(x["chains"] for x in starts), strict=True)
-        state["chains"] = tuple(torch.cat(groups, 1) for groups in layers)
-        state["headings"], state["warned"] = state["headings"].repeat(1, _GROUPS), True
+        starts = [
+            stages.climbed(self.models, each, generator, groups=_GROUPS) for _ in range(_GROUPS)
+        ]
+        state = started([rungs.joined(groups) for groups in zip(*starts, strict=True)])
+        state["warned"] = True
         n_draws = min(n_steps // 2, _MOST_DRAWS)
         apart, draws = n_steps // 2 // n_draws, []
         state, _ = sampler.step(top, state, repeats=n_steps - n_draws * apart, generator=generator)

@@ -1,7 +1,6 @@
 """Ladders whose rungs are whole models: moving samples from one rung to another."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any, Protocol
 
 import torch
@@ -9,9 +8,6 @@ from torch import Tensor
 
 from fastrbm._arguments import generator_device
 from fastrbm.views.protocol import State, View, view_of
-
-# Sweeps that settle the lowest rung, and that part the copies which resampling makes on the others.
-_FIRST_SWEEPS, _LATER_SWEEPS = 20, 5
 
 
 class Rung(Protocol):
@@ -68,20 +64,6 @@ def resampled(state: State, log_weights: Tensor, generator: torch.Generator | No
     places = torch.searchsorted(ordered.softmax(0).cumsum(0), points).clamp(max=n - 1)
     shuffle = uniform((n,), device, generator).argsort()
     return taken(state, order[places[shuffle]])
-
-
-def climbed(
-    models: Sequence[Rung], n_chains: int, generator: torch.Generator | None
-) -> list[State]:
-    """Return chains for each rung, which start near its law by being resampled from those below."""
-    view = models[0].view()
-    states = [view.sweep(view.random_start(n_chains, generator), _FIRST_SWEEPS, generator)]
-    for lower, upper in pairwise(models):
-        state = states[-1]
-        if n_chains:
-            state = resampled(state, energy(lower, state) - energy(upper, state), generator)
-        states.append(upper.view().sweep(state, _LATER_SWEEPS, generator))
-    return states
 
 
 def acceptance(lower: Tensor, upper: Tensor) -> float:

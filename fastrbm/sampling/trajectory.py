@@ -11,7 +11,7 @@ from torch import Tensor
 from fastrbm import ops
 from fastrbm._arguments import count
 from fastrbm._backends import swaps
-from fastrbm.sampling import rungs
+from fastrbm.sampling import rungs, stages
 from fastrbm.sampling.gibbs import Gibbs
 from fastrbm.sampling.rungs import Rung
 from fastrbm.sampling.tempering import TemperingWarning
@@ -97,22 +97,14 @@ class TrajectoryTempering:
         data: Any = None,
         generator: torch.Generator | None = None,
     ) -> TrajectoryState:
-        """Start each rung by resampling the one below, or at the rows of ``data`` in turn."""
+        """Start with samples carried up from the first rung, or at the rows of ``data`` in turn."""
         models, n_chains = self._ladder(model), count("n_chains", n_chains, least=0)
         view_of(model).require_chains(len(models) * n_chains)
         if data is None:
-            states = rungs.climbed(models, n_chains, generator)
+            states = stages.climbed(models, n_chains, generator)
         else:
             states = [Gibbs().init(model, n_chains, data=data)] * len(models)
-        device = states[0][0].device
-        return {
-            "chains": _stacked(states),
-            "headings": torch.full((len(models), n_chains), swaps.UNMARKED, device=device),
-            "rounds": 0,
-            "swap_rates": torch.zeros(len(models) - 1, device=device),
-            "idle": torch.zeros(len(models) - 1, dtype=torch.int64, device=device),
-            "warned": False,
-        }
+        return started(states)
 
     def step(
         self,
@@ -182,6 +174,20 @@ class TrajectoryTempering:
                 f"{rungs.layout(last)}."
             )
         return [*lower, top]
+
+
+def started(states: Sequence[State]) -> TrajectoryState:
+    """Return the state of new chains, given those of each rung."""
+    n_rungs, n_chains = len(states), len(states[0][0])
+    device = states[0][0].device
+    return {
+        "chains": _stacked(states),
+        "headings": torch.full((n_rungs, n_chains), swaps.UNMARKED, device=device),
+        "rounds": 0,
+        "swap_rates": torch.zeros(n_rungs - 1, device=device),
+        "idle": torch.zeros(n_rungs - 1, dtype=torch.int64, device=device),
+        "warned": False,
+    }
 
 
 def _stacked(states: Sequence[State]) -> State:

@@ -17,6 +17,7 @@ from fastrbm._arguments import amount, one_of
 from fastrbm._backends.choice import without_autocast
 from fastrbm._ranks import ALONE, Ranks
 from fastrbm.models.layered import LayeredModel
+from fastrbm.training import whitening
 from fastrbm.training.phases import Phases, check_layered, checked, joined
 from fastrbm.training.statistics import Statistics
 
@@ -128,7 +129,7 @@ class PlainGradient:
             for weight in weights:
                 if self.weight_decay and weight in trained and weight.grad is not None:
                     weight.grad.add_(weight, alpha=self.weight_decay)
-            self.optimiser.step()
+            self._inner_step()
             self.zero_grad()
         finally:
             self._rescale(1)
@@ -136,6 +137,9 @@ class PlainGradient:
                 log_variance.clamp_(min=self._floor)
             self._shift_biases(self._offsets(means, trained), -1)
             self.model.tensors().fix_gauge(trained)
+
+    def _inner_step(self) -> None:
+        self.optimiser.step()
 
     def _shift_biases(self, offsets: Sequence[Tensor], sign: int) -> None:
         weights, biases, _ = self.model.tensors()
@@ -168,6 +172,27 @@ class CentredGradient(PlainGradient):
                 mean.lerp_(x, _OFFSET_RATE if self.steps else 1.0)
         self.steps += 1
         return self.running
+
+
+class WhitenedGradient(CentredGradient):
+    """It also shortens the first weights' steps along the data's leading principal components."""
+
+    shrinkage: Tensor
+
+    def find_directions(self, rows: Tensor, statistics: Statistics) -> None:
+        model, weight = self.model, self.model.tensors().weights[0]
+        if model.domain.discrete:
+            scale = _step_lengths(model.domain.probability(statistics.mean.to(weight)))
+        else:
+            scale = 1 / statistics.spread.to(weight)
+        found = self._ranks.first(lambda: whitening.shrinkage(rows, model.domain, scale).cpu())
+        self.shrinkage = found.to(weight)
+
+    def _inner_step(self) -> None:
+        weight = self.model.tensors().weights[0]
+        before = self.shrinkage @ weight
+        super()._inner_step()
+        weight.addmm_(self.shrinkage.T, before - self.shrinkage @ weight)
 
 
 class EnhancedGradient(PlainGradient):
@@ -205,7 +230,12 @@ class EnhancedGradient(PlainGradient):
         )
 
 
-GRADIENTS = {"centred": CentredGradient, "enhanced": EnhancedGradient, "plain": PlainGradient}
+GRADIENTS = {
+    "centred": CentredGradient,
+    "whitened": WhitenedGradient,
+    "enhanced": EnhancedGradient,
+    "plain": PlainGradient,
+}
 
 
 def for_data(

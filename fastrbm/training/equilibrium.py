@@ -18,24 +18,21 @@ from fastrbm.models.recurrent import Recurrent
 from fastrbm.partition.annealing import AISWarning, ais
 from fastrbm.partition.enumeration import exact_log_z
 from fastrbm.partition.trajectory import EXACT_UNITS, Trajectory, first_log_z
-from fastrbm.sampling import rungs
+from fastrbm.sampling import rungs, stages
+from fastrbm.sampling.stages import Move
 from fastrbm.sampling.tempering import TemperingWarning
 from fastrbm.sampling.trajectory import TrajectoryTempering
 from fastrbm.training import jumps
 from fastrbm.training.batches import Batches
 from fastrbm.training.loss import ContrastiveLoss
 from fastrbm.training.phases import Phases
-from fastrbm.training.reservoir import Move, Reservoir
+from fastrbm.training.reservoir import Reservoir
 from fastrbm.training.statistics import Statistics, initialise
 from fastrbm.training.steps import Steps
 from fastrbm.views.protocol import State
 from fastrbm.views.stack import Partial
 
 SAMPLES_PER_CHAIN = 10
-
-# In a small model the witness is larger, which cuts the error of log Z. It then has at most this
-# many samples for each chain, this many in all, and this many times the weights.
-_WITNESSES_PER_CHAIN, _WITNESSES, _WITNESS_WORK = 64, 2**13, 2**26
 
 # Below the first chance of a swap the model becomes a rung. Below the second its step is taken
 # again at half the rate, but at most this often.
@@ -52,8 +49,8 @@ _SLOWING, _RUNGS, _LEAST_SPACING = 0.8, 100, 4
 # The model would learn the accidents of samples that stayed for more steps than this.
 _REFRESH_STEPS = 100
 
-# Each stage between rungs makes this many sweeps. Its jumps share a pool among this many samples.
-_STAGE_SWEEPS, _JUMPERS = 4, 1024
+# The jumps of a stage between rungs share a pool among this many samples.
+_JUMPERS = 1024
 
 # A log Z that falls more nats than this short of a check is reported.
 _DISAGREEMENT = 1.0
@@ -123,8 +120,8 @@ class Equilibrium:
         """Lay rungs from independent units to the model as it stands."""
         n_chains, flat = cast(int, self.loss.n_chains), _independent(self.model, statistics)
         view, n_samples = flat.view(), SAMPLES_PER_CHAIN * n_chains
-        cheap = min(_WITNESSES_PER_CHAIN * n_chains, _WITNESSES, _WITNESS_WORK // view.n_weights)
-        samples = view.random_start(max(n_samples, cheap), self.generator)
+        # In a small model the witness is larger, which cuts the error of log Z.
+        samples = view.random_start(max(n_samples, stages.n_climbers(flat)), self.generator)
         self._add_rung(Reservoir.of(flat, samples, first_log_z(flat, self.generator)[0]))
         move = self._move_by_another_batch()
         here, length = self.witness, 0.0
@@ -187,7 +184,7 @@ class Equilibrium:
         return rungs.joined(parts)
 
     def _move(self, data: Partial, model: LayeredModel, state: State) -> State:
-        return model.view().sweep(self._jumped(data, model, state), _STAGE_SWEEPS, self.generator)
+        return model.view().sweep(self._jumped(data, model, state), stages.SWEEPS, self.generator)
 
     def _move_by_another_batch(self) -> Move:
         rows = self.model.domain.typed(self.batches.another()[0], self.batches.like)

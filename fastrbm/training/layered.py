@@ -22,6 +22,7 @@ class LayeredSteps:
         self,
         model: LayeredModel,
         statistics: Statistics,
+        sample: Tensor,
         *,
         peak: float,
         gradient: str,
@@ -43,6 +44,8 @@ class LayeredSteps:
             min_std=min_std,
             ranks=ranks,
         )
+        if isinstance(self.optimiser, centring.WhitenedGradient):
+            self.optimiser.find_directions(sample, statistics)
         self.adaptive = (
             AdaptiveRate(model, self.optimiser, upper_bound=peak, distributed=ranks.size > 1)
             if another
@@ -76,9 +79,13 @@ class LayeredSteps:
         state: dict[str, Any] = {"optimiser": self.inner.state_dict()}
         if isinstance(self.optimiser, centring.CentredGradient):
             state |= {"offsets": self.optimiser.running, "steps": self.optimiser.steps}
+        if isinstance(self.optimiser, centring.WhitenedGradient):
+            state["shrinkage"] = self.optimiser.shrinkage
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.inner.load_state_dict(state["optimiser"])
         if isinstance(self.optimiser, centring.CentredGradient):
             self.optimiser.running, self.optimiser.steps = state["offsets"], state["steps"]
+        if isinstance(self.optimiser, centring.WhitenedGradient):
+            self.optimiser.shrinkage = state["shrinkage"]

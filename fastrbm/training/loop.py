@@ -14,6 +14,7 @@ from fastrbm._arguments import count, default_generator, generator_device
 from fastrbm._backends.choice import without_autocast
 from fastrbm._ranks import Ranks
 from fastrbm.models.dbm import DeepModel
+from fastrbm.models.layered import LayeredModel
 from fastrbm.models.model import Model
 from fastrbm.models.rbm import RestrictedModel
 from fastrbm.models.recurrent import Recurrent
@@ -52,7 +53,7 @@ def fit(
     n_chains: int | None = None,
     reweight: bool | None = None,
     jump: bool | None = None,
-    gradient: Literal["centred", "enhanced", "plain"] = "centred",
+    gradient: Literal["centred", "whitened", "enhanced", "plain"] | None = None,
     adaptive_rate: bool = False,
     pretrain_epochs: int | None = None,
     weight_decay: float = 0.0,
@@ -97,8 +98,10 @@ def fit(
         jump: As for `ContrastiveLoss`. By default it is on wherever it applies, except in a model
             of more than 2¹⁸ weights that is deep, tempered, or binary with no well-separated
             clusters in its data, and in a spike-and-slab RBM of more than about 30 hidden units.
-        gradient: Whether the units are measured from running means of the data, as for
-            `EnhancedGradient`, or from zero.
+        gradient: "centred" measures the units from running means of the data, "enhanced" as
+            `EnhancedGradient` does, and "plain" from zero. "whitened" is centred, with shorter
+            steps along the data's leading principal components. It is the default under
+            `TrajectoryTempering`, and otherwise "centred" is.
         adaptive_rate: Use SGD under an `AdaptiveRate` in place of Adam and its schedule. Then
             ``learning_rate`` is both the first rate and the upper bound.
         pretrain_epochs: For a deep model, the epochs of each RBM that `pretrain` starts it from.
@@ -125,6 +128,9 @@ def fit(
     """
     inner = model.base if isinstance(model, Scaled) else model
     _check_trainable(inner)
+    if gradient is None:
+        whitened = isinstance(sampler, TrajectoryTempering) and isinstance(inner, LayeredModel)
+        gradient = "whitened" if whitened else "centred"
     options = Options(learning_rate, network_rate, gradient, adaptive_rate, weight_decay, min_std)
     options.check(inner)
     check_validation(validation, validate_every, patience)

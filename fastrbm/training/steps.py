@@ -106,7 +106,13 @@ class Steps:
             assert isinstance(machine, LayeredModel)
             another = batches.another if options.adaptive_rate else None
             self.machine = LayeredSteps(
-                machine, statistics, peak=peak, gradient=options.gradient, another=another, **shared
+                machine,
+                statistics,
+                batches.sample,
+                peak=peak,
+                gradient=options.gradient,
+                another=another,
+                **shared,
             )
 
     def largest_weight(self) -> float:

@@ -49,7 +49,7 @@ def test_the_running_log_z_stays_near_the_exact_one(kind):
         exact.append(fastrbm.exact_log_z(model))
         scores.append(likelihood(model, held_out))
 
-    options = {"epochs": 12, "batch_size": 64, "n_chains": 128}
+    options = {"epochs": 24 if "300" in kind else 12, "batch_size": 64, "n_chains": 128}
     options |= {"pretrain_epochs": 0} if kind == "deep" else {}
     history = fit(model, data, validation=held_out, callbacks=[measure], **options)
     assert history.log_z == pytest.approx(exact, abs=0.2)
@@ -61,6 +61,14 @@ def test_the_running_log_z_stays_near_the_exact_one(kind):
     assert len(trajectory) > 3
     assert_identical(trajectory.models[-1].state_dict(), model.state_dict())
     assert min(trajectory.estimate_log_z(n_steps=4).swap_rates) > 0.1
+
+
+@pytest.mark.slow
+def test_log_z_holds_on_tight_clusters_with_few_chains_and_no_jumps():
+    model, exact = fastrbm.RBM(60, 8), []
+    options = {"epochs": 10, "n_chains": 16, "jump": False}
+    options["callbacks"] = [lambda model, _: exact.append(fastrbm.exact_log_z(model))]
+    assert fit(model, clusters(model, 600), **options).log_z == pytest.approx(exact, abs=0.2)
 
 
 def test_log_z_is_not_carried_by_the_samples_that_the_model_learns_from():
@@ -105,6 +113,7 @@ def test_rungs_come_below_one_chance_and_steps_are_taken_back_below_another(monk
     assert history.trajectory.models[-2].weight.equal(weights[2])
 
 
+@pytest.mark.slow
 def test_an_absurd_rate_is_held_down_and_log_z_survives():
     model = fastrbm.RBM(30, 8)
     data = clusters(model, 256)
@@ -127,7 +136,7 @@ def test_patience_ends_with_the_best_model_and_its_ladder():
 def test_a_trained_model_goes_on_with_or_without_its_ladder(with_ladder):
     model = fastrbm.RBM(30, 8)
     data = clusters(model, 256)
-    earlier = fit(model, data, epochs=8, batch_size=64, n_chains=64).trajectory
+    earlier = fit(model, data, epochs=12, batch_size=32, n_chains=64).trajectory
     sampler = TrajectoryTempering(earlier if with_ladder else None, steps=3)
     history = fit(model, data, epochs=1, batch_size=64, n_chains=128, sampler=sampler)
     assert history.log_z[-1] == pytest.approx(fastrbm.exact_log_z(model), abs=0.2)
@@ -142,7 +151,7 @@ def test_a_resumed_run_ends_with_the_same_model_and_ladder(kind, tmp_path, monke
         torch.manual_seed(0)
         data = clusters(model := MACHINES[kind](), 48)
         torch.manual_seed(seed)
-        options |= {"epochs": 3, "batch_size": 16, "n_chains": 16, "learning_rate": 0.4}
+        options |= {"epochs": 3, "batch_size": 16, "n_chains": 16, "learning_rate": 1.0}
         return fit(model, data, validation=data, patience=9, **options)
 
     whole, path = train(1), tmp_path / "run"

@@ -15,7 +15,7 @@ import fastrbm
 from fastrbm import Trajectory, TrajectoryTempering
 from fastrbm.partition import bennett
 from fastrbm.sampling import rungs
-from fastrbm.training.reservoir import blend
+from fastrbm.sampling.stages import blend
 
 MACHINES = {
     "binary": lambda: fastrbm.RBM(4, 3),
@@ -77,16 +77,29 @@ def test_chains_leave_a_mode_that_gibbs_cannot_and_weigh_both_rightly():
         assert oracle.z_score(up, 0.8).abs() < oracle.Z_LIMIT
 
 
+def test_few_chains_start_with_the_share_of_a_mode_that_is_rare_on_a_lower_rung():
+    models = two_modes().models
+    top = copy.deepcopy(models[-1])
+    models[-1].hidden_bias.fill_(-math.log(200))
+    sampler = TrajectoryTempering(Trajectory([*models, top]))
+    for _ in range(4):
+        up = top.sample(60, steps=0, sampler=sampler).sum(1) > 0
+        assert oracle.z_score(up, 0.8).abs() < oracle.Z_LIMIT
+
+
 @each_kind
 def test_log_z_is_right_on_every_rung_and_its_error_is_honest(kind):
     trajectory = ladder(kind)
     found = trajectory.estimate_log_z(n_steps=20, n_chains=256)
     exact = [enumerated(model).log_z for model in trajectory.models]
-    assert found.rungs == pytest.approx(exact, abs=0.15) and found.log_z == found.rungs[-1]
+    assert (
+        found.rung_log_z == pytest.approx(exact, abs=0.15) and found.log_z == found.rung_log_z[-1]
+    )
     # The error has 7 degrees of freedom.
     assert abs(found.log_z - exact[-1]) < 15 * found.stderr and found.stderr < 0.08
 
 
+@pytest.mark.slow
 def test_the_error_is_the_scatter_of_repeated_estimates():
     trajectory = ladder("binary")
     runs = [trajectory.estimate_log_z(n_steps=4, n_chains=128) for _ in range(40)]

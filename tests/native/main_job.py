@@ -21,7 +21,7 @@ def main():
     with chosen, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         model = fastrbm.RBM(12, 6)
-        fastrbm.fit(model, data, epochs=20, progress=False)
+        fastrbm.fit(model, data, epochs=20, batch_size=64, n_chains=64, progress=False)
         estimate = fastrbm.ais(model, n_steps=500, n_chains=200, data=data)
         with torch.no_grad():
             log_z = fastrbm.exact_log_z(model)

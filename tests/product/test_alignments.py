@@ -87,9 +87,30 @@ def test_alphabets_are_guessed_or_given_and_vague_letters_are_reported():
         read_fasta("family.fasta", alphabet="aA")
 
 
+@pytest.mark.parametrize("alphabet", ["proteins", "prot", "amino", "DNAs", "01#"])
+def test_a_misspelt_name_does_not_pass_for_letters(alphabet):
+    with pytest.raises(ValueError, match="must be protein, dna, rna"):
+        write_fasta([[0, 1]], "out.fa", alphabet=alphabet)
+
+
+def test_rows_of_unequal_length_are_named():
+    rows = [[0, 1, 0], torch.tensor([0, 1, 1]), [0, 1]]
+    with pytest.raises(ValueError, match=r"Row 2 of \w+ has 2 values, but row 0 has 3"):
+        similarity_weights(rows)
+    with pytest.raises(ValueError, match="Row 2 of data has 2 values"):
+        fastrbm.fit(fastrbm.CategoricalRBM(3, 2, n_categories=2), rows, epochs=1)
+
+
+def test_a_stray_index_is_named_before_it_sizes_a_model(run):
+    stored("0,1\n2,3000000000\n", "stray.csv")
+    assert "line 2" in run("train stray.csv -o new --visible categorical", 1).err
+
+
 def test_what_is_written_reads_back():
     write_fasta(ROWS, "out.fa", alphabet="protein", names=["one/1-5 é", "two", "=3"])
     assert Path("out.fa").read_text() == TEXT
+    write_fasta(ROWS, "out.fa.gz", alphabet="protein", names=["one/1-5 é", "two", "=3"])
+    assert gzip.decompress(Path("out.fa.gz").read_bytes()).decode() == TEXT
     with pytest.raises(ValueError, match="0 to 4, but row 0, column 0 is 9"):
         write_fasta(ROWS, "out.fa", alphabet="dna")
     with pytest.raises(ValueError, match=r"names\[1\] must be one line"):
@@ -129,6 +150,8 @@ def test_an_alignment_goes_through_every_command(run):
     assert_close(np.load("features.npy"), model([[0, 1, 5, 16, 20]]).detach().numpy())
     run(f"impute new {stored('>a b' + chr(10) + 'lPX.?', 'holes.fa')} -o filled.fa")
     assert Path("filled.fa").read_text() == ">a b\nlPW.E\n"
+    run("impute new holes.fa -o filled.csv")
+    assert [row[:2] for row in table("filled.csv")] == [["name", "site_1"], ["a b", "9"]]
     assert "count as gaps (2 in all)" in run("score new holes.fa -q").err
     assert (
         "but short.fa has 2 sites"
@@ -184,7 +207,7 @@ def test_arrays_of_spins_and_categories_keep_their_values(values, flags, kind, r
 
 def test_a_ladder_from_training_serves_sampling_and_scoring(run):
     notes = run(
-        f"train bits.npy -o new {QUICK} --chains 64 --trajectory ladder --validation 0.2"
+        f"train bits.npy -o new {QUICK} --chains 64 --save-trajectory ladder --validation 0.2"
     ).err
     assert "rungs to ladder" in notes and len(fastrbm.load_metadata("new")["history"]["log_z"]) == 1
     run("sample new --trajectory ladder --steps 3 -o out.npy")
@@ -195,8 +218,14 @@ def test_a_ladder_from_training_serves_sampling_and_scoring(run):
     assert "ends at another model" in run("sample model --trajectory ladder -o out.npy", 1).err
     assert "holds a model" in run("sample new --trajectory model -o out.npy", 1).err
     assert "holds a Trajectory" in run("sample ladder -o out.npy", 1).err
-    assert "would overwrite" in run("train bits.npy -o new --trajectory new", 1).err
-    assert "does not go with --cd" in run("train bits.npy -o new --trajectory x --cd", 1).err
+    assert "would overwrite" in run("train bits.npy -o new --save-trajectory new", 1).err
+    assert "--save-trajectory" in run("train bits.npy -o other --trajectory ladder", 1).err
+    further = "train bits.npy -o other --epochs 1 --no-jump --trajectory ladder --save-trajectory"
+    assert "would overwrite the input" in run(f"{further} ladder --init new", 1).err
+    run(f"{further} longer --init new")
+    assert "ends at another model" in run(f"{further.replace('other', 'x')} y --init other", 1).err
+    run("sample other --trajectory longer --steps 3 -o out.npy")
+    assert "does not go with --cd" in run("train bits.npy -o new --save-trajectory x --cd", 1).err
 
 
 def test_a_sites_filter_is_the_norm_of_its_weights_in_any_gauge():

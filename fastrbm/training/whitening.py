@@ -1,0 +1,35 @@
+"""Short steps along the directions in which the data varies most.
+
+Along the line between two clusters, all the weights move the clusters' odds in concert. At a rate
+that suits the other directions, those odds swing from step to step, and chains cannot follow them.
+"""
+
+import torch
+from torch import Tensor
+
+from fastrbm._domains import Domain
+
+# So many directions are found, from at most so many rows.
+_DIRECTIONS, _ROWS = 8, 1024
+
+# A step shrinks as this power of its direction's variance. Both this and the number of directions
+# were chosen on validation rows of human genomes.
+_POWER = 0.75
+
+
+def shrinkage(rows: Tensor, domain: Domain, scale: Tensor) -> Tensor:
+    """Return S, of a row for each direction, such that ``I - S.T @ S`` shortens a step.
+
+    Args:
+        rows: A random sample of the data.
+        scale: What each unit is multiplied by on its way to the weights that are stepped.
+    """
+    units = domain.units(rows[:_ROWS].cpu(), torch.float64)
+    units = (units - units.mean(0)) * scale.cpu().double() / len(units) ** 0.5
+    _, spreads, axes = torch.linalg.svd(units, full_matrices=False)
+    variances = spreads.square()
+    # Without the second, data of few dimensions would stop every direction that it varies in.
+    ordinary = max(variances[_DIRECTIONS:][:1].sum(), variances.sum() / units.shape[1])
+    ratios = torch.where(variances > ordinary, ordinary / variances, 1)[:_DIRECTIONS]
+    directions: Tensor = axes[:_DIRECTIONS] * (1 - ratios**_POWER).sqrt()[:, None]
+    return directions.to(scale)
