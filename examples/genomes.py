@@ -16,7 +16,7 @@ from fastrbm import Gibbs, TrajectoryTempering
 
 SWEEPS, CHAINS, CLUSTERS = 5, 128, 3
 PLAIN = {"jump": False, "reweight": False}
-PCD_RATES = 0.00025, 0.0005, 0.001
+PCD_RATES = {"centred": (0.00025, 0.0005, 0.001), "whitened": (0.001, 0.002, 0.004)}
 
 
 def load(path: Path) -> list[Tensor]:
@@ -100,9 +100,11 @@ def main() -> None:
         ("ladder's", ladder.estimate_log_z().log_z),
     ):
         print(f"  by the {name} log Z: {model.log_prob(test, log_z=log_z).mean():.1f}")
-    for rate in PCD_RATES:
-        pcd = train_for(seconds, rows, options.hidden, learning_rate=rate, **PLAIN)
-        report(f"Plain PCD at {rate}", *pcd)
+    for gradient, rates in PCD_RATES.items():
+        for rate in rates:
+            settings = {"learning_rate": rate, "gradient": gradient, **PLAIN}
+            pcd = train_for(seconds, rows, options.hidden, **settings)
+            report(f"Plain PCD, {gradient}, at {rate}", *pcd)
     report("PCD with weights and jumps", *train_for(seconds, rows, options.hidden))
 
     print(f"The ladder keeps {len(ladder)} of {len(history.trajectory)} rungs.")

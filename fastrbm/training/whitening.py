@@ -28,8 +28,8 @@ def shrinkage(rows: Tensor, domain: Domain, scale: Tensor) -> Tensor:
     units = (units - units.mean(0)) * scale.cpu().double() / len(units) ** 0.5
     _, spreads, axes = torch.linalg.svd(units, full_matrices=False)
     variances = spreads.square()
-    # Without the second, data of few dimensions would stop every direction that it varies in.
-    ordinary = max(variances[_DIRECTIONS:][:1].sum(), variances.sum() / units.shape[1])
+    # No direction is slowed below one unit alone. Else sparse data would hardly be learned.
+    ordinary = max(variances[_DIRECTIONS:][:1].sum(), units.square().sum(0).max())
     ratios = torch.where(variances > ordinary, ordinary / variances, 1)[:_DIRECTIONS]
     directions: Tensor = axes[:_DIRECTIONS] * (1 - ratios**_POWER).sqrt()[:, None]
     return directions.to(scale)

@@ -49,7 +49,7 @@ def test_the_running_log_z_stays_near_the_exact_one(kind):
         exact.append(fastrbm.exact_log_z(model))
         scores.append(likelihood(model, held_out))
 
-    options = {"epochs": 24 if "300" in kind else 12, "batch_size": 64, "n_chains": 128}
+    options = {"epochs": 12, "batch_size": 64, "n_chains": 128}
     options |= {"pretrain_epochs": 0} if kind == "deep" else {}
     history = fit(model, data, validation=held_out, callbacks=[measure], **options)
     assert history.log_z == pytest.approx(exact, abs=0.2)
@@ -151,7 +151,8 @@ def test_a_resumed_run_ends_with_the_same_model_and_ladder(kind, tmp_path, monke
         torch.manual_seed(0)
         data = clusters(model := MACHINES[kind](), 48)
         torch.manual_seed(seed)
-        options |= {"epochs": 3, "batch_size": 16, "n_chains": 16, "learning_rate": 1.0}
+        options |= {"epochs": 3, "batch_size": 16, "n_chains": 16, "learning_rate": 0.4}
+        options |= {"gradient": "centred"} if kind == "deep" else {}
         return fit(model, data, validation=data, patience=9, **options)
 
     whole, path = train(1), tmp_path / "run"

@@ -23,7 +23,7 @@ def shortening(rows):
 def test_each_leading_component_shrinks_by_its_variance():
     rows = two_clusters()
     variances, axes = (x.flip(-1) for x in torch.linalg.eigh(rows.T.cov(correction=0)))
-    factors = (max(variances[8], variances.mean()) / variances).clamp(max=1) ** 0.75
+    factors = (max(variances[8], rows.var(0, correction=0).max()) / variances).clamp(max=1) ** 0.75
     assert_close(shortening(rows), axes * factors @ axes.T, atol=1e-4, rtol=0)
     assert factors[0] < 0.1
 
