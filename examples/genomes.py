@@ -17,6 +17,11 @@ from fastrbm import Gibbs, TrajectoryTempering
 SWEEPS, CHAINS, CLUSTERS = 5, 128, 3
 PLAIN = {"jump": False, "reweight": False}
 PCD_RATES = {"centred": (0.00025, 0.0005, 0.001), "whitened": (0.001, 0.002, 0.004)}
+RIVALS: dict[str, dict[str, Any]] = {
+    f"Plain PCD, {gradient}, at {rate}": {"learning_rate": rate, "gradient": gradient, **PLAIN}
+    for gradient, rates in PCD_RATES.items()
+    for rate in rates
+} | {"PCD with weights and jumps": {}}
 
 
 def load(path: Path) -> list[Tensor]:
@@ -48,6 +53,10 @@ class Clusters:
         found = KMeans(CLUSTERS, n_init=10, random_state=0).fit(rows @ self.axes)
         self.centres = torch.from_numpy(found.cluster_centers_).float()
 
+    def shares(self, rows: Tensor) -> str:
+        nearest = torch.cdist(rows @ self.axes, self.centres).argmin(1)
+        return ", ".join(f"{x:.0%}" for x in nearest.bincount(minlength=CLUSTERS) / len(rows))
+
     def crossings(self, model: Any, sampler: Any, repeats: int, seconds: float) -> tuple[int, Any]:
         """Count them in ``seconds``, after a burn-in as long, and give each step's first component.
 
@@ -70,8 +79,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that holds genomes_805snp.npz")
     parser.add_argument("--epochs", type=int, default=80, help="of trajectory tempering")
+    parser.add_argument("--gradient", choices=PCD_RATES, default="whitened", help="likewise")
+    parser.add_argument("--jump", action="store_true", help="likewise")
+    parser.add_argument("--no-pcd", action="store_true", help="leave out the runs of PCD")
     parser.add_argument("--hidden", type=int, default=100)
     parser.add_argument("--seconds", type=float, default=10, help="for each sampler")
+    parser.add_argument("--sample-steps", type=int, default=300, help="on the ladder")
     parser.add_argument("--ais-steps", type=int, default=10_000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default=Path("out"))
@@ -90,8 +103,8 @@ def main() -> None:
             f"after {len(history.loss)} epochs in {history.seconds[-1]:.0f} s"
         )
 
-    sampler = TrajectoryTempering(steps=SWEEPS)
-    model, history = train(rows, options.hidden, options.epochs, sampler=sampler, jump=False)
+    settings = {"sampler": TrajectoryTempering(steps=SWEEPS), "gradient": options.gradient}
+    model, history = train(rows, options.hidden, options.epochs, jump=options.jump, **settings)
     report("Trajectory tempering", model, history)
     assert history.trajectory is not None
     ladder, seconds = history.trajectory.thinned(), history.seconds[-1]
@@ -100,12 +113,9 @@ def main() -> None:
         ("ladder's", ladder.estimate_log_z().log_z),
     ):
         print(f"  by the {name} log Z: {model.log_prob(test, log_z=log_z).mean():.1f}")
-    for gradient, rates in PCD_RATES.items():
-        for rate in rates:
-            settings = {"learning_rate": rate, "gradient": gradient, **PLAIN}
-            pcd = train_for(seconds, rows, options.hidden, **settings)
-            report(f"Plain PCD, {gradient}, at {rate}", *pcd)
-    report("PCD with weights and jumps", *train_for(seconds, rows, options.hidden))
+    if not options.no_pcd:
+        for name, settings in RIVALS.items():
+            report(name, *train_for(seconds, rows, options.hidden, **settings))
 
     print(f"The ladder keeps {len(ladder)} of {len(history.trajectory)} rungs.")
     clusters, tempering = Clusters(rows), TrajectoryTempering(ladder)
@@ -114,7 +124,8 @@ def main() -> None:
         n, path = clusters.crossings(model, each, repeats, options.seconds)
         size = fastrbm.effective_sample_size(path)
         print(f"Crossings by {name}: {n} (effective samples of the first component: {size:.0f})")
-    samples = model.sample(len(test), steps=50, sampler=tempering)
+    samples = model.sample(len(test), steps=options.sample_steps, sampler=tempering)
+    print(f"Clusters' shares: {clusters.shares(samples)} (in training {clusters.shares(rows)})")
     print(fastrbm.sample_quality(samples, test))
     options.out.mkdir(parents=True, exist_ok=True)
     fastrbm.plots.pca_overlay(samples, test, path=options.out / "genomes.png")
