@@ -28,13 +28,14 @@ _OFFSET_INTERVAL, _OFFSET_RATE = 8, 0.2
 _FULL_STEP_SPREAD = 0.25
 
 
-def _step_lengths(mean: Tensor) -> Tensor:
-    """Return each discrete visible's share of a full step in its weights, given its chance.
+def _step_lengths(model: LayeredModel, statistics: Statistics) -> Tensor:
+    """Return each discrete visible's share of a full step in its weights.
 
     Adam gives full steps even to the weights of a unit that the data never changes. Nothing in the
     data holds those, and together they grow a mode far from it, which no chain finds and which
     takes nearly all the probability.
     """
+    mean = model.domain.probability(statistics.mean.to(model.tensors().weights[0]))
     variance = (mean * (1 - mean)).clamp(min=1e-12)
     typical = variance.square().sum() / variance.sum()
     return ((variance / typical).sqrt() / _FULL_STEP_SPREAD).clamp(1e-3, 1)
@@ -74,14 +75,7 @@ class PlainGradient:
         spread = statistics.spread.to(weight)
         self._floor = 2 * (spread.log() + math.log(min_std))
         if log_variance is None:
-            lengths = [
-                (
-                    weight,
-                    _step_lengths(self.model.domain.probability(statistics.mean.to(weight)))[
-                        :, None
-                    ],
-                )
-            ]
+            lengths = [(weight, _step_lengths(self.model, statistics)[:, None])]
         else:
             lengths = [(weight, spread[:, None]), (bias, spread)]
         self._lengths = [
@@ -182,7 +176,7 @@ class WhitenedGradient(CentredGradient):
     def find_directions(self, rows: Tensor, statistics: Statistics) -> None:
         model, weight = self.model, self.model.tensors().weights[0]
         if model.domain.discrete:
-            scale = _step_lengths(model.domain.probability(statistics.mean.to(weight)))
+            scale = _step_lengths(model, statistics)
         else:
             scale = 1 / statistics.spread.to(weight)
         found = self._ranks.first(lambda: whitening.shrinkage(rows, model.domain, scale).cpu())
