@@ -18,7 +18,7 @@ from fastrbm.benchmark.timing import BASELINE, interleave
 from fastrbm.benchmark.workloads import MeanFieldWorkload, Stack, TemperingWorkload, Workload
 
 SHAPES = (
-    *((16, 16), (100, 37), (16, 4096), (4096, 16)),
+    *((16, 16), (100, 37), (1000, 16), (16, 4096), (4096, 16)),
     *((256, 256), (784, 500), (1500, 1001), (4096, 4096)),
 )
 CHAINS = 1, 3, 17, 64, 255, 1024, 4096

@@ -32,11 +32,39 @@ class Name {
   py::object name_;
 };
 
+// DLPack's DLTensor and DLPackExchangeAPI, whose layouts that standard fixes.
+struct Described {
+  char* data;
+  int32_t device_type, device_index, ndim;
+  uint8_t type_code, bits;
+  uint16_t lanes;
+  const int64_t *shape, *strides;
+  uint64_t byte_offset;
+};
+constexpr int32_t kOnCpu = 1;
+
+struct Functions {
+  uint32_t major_version, minor_version;
+  const Functions* previous;
+  void *allocate, *export_owned, *import_owned;
+  int (*describe)(void* tensor, Described* result);
+};
+
+// Returns null unless the class offers version 1 of those functions.
+inline const Functions* functions_of(py::handle tensor_class) {
+  const py::object capsule = py::getattr(tensor_class, "__dlpack_c_exchange_api__", py::none());
+  if (!PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) return nullptr;
+  auto* found = static_cast<const Functions*>(py::capsule(capsule).get_pointer());
+  while (found && found->major_version != 1) found = found->previous;
+  return found && found->describe ? found : nullptr;
+}
+
 struct Torch {
   py::object module = py::module_::import("torch");
   py::object tensor = module.attr("Tensor"), parameter = module.attr("nn").attr("Parameter");
   py::object float32 = module.attr("float32"), float64 = module.attr("float64");
   py::object int64 = module.attr("int64"), to_dlpack = module.attr("to_dlpack");
+  const Functions* functions = functions_of(tensor);
   Name data_ptr{"data_ptr"}, dtype{"dtype"}, is_cpu{"is_cpu"}, is_neg{"is_neg"};
   Name new_empty{"new_empty"}, bias{"bias"}, mean{"mean"}, scale{"scale"}, variance{"variance"};
   Name precision{"precision"}, spike_bias{"spike_bias"}, slab_mean{"slab_mean"};
@@ -67,17 +95,6 @@ class Items {
  private:
   py::object tuple_;
 };
-
-// The head of DLPack's DLManagedTensor, whose layout that standard fixes.
-struct Described {
-  char* data;
-  int32_t device_type, device_index, ndim;
-  uint8_t type_code, bits;
-  uint16_t lanes;
-  const int64_t *shape, *strides;
-  uint64_t byte_offset;
-};
-constexpr int32_t kOnCpu = 1;
 
 struct Type {
   uint8_t code, bits;
@@ -110,8 +127,15 @@ struct Strided {
   Strided() = default;
   Strided(py::handle tensor, Type type) {
     const Torch& torch = Torch::get();
-    owner = owned(PyObject_CallOneArg(torch.to_dlpack.ptr(), tensor.ptr()));
-    const auto* x = static_cast<const Described*>(PyCapsule_GetPointer(owner.ptr(), "dltensor"));
+    Described direct;
+    const Described* x = &direct;
+    if (torch.functions && torch.is_exactly_tensor(tensor)) {
+      owner = py::reinterpret_borrow<py::object>(tensor);
+      if (torch.functions->describe(tensor.ptr(), &direct) != 0) x = nullptr;
+    } else {
+      owner = owned(PyObject_CallOneArg(torch.to_dlpack.ptr(), tensor.ptr()));
+      x = static_cast<const Described*>(PyCapsule_GetPointer(owner.ptr(), "dltensor"));
+    }
     if (!x) throw py::error_already_set();
     require(x->device_type == kOnCpu && x->type_code == type.code && x->bits == type.bits &&
                 (x->strides || x->ndim == 0),

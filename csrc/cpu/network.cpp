@@ -7,8 +7,8 @@ namespace {
 
 constexpr int64_t kSurveyRows = 64;
 
-// Fewer weights are packed in a few microseconds.
-constexpr double kLeastInPlace = 1 << 14;
+// Smaller panels are packed in a few microseconds, which more rows times steps than this repay.
+constexpr double kSmallPanels = 1 << 13, kSmallSweeps = 4;
 
 // The most rows for which reading in place is faster. For bits, the most rows, steps, and rows
 // times steps.
@@ -19,7 +19,7 @@ constexpr Few kCached = {24, 16, 32, 64}, kUncached = {40, 40, 32, 160};
 
 // Whether a layer's sums are best formed with no packing. Bits repay it over a few steps.
 bool stays_in_place(const Problem& problem, int source, bool real, int64_t steps) {
-  double weights = 0;
+  double weights = 0, panels = 0;
   for (int l = std::max(source - 1, 0); l <= source && l + 1 < problem.n_layers; ++l) {
     if (problem.weights[l].lower_stride != 1 && problem.weights[l].upper_stride != 1) return false;
     // Indices pick whole rows of weights, which must then be consecutive.
@@ -27,11 +27,14 @@ bool stays_in_place(const Problem& problem, int source, bool real, int64_t steps
         l < source ? problem.weights[l].lower_stride : problem.weights[l].upper_stride;
     if (!real && problem.layers[source].has_indices() && along != 1) return false;
     weights += double(problem.layers[l].units) * problem.layers[l + 1].units;
+    const Layer& target = problem.layers[l < source ? l : l + 1];
+    panels += double(problem.layers[source].units) * tiles_of(target) * kTile;
   }
+  const double sweeps = double(steps) * problem.rows;
+  if (panels < kSmallPanels) return sweeps <= kSmallSweeps;
   const Few few = weights < kUncachedWeights ? kCached : kUncached;
-  return weights >= kLeastInPlace && (real ? problem.rows <= few.real_rows
-                                           : problem.rows <= few.rows && steps <= few.steps &&
-                                                 steps * problem.rows <= few.sweeps);
+  return real ? problem.rows <= few.real_rows
+              : problem.rows <= few.rows && steps <= few.steps && sweeps <= few.sweeps;
 }
 
 }  // namespace

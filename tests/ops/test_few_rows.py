@@ -1,4 +1,4 @@
-"""A few rows of a large model, which the CPU kernels sum with the weights in place."""
+"""A few rows, which the CPU kernels sum with the weights in place."""
 
 import math
 
@@ -18,6 +18,8 @@ from fastrbm import ops
 from fastrbm._backends import choice, cpu
 
 CLOSE = {"rtol": 1e-5, "atol": 1e-4, "check_dtype": False}
+LARGE = [(129, 131), (1171, 15), (3, 5463), (70, 257, 67), (256, 64), (300, 16), (200, 50)]
+SMALL = [(1, 1), (16, 16), (17, 5, 33)]
 
 
 @pytest.fixture(params=[name for name, runs in cpu.INSTRUCTION_SETS.items() if runs])
@@ -29,9 +31,9 @@ def native(request):
 @st.composite
 def problems(draw, rungs=()):
     torch.manual_seed(draw(st.integers(0, 99)))
-    sizes = draw(st.sampled_from([(129, 131), (1171, 15), (3, 5463), (70, 257, 67), (256, 64)]))
+    sizes = draw(st.sampled_from(LARGE + SMALL))
     kinds = draw(st.text("BG", min_size=len(sizes), max_size=len(sizes)))
-    rows = draw(st.integers(1, 16 // math.prod(rungs)))
+    rows = draw(st.integers(1, (16 if sizes in LARGE else 4) // math.prod(rungs)))
     model = random_model(
         kinds, sizes, scaled=draw(st.booleans()), rows=(rows,) * draw(st.booleans())
     )

@@ -104,3 +104,14 @@ def test_calls_from_several_python_threads_do_not_disturb_each_other():
     expected = list(map(run, jobs))
     with ThreadPoolExecutor(4) as pool:
         assert_identical(list(pool.map(run, jobs * 3)), expected * 3)
+
+
+def test_a_torch_without_dlpacks_c_functions_gives_the_same_bits():
+    script = """
+    torch.manual_seed(0)
+    state, (weight,), _ = problem(3, 40)
+    for each in (weight, weight.T, weight.flip(0)[:, 1:]):
+        print(ops.gibbs(state, [each], layers, steps=3, key=key)[0].tolist())
+    """
+    hide = "\n    torch.Tensor.__dlpack_c_exchange_api__ = None"
+    assert output_of(hide + script) == output_of(script)

@@ -105,6 +105,10 @@ bool add_runs(const Source& source, const InPlace& job, int64_t first_unit, int6
       for (; unit + kPlaceVectors * kLanes <= end_unit; unit += kPlaceVectors * kLanes) {
         runs.template add_to<kPlaceVectors>(at(unit), unit, 0);
       }
+      if (unit + 2 * kLanes <= end_unit) {
+        runs.template add_to<2>(at(unit), unit, 0);
+        unit += 2 * kLanes;
+      }
       for (; unit < end_unit; unit += kLanes)
         runs.template add_to<1>(at(unit), unit, end_unit - unit);
     });
@@ -114,17 +118,25 @@ bool add_runs(const Source& source, const InPlace& job, int64_t first_unit, int6
   return good;
 }
 
-// The sums of neighbouring lanes: first those of a, then those of b.
+typedef float Four __attribute__((vector_size(16)));
+
+// In each four lanes, the sums of neighbours there: first those of a, then those of b. Shuffles
+// that stay within four lanes are the cheap ones.
 template <int... I>
 FASTRBM_INLINE Floats add_pairs(Floats a, Floats b, std::integer_sequence<int, I...>) {
-  return shuffle<2 * I...>(a, b) + shuffle<2 * I + 1 ...>(a, b);
+  return shuffle<(I & ~3) + I % 2 * 2 + I % 4 / 2 * kLanes...>(a, b) +
+         shuffle<(I & ~3) + I % 2 * 2 + I % 4 / 2 * kLanes + 1 ...>(a, b);
 }
 
-// Leaves the sum of each vector in one of the first four lanes.
-FASTRBM_INLINE Floats sum_each(const Floats (&x)[4]) {
+// The sum of each vector.
+FASTRBM_INLINE Four sum_each(const Floats (&x)[4]) {
   const auto lanes = std::make_integer_sequence<int, kLanes>();
-  Floats sums = add_pairs(add_pairs(x[0], x[1], lanes), add_pairs(x[2], x[3], lanes), lanes);
-  for (int width = kLanes; width > 4; width /= 2) sums = add_pairs(sums, sums, lanes);
+  const Floats parts = add_pairs(add_pairs(x[0], x[1], lanes), add_pairs(x[2], x[3], lanes), lanes);
+  Four sums = {parts[0], parts[1], parts[2], parts[3]};
+  FASTRBM_UNROLL
+  for (int i = 4; i < kLanes; i += 4) {
+    sums += Four{parts[i], parts[i + 1], parts[i + 2], parts[i + 3]};
+  }
   return sums;
 }
 
@@ -167,10 +179,9 @@ bool add_dots(const Source& source, const InPlace& job, int64_t first_unit, int6
       float* to = sums + ((unit - first_unit) / kTile * source.rows + row) * kTile + unit % kTile;
       FASTRBM_UNROLL
       for (int r = 0; r < rows; ++r) {
-        typedef float Four __attribute__((vector_size(16)));
-        Floats found = sum_each(total[r]);
-        if (end_unit - unit < 4) found = lanes_of((1 << (end_unit - unit)) - 1) ? found : Floats{};
-        write(to + r * kTile, read<Four>(to + r * kTile) + read<Four>(&found));
+        Four found = sum_each(total[r]);
+        if (end_unit - unit < 4) found = Four{0, 1, 2, 3} < float(end_unit - unit) ? found : Four{};
+        write(to + r * kTile, read<Four>(to + r * kTile) + found);
       }
     });
     if (!job.screens) continue;

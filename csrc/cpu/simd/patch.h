@@ -65,15 +65,28 @@ class MatrixReader {
   int width_;
 };
 
+struct Filled {
+  constexpr explicit Filled(float value) {
+    for (float& x : values) x = value;
+  }
+  alignas(64) float values[kTile] = {};
+};
+constexpr Filled kZeros(0.0f), kOnes(1.0f);
+
 // Presents a tile of an operand as a Span per row, copying only what is strided or ragged.
 // Missing units, and all units of an absent operand, read as `fill`.
 class Reader {
  public:
-  FASTRBM_INLINE Reader(const Operand<float>& operand, int64_t tile, int width, float fill)
+  FASTRBM_INLINE Reader(const Operand<float>& operand, int64_t tile, int width, const Filled& fill)
       : operand_(operand), offset_(tile * kTile * operand.unit_stride), width_(width) {
-    for (int v = 0; v < kVectors; ++v) write(stage_ + v * kLanes, splat(fill));
-    if (operand.data && !operand.n_axes) shared_ = fetch(0);
-    if (!operand.data) shared_ = stage_;
+    if (!operand.data) {
+      shared_ = fill.values;
+      return;
+    }
+    for (int v = 0; width < kTile && v < kVectors; ++v) {
+      write(stage_ + v * kLanes, splat(fill.values[0]));
+    }
+    if (!operand.n_axes) shared_ = fetch(0);
   }
   Reader(const Reader&) = delete;
 
@@ -118,12 +131,12 @@ class PatchView {
         width(width_of(layer, patch.tile)),
         valid(first_bits(width)),
         patch_(patch),
-        state_(layer.state, patch.tile, width, 0.0f),
-        location_(layer.location, patch.tile, width, 0.0f),
-        variance_(layer.variance, patch.tile, width, 1.0f),
-        scale_(layer.scale, patch.tile, width, 1.0f),
-        base_location_(layer.base_location, patch.tile, width, 0.0f),
-        base_variance_(layer.base_variance, patch.tile, width, 1.0f) {}
+        state_(layer.state, patch.tile, width, kZeros),
+        location_(layer.location, patch.tile, width, kZeros),
+        variance_(layer.variance, patch.tile, width, kOnes),
+        scale_(layer.scale, patch.tile, width, kOnes),
+        base_location_(layer.base_location, patch.tile, width, kZeros),
+        base_variance_(layer.base_variance, patch.tile, width, kOnes) {}
 
   FASTRBM_INLINE Span state(int64_t r) { return state_(patch_.first_row + r); }
   // Rows lie too far apart for the hardware to prefetch them.

@@ -54,7 +54,7 @@ FASTRBM_INLINE void keep_visible(const SlabChains& chains, int64_t at, Floats x)
 }
 
 void load_visibles(const SlabModel& model, const SlabChains& chains, int64_t tile) {
-  Reader state(model.visible.state, tile, width_of(model.visible, tile), 0.0f);
+  Reader state(model.visible.state, tile, width_of(model.visible, tile), kZeros);
   for (int64_t r = 0, at = tile * chains.rows * kTile; r < chains.rows; ++r, at += kTile) {
     const Span x = state(chains.first_row + r);
     for (int v = 0; v < kVectors; ++v) keep_visible(chains, at + v * kLanes, x[v]);
@@ -74,8 +74,8 @@ bool draw_slabs(const SlabDraw& job) {
 
   const int width = width_of(model.spike, job.tile);
   const int vectors = (width + kInStep * kLanes - 1) / (kInStep * kLanes) * kInStep;
-  Reader biases(model.spike.location, job.tile, width, 0.0f);
-  Reader means(model.slab.location, job.tile, width, 0.0f);
+  Reader biases(model.spike.location, job.tile, width, kZeros);
+  Reader means(model.slab.location, job.tile, width, kZeros);
   const Span mean = means(0);
   TileNoise spike_noise(job, TileNoise::kSpike), slab_noise(job, TileNoise::kSlab);
   Floats check = {};
@@ -180,7 +180,7 @@ bool draw_visibles(const SlabDraw& job) {
   if (!job.summed && chains.squares) sum_over_spikes(job, 1, chains.sums[1]);
 
   const int width = width_of(layer, job.tile), vectors = (width + kLanes - 1) / kLanes;
-  Reader precisions(job.model->precision, job.tile, width, 1.0f);
+  Reader precisions(job.model->precision, job.tile, width, kOnes);
   const Span precision = precisions(0);
   TileNoise noise(job, TileNoise::kVisible);
   Row deviation;
