@@ -15,13 +15,13 @@ HOST = {"arm64": "aarch64", "amd64": "x86_64"}.get(platform.machine(), platform.
 READS_FEATURES = HOST == "x86_64" and sys.platform == "linux"
 BRIEFLY = "-DCHECK_BRIEFLY"  # see effort.h
 
-# The arguments of `Build`. -O1 compiles sooner, and optimises away fewer of the accesses that a
+# The arguments of `Build`. -Og compiles sooner, and optimises away fewer of the accesses that a
 # sanitizer checks. The "asan" objects also go into the sanitized Python module.
 RECIPES = {
     "gcc": ["g++"],
     "clang": ["clang++"],
-    "asan": ["g++", [*SANITIZE, "-O1", "-g1", "-fPIC", BRIEFLY]],
-    "tsan": ["g++", ["-fsanitize=thread", "-O1", "-g1", BRIEFLY]],
+    "asan": ["g++", [*SANITIZE, "-Og", "-g1", "-fPIC", BRIEFLY]],
+    "tsan": ["g++", ["-fsanitize=thread", "-Og", "-g1", BRIEFLY]],
     "aarch64": ["aarch64-linux-gnu-g++", ["-static", BRIEFLY], "aarch64", ["qemu-aarch64"]],
 }
 
@@ -75,8 +75,10 @@ class Build:
             inputs[0].write_text(f"namespace fastrbm::cpu::{unit} {{ void* kKernels; }}\n")
         elif unit in self.kernels:
             inputs = [*self.kernels[unit], f"-DFASTRBM_ISA={unit}", source / "cpu/kernels.cpp"]
+        elif unit == "check.cpp":
+            inputs = ["-Og" if "-Og" in self.compiler else "-O1", HERE / unit]
         else:
-            inputs = ["-O1", HERE / unit] if unit == "check.cpp" else [source / "cpu" / unit]
+            inputs = [source / "cpu" / unit]
         output = source.parent / f"{unit}.o"
         run(*self.compiler, "-I", source, "-c", *inputs, *flags, "-o", output)
         return output

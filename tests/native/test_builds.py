@@ -57,6 +57,8 @@ def test_dispatch_agrees_with_the_flags_of_each_build(gcc):
 def test_the_avx512_layout_passes_with_only_avx2(gcc, tmp_path):
     if "avx2" not in gcc.instruction_sets():
         unavailable("this processor has no AVX2")
+    if "avx512" in gcc.instruction_sets():
+        pytest.skip("the AVX-512 kernels themselves are checked on this processor")
     flags = "-UFASTRBM_VECTOR_BYTES", "-DFASTRBM_VECTOR_BYTES=64"
     assert flags[1] in gcc.kernels["avx512"]
     wide = gcc.compile("avx2", shutil.copytree(gcc.source, tmp_path / "csrc"), *flags, QUICKLY)
