@@ -18,8 +18,8 @@ constexpr int64_t kUnitCost = 12;
 // The rows of one pass, whose right factors then lie in L1 and L2.
 constexpr int64_t kPassRows = 256;
 
-// A contrast makes a single pass, whose rows must still fit in L2.
-constexpr int64_t kMostContrasted = 2048;
+// Each pass of a contrast packs the weights again, so it takes more rows. They must fit in L2.
+constexpr int64_t kContrastRows = 512;
 
 // Up to this many multiply-adds, the calls of dense products cost more than lists of any length.
 constexpr double kSmallContrast = 1 << 20;
@@ -163,37 +163,11 @@ bool descend_densely(const Contrast& job, const float* shares, const Runtime& ru
   return true;
 }
 
-}  // namespace
-
-bool sum_outer_products(const OuterProducts& terms, float* out, const Runtime& runtime) {
-  const SparseBits bits({{terms.left, terms.rows}}, terms.left_units, kDensest, runtime);
-  if (!bits.usable) return false;
-  // Each thread takes some left units through every tile, so it lists and writes only its own.
-  const int64_t tasks = std::min(runtime.workers(), divide_up(terms.left_units, kTile));
-  const int64_t panel = std::min(terms.rows, kPassRows) * kTile, columns = terms.right_units;
-  const Buffer<float> panels(tasks * panel);
-  for (int64_t row = 0; row < terms.rows; row += kPassRows) {
-    const int64_t rows = std::min(kPassRows, terms.rows - row);
-    const Listing units(bits.by_unit(row, rows), *runtime.kernels);
-    runtime.each(tasks, units.cost(columns), [&](int64_t task) {
-      const auto [first, end] = units.list(task, tasks);
-      for (int64_t column = 0; column < columns; column += kTile) {
-        runtime.kernels->add_outer({units.lists, first, end, terms.right.from(row, column),
-                                    terms.factors.from(row, 0), rows, width_at(column, columns),
-                                    panels.at(task * panel), out + column, columns, row > 0});
-      }
-    });
-    runtime.poll();
-  }
-  return true;
-}
-
-bool contrast(const Contrast& job, const Contrasted& out, const Runtime& runtime) {
+// One pass of a contrast. If it `adds`, the gradients hold those of the passes before it.
+bool contrast_once(const Contrast& job, const Contrasted& out, double densest, bool adds,
+                   const Runtime& runtime) {
   const auto& [data, samples] = job.phases;
-  if (data.rows + samples.rows > kMostContrasted) return false;
-  const bool small =
-      double(data.rows + samples.rows + kUnitCost) * job.visibles * job.hiddens <= kSmallContrast;
-  const SparseBits bits({data, samples}, job.visibles, small ? 1 : kDensest, runtime);
+  const SparseBits bits({data, samples}, job.visibles, densest, runtime);
   if (!bits.usable) return false;
   const Kernels& kernels = *runtime.kernels;
   const int64_t rows = bits.rows, tiles = divide_up(job.hiddens, kTile),
@@ -214,7 +188,8 @@ bool contrast(const Contrast& job, const Contrasted& out, const Runtime& runtime
       energies[tiles * rows + row] = -of_rows.sum(row, job.visible_bias);
     }
     for (auto [unit, end] = of_units.list(task, workers); unit < end; ++unit) {
-      out.visible_bias[unit] = of_units.sum(unit, {factors.data(), 0, 1});
+      out.visible_bias[unit] =
+          of_units.sum(unit, {factors.data(), 0, 1}) + (adds ? out.visible_bias[unit] : 0);
     }
   });
 
@@ -252,9 +227,10 @@ bool contrast(const Contrast& job, const Contrasted& out, const Runtime& runtime
                        panel,
                        out.weight + column,
                        job.hiddens,
-                       false});
+                       adds});
     // The panel is left holding each row's means times its factor.
     double totals[kTile] = {};
+    if (adds) std::copy_n(out.hidden_bias + column, width, totals);
     for (int64_t at = 0; at < rows * kTile; at += kTile) {
       for (int j = 0; j < kTile; ++j) totals[j] += panel[at + j];
     }
@@ -268,6 +244,58 @@ bool contrast(const Contrast& job, const Contrasted& out, const Runtime& runtime
     finite &= std::isfinite(out.energies[row] = total);
   }
   return finite;
+}
+
+}  // namespace
+
+bool sum_outer_products(const OuterProducts& terms, float* out, const Runtime& runtime) {
+  const SparseBits bits({{terms.left, terms.rows}}, terms.left_units, kDensest, runtime);
+  if (!bits.usable) return false;
+  // Each thread takes some left units through every tile, so it lists and writes only its own.
+  const int64_t tasks = std::min(runtime.workers(), divide_up(terms.left_units, kTile));
+  const int64_t panel = std::min(terms.rows, kPassRows) * kTile, columns = terms.right_units;
+  const Buffer<float> panels(tasks * panel);
+  for (int64_t row = 0; row < terms.rows; row += kPassRows) {
+    const int64_t rows = std::min(kPassRows, terms.rows - row);
+    const Listing units(bits.by_unit(row, rows), *runtime.kernels);
+    runtime.each(tasks, units.cost(columns), [&](int64_t task) {
+      const auto [first, end] = units.list(task, tasks);
+      for (int64_t column = 0; column < columns; column += kTile) {
+        runtime.kernels->add_outer({units.lists, first, end, terms.right.from(row, column),
+                                    terms.factors.from(row, 0), rows, width_at(column, columns),
+                                    panels.at(task * panel), out + column, columns, row > 0});
+      }
+    });
+    runtime.poll();
+  }
+  return true;
+}
+
+bool contrast(const Contrast& job, const Contrasted& out, const Runtime& runtime) {
+  const int64_t rows = job.phases[0].rows + job.phases[1].rows;
+  const bool small = double(rows + kUnitCost) * job.visibles * job.hiddens <= kSmallContrast;
+  const double densest = small ? 1 : kDensest;
+  const int64_t passes = divide_up(rows, kContrastRows);
+  if (passes <= 1) return contrast_once(job, out, densest, false, runtime);
+  // Each pass takes a part of both phases, so that their gradients cancel before they are added.
+  for (int64_t pass = 0; pass < passes; ++pass) {
+    Contrast part = job;
+    std::vector<int64_t> places;
+    int64_t offset = 0;
+    for (Batched& phase : part.phases) {
+      const int64_t first = phase.rows * pass / passes, end = phase.rows * (pass + 1) / passes;
+      for (int64_t row = first; row < end; ++row) places.push_back(offset + row);
+      offset += phase.rows;
+      phase = {phase.values.from(first, 0), end - first};
+    }
+    std::vector<float> shares, energies(places.size());
+    for (const int64_t place : places) shares.push_back(job.shares(0, place));
+    part.shares = {shares.data(), 0, 1};
+    const Contrasted results = {energies.data(), out.weight, out.visible_bias, out.hidden_bias};
+    if (!contrast_once(part, results, densest, pass > 0, runtime)) return false;
+    for (size_t i = 0; i < places.size(); ++i) out.energies[places[i]] = energies[i];
+  }
+  return true;
 }
 
 bool descend(Contrast job, float rate, const Runtime& runtime) {

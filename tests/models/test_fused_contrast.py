@@ -49,6 +49,8 @@ def exact(loss):
         ((64, 64), 64, 64, transposed),
         ((131, 1), 65, 1, among_junk),
         ((9, 200), 300, 257, torch.clone),
+        ((70, 67), 2, 2100, among_junk),
+        ((70, 67), 1700, 1, transposed),
     ],
 )
 def test_it_has_the_value_and_the_gradient_of_float64(backend, sizes, rows, chains, layout):
@@ -89,7 +91,7 @@ def test_it_can_be_differentiated_again_and_twice():
 
 
 def test_threads_change_no_bit(set_threads):
-    model, batch, results = sparse_rbm(300, 200), sparse_rows(150, 300), []
+    model, batch, results = sparse_rbm(300, 200), sparse_rows(350, 300), []
     for threads in (1, 2, 5):
         set_threads(threads)
         torch.manual_seed(1)
@@ -105,12 +107,13 @@ class Penalised(fastrbm.RBM):
 
 
 @pytest.mark.parametrize(
-    "case", ["grey", "dense", "many rows", "learned rows", "subclass", "frozen bias"]
+    "case", ["grey", "dense", "dense end", "learned rows", "subclass", "frozen bias"]
 )
 def test_what_the_kernel_cannot_serve_is_right_too(case):
     model = sparse_rbm(kind=Penalised if case == "subclass" else fastrbm.RBM)
-    batch = sparse_rows(2000 if case == "many rows" else 200, 70)
-    batch = {"grey": batch / 2, "dense": 1 - batch}.get(case, batch)
+    batch = sparse_rows(200, 70)
+    dense_end = torch.cat([*[batch] * 4, 1 - batch])
+    batch = {"grey": batch / 2, "dense": 1 - batch, "dense end": dense_end}.get(case, batch)
     batch.requires_grad_(case == "learned rows")
     model.visible_bias.requires_grad_(case != "frozen bias")
     loss = fastrbm.ContrastiveLoss(model, fastrbm.Gibbs())
