@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from fastrbm import ops
+from fastrbm.benchmark.timing import summarise, take_turns
 
 # Philox takes 30 operations for a word, and a logistic or normal draw from it about 24 more.
 DRAW = 54
@@ -48,8 +49,18 @@ def bare(products):
     return run
 
 
-def peak():
-    return bare([Product(PEAK_SIZE, PEAK_SIZE, PEAK_SIZE)])
+def peaks():
+    """Return a large product by each of torch's libraries. Which is faster depends on the chip."""
+    calls = {"BLAS": bare([Product(PEAK_SIZE, PEAK_SIZE, PEAK_SIZE)])}
+    if torch.backends.mkldnn.is_available():
+        square = torch.rand(PEAK_SIZE, PEAK_SIZE).to_mkldnn()
+        calls["oneDNN"] = lambda: torch._C._nn.mkldnn_linear(square, square)
+    return calls
+
+
+def blas_share():
+    """Return the rate of plain torch's products, as a part of that of the fastest."""
+    return 1 / max(x.speedup for x in summarise(take_turns(peaks(), 21), "BLAS"))
 
 
 def share_of(now, before=None):

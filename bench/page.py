@@ -2,6 +2,7 @@
 
 import re
 
+import floors
 import torch
 
 from fastrbm._backends import cpu
@@ -32,7 +33,9 @@ def table(rows):
 def hardware():
     return (
         f"Measured on {machine.processor()}, with {torch.get_num_threads()} threads, `{cpu.BEST}`, "
-        f"float32 and torch {torch.__version__.partition('+')[0]}."
+        f"float32 and torch {torch.__version__.partition('+')[0]}.\n"
+        f"There a large `torch.mm` runs at {floors.blas_share():.0%} of the rate of torch's "
+        "fastest product."
     )
 
 

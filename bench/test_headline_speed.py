@@ -31,14 +31,15 @@ def test_job(name, make_job, tables, benchmark):
     row = jobs.ROWS[name]
     job = make_job(row)
     others = {rival: run for rival, make in job.others.items() if (run := make())}
+    peaks = floors.peaks()
     runs = {
         # After the pause, the first turn finds the cores asleep, so it counts for nothing.
-        "waking": floors.peak(),
+        "waking": peaks["BLAS"],
         "fastrbm": job.fused,
         BASELINE: job.plain,
         "one thread": on_one_thread(job.fused),
         "bare": floors.bare(job.products),
-        "peak": floors.peak(),
+        **peaks,
         **others,
     }
     assert benchmark.pedantic(job.fused, rounds=3, warmup_rounds=1).isfinite().all()
@@ -52,7 +53,7 @@ def test_job(name, make_job, tables, benchmark):
         return next(x.speedup for x in summarise(turns, rival) if x.name == "fastrbm")
 
     own, bare = timings["fastrbm"], timings["bare"].speedup
-    floor = timings["peak"].speedup * floors.PEAK_SIZE**3 / job.operations
+    floor = max(timings[x].speedup for x in peaks) * floors.PEAK_SIZE**3 / job.operations
     threads = against("one thread")
     rivals = sorted((timings[rival] for rival in others), key=lambda x: -x.speedup)
     speed, aim = page.speed(own), f"{row.target:g}"
