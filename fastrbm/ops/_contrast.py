@@ -14,6 +14,8 @@ from fastrbm.ops._library import is_plain, is_watched, wants_plain_gradients
 from fastrbm.ops._shortcut import brief_key, direct_backend, ordinary_call
 
 _LARGEST_FLOAT = torch.finfo(torch.float32).max
+# A matrix product sums so many rows in registers, and with so many weights a second pass is dear.
+_ONE_BLOCK, _UNCACHED = 128, 2**18
 
 
 def fused_contrast(
@@ -105,9 +107,14 @@ def descend(
     shares, columns = _shares(data.shape[0], chains.shape[0]), rows.T
     with without_autocast(weight.device):
         means = torch.addmm(hidden_bias, rows, weight).sigmoid_()
-        visible_bias.addmv_(columns, shares, alpha=rate)
-        hidden_bias.addmv_(means.T, shares, alpha=rate)
-        weight.addmm_(columns, means.mul_(shares.unsqueeze(1)), alpha=rate)
+        # A BLAS may add each row's share to its target in turn, where it would be rounded away.
+        visible_bias.add_(shares @ rows, alpha=rate)
+        hidden_bias.add_(shares @ means, alpha=rate)
+        means.mul_(shares.unsqueeze(1))
+        if len(rows) <= _ONE_BLOCK and weight.numel() >= _UNCACHED:
+            weight.addmm_(columns, means, alpha=rate)
+        else:
+            weight.add_(columns @ means, alpha=rate)
     return tuple(state)
 
 

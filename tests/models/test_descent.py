@@ -130,3 +130,23 @@ def test_a_sparse_batch_and_inference_mode_work_at_every_step():
     with torch.inference_mode():
         loss.descend(torch.ones(8, 6), rate=0.1)
     assert loss.model.visible_bias.sum() > 0
+
+
+@pytest.mark.parametrize("rows", [2, 20, 30, 128, 4096])
+@pytest.mark.parametrize("density", [None, 0.1, 0.6])
+def test_a_tiny_step_is_rounded_once(rows, density):
+    model, batch = fastrbm.RBM(300, 70), torch.rand(rows, 300)
+    batch = batch if density is None else (batch < density).float()
+    model.visible_bias.data.fill_(-2.5)
+    model.hidden_bias.data.fill_(-2.5)
+    model.weight.data = 0.15 * torch.randn(300, 70).sign()
+    loss = fastrbm.ContrastiveLoss(model, fastrbm.Gibbs())
+    loss(batch)
+    wide = copy.deepcopy(model).double()
+    loss.descend(batch, rate=1e-4)
+    with fastrbm.backend("reference"):
+        energies = [wide.free_energy(x.double()).mean() for x in (batch, loss.phases.model[0])]
+    (energies[0] - energies[1]).backward()
+    for found, start in zip(model.parameters(), wide.parameters(), strict=True):
+        spacing = 2.0 ** (start.detach().abs().log2().floor() - 23)
+        assert ((found - (start - 1e-4 * start.grad)).abs() / spacing).max() < 0.51
