@@ -95,7 +95,8 @@ def test_the_plain_flow_has_the_gradient_of_the_loss():
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
 
 
-def test_a_run_rewrites_every_figure_of_the_pages_or_none(tmp_path):
+def test_a_run_rewrites_every_figure_of_the_pages_or_none(tmp_path, monkeypatch):
+    monkeypatch.setattr(page.floors, "blas_share", lambda: 0.5)
     (tmp_path / "docs").mkdir()
     for name in page.PAGES:
         shutil.copy(ROOT / name, tmp_path / name)
