@@ -12,7 +12,7 @@ PYTEST = OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE \
 EDITABLE = --config-settings editable_mode=compat --editable
 NATIVE_SOURCES = $(shell find csrc -type f)
 
-.PHONY: demo test test-kernels test-slow lint bench gpu-check clean
+.PHONY: demo test test-kernels test-slow test-long lint bench gpu-check clean
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/digits.py
@@ -24,9 +24,13 @@ test: $(VENV)/installed
 test-kernels: $(VENV)/installed
 	$(PYTEST) -m kernels
 
-# Sanitizers, other compilers and architectures, installs from a wheel and from git, long training.
+# Sanitizers, the GPU compilers, an install from a wheel, several ranks, the examples.
 test-slow: $(VENV)/installed $(VENV)/triton-3.6
-	$(PYTEST) -m slow
+	$(PYTEST) -m 'slow and not long'
+
+# What CI has no time for: other compilers and architectures, planted faults, long training.
+test-long: $(VENV)/installed
+	$(PYTEST) -m long
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -102,7 +102,7 @@ def test_without_a_gpu_it_fails_and_says_so(tmp_path):
     assert result.returncode == 2 and "cannot use a GPU" in result.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_rehearsal_passes_through_every_stage(tmp_path):
     gpu_check("--rehearse", "--seconds=800", f"--out={tmp_path}")
     stages = report_in(tmp_path)["stages"]

@@ -53,6 +53,7 @@ def test_the_kernels_are_clean_and_agree_with_the_reference(request, sanitizer):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.long
 def test_a_planted_fault_is_caught(request, fault):
     sanitizer, report, edit = FAULTS[fault]
     result = run_calls(request, sanitizer, edit)

@@ -85,7 +85,7 @@ def test_fit_pretrains_a_fresh_dbm_once_and_comes_near_the_source_with_every_lay
 
 
 @pytest.mark.parametrize(("scale", "shift"), [(1, 0), (100, 1000)])
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_gaussian_dbm_comes_near_the_source_in_any_units(scale, shift):
     def blobs(n_rows):
         return scale * (torch.randn(n_rows, 3) + 6 * (torch.rand(n_rows, 1) < 0.3)) + shift
@@ -111,7 +111,7 @@ def test_without_pretraining_a_fresh_model_starts_as_the_best_independent_one(ki
 
 
 @pytest.mark.parametrize("kind", ALL_KINDS)
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_papers_recipe_learns_and_repeats_from_a_generator(kind):
     data, results = two_clusters(256, noise=0.2), []
     data = data + 0.3 * torch.randn(data.shape) if "Gaussian" in kind else data
@@ -149,7 +149,7 @@ def clusters(seed, n_columns, spread):
     return train, test, units.log_prob(test).sum(1).mean().item()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_joint_training_improves_on_pretraining_with_well_separated_clusters():
     train, test, _ = clusters(2, 30, 10)
     model = fastrbm.GaussianDBM([30, 8, 4])

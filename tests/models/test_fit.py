@@ -39,7 +39,7 @@ def test_fit_comes_near_the_source_however_the_batches_divide(n_rows, options):
 
 
 @pytest.mark.parametrize(("scale", "shift"), [(1, 0), (100, 1000), (1e-4, 0)])
-@pytest.mark.slow
+@pytest.mark.long
 def test_gaussian_fit_comes_near_the_source_in_any_units(scale, shift):
     train, test = (scale * blobs(n) + shift for n in (2000, 20_000))
     model = fitted(train, "GaussianRBM", epochs=30)
@@ -149,7 +149,7 @@ def test_a_frozen_parameter_stays(name):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("constant_columns", [2, 12])
-@pytest.mark.slow
+@pytest.mark.long
 def test_constant_columns_leave_everything_finite(kind, constant_columns):
     data = two_clusters(100)
     data[:, :constant_columns] = torch.arange(constant_columns) % 2
@@ -166,7 +166,7 @@ def test_a_learned_standard_deviation_stops_at_its_floor():
     assert ratio.min().item() == pytest.approx(0.5, rel=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_weight_decay_shrinks_the_weights():
     data = two_clusters(500)
     assert fitted(data, weight_decay=0.1).weight.norm() < 0.6 * fitted(data).weight.norm()

@@ -29,7 +29,9 @@ def build(request):
 
 
 def for_builds(*names):
-    return pytest.mark.parametrize("build", names, indirect=True)
+    long = {"clang": pytest.mark.long, "aarch64": pytest.mark.long}
+    builds = [pytest.param(name, marks=long.get(name, ())) for name in names]
+    return pytest.mark.parametrize("build", builds, indirect=True)
 
 
 @for_builds("gcc", "clang", "asan")
@@ -37,6 +39,7 @@ def test_every_instruction_set_passes_every_check(build):
     build.assert_passes()
 
 
+@pytest.mark.long
 def test_neon_passes_every_check(aarch64):
     aarch64.assert_passes("neon")
 
@@ -107,6 +110,7 @@ def planted(build, directory, path, old, new, unit):
     ],
     ids=["counter", "firing", "slight_firing", "log_partition", "nan_ignored"],
 )
+@pytest.mark.long
 def test_a_planted_fault_fails_its_checks(gcc, tmp_path, path, old, new, unit, checks):
     program = planted(gcc, tmp_path, path, old, new, unit)
     for check in checks:
@@ -114,6 +118,7 @@ def test_a_planted_fault_fails_its_checks(gcc, tmp_path, path, old, new, unit, c
         assert result.returncode == 1 and f"FAILED portable {check}" in result.stdout
 
 
+@pytest.mark.long
 def test_a_planted_overrun_is_caught(asan, tmp_path):
     fault = "cpu/buffer.h", "size_t(count)", "size_t(count - 1)", "block.cpp"
     result = asan.run("portable", "sweeps", planted(asan, tmp_path, *fault))

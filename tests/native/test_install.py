@@ -80,6 +80,7 @@ def test_a_wheel_built_from_the_sdist_runs_natively(project, install):
         assert "libcudart" not in run("ldd", module).stdout
 
 
+@pytest.mark.long
 def test_an_install_from_a_git_url_and_without_nvcc_runs_natively(project, install):
     require("g++", "git")
     git = "git", "-c", "user.name=Test", "-c", "user.email=test@example.invalid"

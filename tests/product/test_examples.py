@@ -110,7 +110,7 @@ def test_the_sequence_example_predicts_smooth_motion(tmp_path, name):
     assert (tmp_path / "gtzan_features.png").exists() == (name == "gtzan")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_genome_example_keeps_people_whole_and_crosses_between_clusters(tmp_path):
     random = np.random.default_rng(0)
     rows = random.integers(2, size=(3, 24))[np.arange(200) % 3] ^ (random.random((200, 24)) < 0.05)

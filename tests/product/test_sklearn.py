@@ -188,8 +188,8 @@ def test_a_short_stream_of_small_batches_learns(kind):
     assert 0 < shortfall_of_a_stream(kind, 100) < 1.5
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.long
 def test_a_long_stream_comes_near_its_source(kind):
     assert -0.1 < shortfall_of_a_stream(kind, 600) < (1 if kind == "slab" else 0.4)
 
