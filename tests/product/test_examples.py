@@ -116,7 +116,7 @@ def test_the_genome_example_keeps_people_whole_and_crosses_between_clusters(tmp_
     rows = random.integers(2, size=(3, 24))[np.arange(200) % 3] ^ (random.random((200, 24)) < 0.05)
     ids = [f"P_{i // 4}_{i % 4}" for i in range(200)]
     np.savez(tmp_path / "genomes_805snp.npz", haplotypes=rows, ids=ids)
-    options = ["--epochs=8", "--hidden=6", "--seconds=0.3", "--ais-steps=100", f"--out={tmp_path}"]
+    options = ["--epochs=15", "--hidden=6", "--seconds=0.3", "--ais-steps=100", f"--out={tmp_path}"]
     output = run("genomes.py", tmp_path, *options, "--sample-steps=20")
     assert output.startswith("140 training, 32 validation and 28 test")
     assert number("Trajectory tempering: test", output) > -10 and number("ladder:", output) > 0
