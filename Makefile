@@ -24,11 +24,11 @@ test: $(VENV)/installed
 test-kernels: $(VENV)/installed
 	$(PYTEST) -m kernels
 
-# Sanitizers, the GPU compilers, an install from a wheel, several ranks, the examples.
+# Sanitizers, NEON, the GPU compilers, an install from a wheel, several ranks, the examples.
 test-slow: $(VENV)/installed $(VENV)/triton-3.6
 	$(PYTEST) -m 'slow and not long'
 
-# What CI has no time for: other compilers and architectures, planted faults, long training.
+# What CI has no time for: Clang, planted faults, long training.
 test-long: $(VENV)/installed
 	$(PYTEST) -m long
 

@@ -29,8 +29,7 @@ def build(request):
 
 
 def for_builds(*names):
-    long = {"clang": pytest.mark.long, "aarch64": pytest.mark.long}
-    builds = [pytest.param(name, marks=long.get(name, ())) for name in names]
+    builds = [pytest.param(x, marks=pytest.mark.long) if x == "clang" else x for x in names]
     return pytest.mark.parametrize("build", builds, indirect=True)
 
 
@@ -39,7 +38,6 @@ def test_every_instruction_set_passes_every_check(build):
     build.assert_passes()
 
 
-@pytest.mark.long
 def test_neon_passes_every_check(aarch64):
     aarch64.assert_passes("neon")
 
