@@ -25,7 +25,7 @@ bool stays_in_place(const Problem& problem, int source, bool real, int64_t steps
     // Indices pick whole rows of weights, which must then be consecutive.
     const int64_t along =
         l < source ? problem.weights[l].lower_stride : problem.weights[l].upper_stride;
-    if (!real && problem.layers[source].has_indices() && along != 1) return false;
+    if (problem.layers[source].kind == Kind::kCategorical && along != 1) return false;
     weights += double(problem.layers[l].units) * problem.layers[l + 1].units;
     const Layer& target = problem.layers[l < source ? l : l + 1];
     panels += double(problem.layers[source].units) * tiles_of(target) * kTile;

@@ -15,7 +15,7 @@ from fastrbm._backends.dispatch import KernelError, Variant
 from fastrbm._backends.flows import Autoregression
 from fastrbm._backends.operands import ABSENT, Operand
 from fastrbm._backends.problem import Exchange, Ladder, Problem, Tempered
-from fastrbm._backends.stepwise import Stepwise
+from fastrbm._backends.site_energies import SiteEnergies
 from fastrbm._backends.subjects import Subject
 from fastrbm._backends.units import SpinUnits
 
@@ -255,7 +255,7 @@ class Family:
         if not isinstance(problem, Problem):
             return [Kernels()]
         if problem.has_sites:
-            return [Stepwise(SiteKernels())]
+            return [SiteEnergies("cuda", SiteKernels().gather_rows)]
         groups = -(-problem.rows // 16)
         weights = sum(lower * upper for lower, upper in pairwise(problem.sizes()))
         if not forced and groups * weights > _MOST_WEIGHT_READS:

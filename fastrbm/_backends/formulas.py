@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fastrbm._backends.gathering import Gather, gather_rows
-from fastrbm._backends.units import CategoricalUnits, Units, scaled, times
+from fastrbm._backends.gathering import Gather, gather_held, gather_rows
+from fastrbm._backends.units import CategoricalUnits, Units, as_means, scaled, times, unit_mask
 
 
 def sent(layer: Units, x: Tensor, weight: Tensor, gather: Gather = gather_rows) -> Tensor:
@@ -21,14 +21,13 @@ def field(
     state: Sequence[Tensor],
     weights: Sequence[Tensor],
     layers: Sequence[Units],
-    gather: Gather = gather_rows,
 ) -> Tensor:
     """Return the weighted sum over a layer's neighbours."""
     sums = []
     if index > 0:
-        sums.append(sent(layers[index - 1], state[index - 1], weights[index - 1], gather))
+        sums.append(sent(layers[index - 1], state[index - 1], weights[index - 1]))
     if index < len(weights):
-        sums.append(sent(layers[index + 1], state[index + 1], weights[index].T, gather))
+        sums.append(sent(layers[index + 1], state[index + 1], weights[index].T))
     return sum(sums[1:], sums[0])
 
 
@@ -43,12 +42,23 @@ def mean_field(
     clamp: Sequence[Tensor | None],
     steps: int,
 ) -> list[Tensor]:
-    means = list(state)
-    for _ in range(steps):
+    """Sites may start as indices. Those that are held then gather their rows once."""
+    means, given = list(state), list(map(as_means, layers, state))
+    masks = list(map(unit_mask, layers, clamp))
+    settled: list[Tensor | float] = [0.0] * len(means)
+    for step in range(steps):
         for i in (*range(1, len(means), 2), *range(0, len(means), 2)):
-            tilt = scaled(layers[i], field(i, means, weights, layers))
-            means[i] = unless_held(clamp[i], means[i], layers[i].expectation(tilt))
-    return means
+            tilt = scaled(layers[i], field(i, means, weights, layers) + settled[i])
+            free, held = layers[i].expectation(tilt), clamp[i]
+            if held is None or state[i].is_floating_point():
+                means[i] = unless_held(masks[i], given[i], free)
+                continue
+            means[i] = unless_held(masks[i], free.new_zeros(()), free)
+            for j in (i - 1, i + 1) if step == 0 else ():
+                if 0 <= j < len(means):
+                    weight = weights[i] if j > i else weights[j].T
+                    settled[j] = settled[j] + gather_held(state[i], held, weight)
+    return list(map(unless_held, masks, given, means))
 
 
 def energy(

@@ -29,6 +29,13 @@ def gather_rows(indices: Tensor, weight: Tensor) -> Tensor:
     return sums.where((safe == indices).all(-1, keepdim=True), math.nan)
 
 
+def gather_held(indices: Tensor, held: Tensor, weight: Tensor) -> Tensor:
+    """Leave out the sites that are not held, which pick a further row of zeros."""
+    by_site = weight.unflatten(0, (indices.shape[-1], -1))
+    padded = functional.pad(by_site, (0, 0, 0, 1)).flatten(0, 1)
+    return gather_rows(indices.where(held, by_site.shape[1]), padded)
+
+
 class _Bags(torch.autograd.Function):
     """Torch's own backward pass of this has no derivative."""
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fastrbm._backends.formulas import field
 from fastrbm._backends.problem import Problem
-from fastrbm._backends.units import GaussianUnits, flatten, scaled
+from fastrbm._backends.units import GaussianUnits, as_means, flatten, scaled
 
 
 def inputs(problem: Problem) -> list[Tensor]:
@@ -33,11 +33,11 @@ def of_energy(
     """
     layers, weights, tensors = problem.layers, problem.widened().weights, inputs(problem)
     given = [x for x in problem.state if x is not None]
-    state = given if means is None else [*given, means]
-    state = [
-        x if x.shape == shape else x.expand(shape)
-        for x, shape in zip(state, problem.shapes(), strict=True)
-    ]
+    batch = tuple(problem.batch)
+    samples = given if means is None else [*given, means]
+    samples = [x if x.shape[:-1] == batch else x.expand(*batch, x.shape[-1]) for x in samples]
+    # Fields gather by the indices. The derivatives in a site's parameters are sums of its marks.
+    state = list(map(as_means, layers, samples))
     minus = -grad.unsqueeze(-1)
     factors = minus.reshape(-1, 1)
     results: list[Tensor | None] = []
@@ -46,7 +46,7 @@ def of_energy(
 
     def received(i: int) -> Tensor:
         if i not in fields:
-            fields[i] = field(i, state, weights, layers)
+            fields[i] = field(i, samples, weights, layers)
         return fields[i]
 
     def slope(i: int) -> Tensor:

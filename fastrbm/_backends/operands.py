@@ -153,6 +153,18 @@ def sends_bits(problem: Problem, index: int) -> bool:
     return not real and problem.clamp[index] is None
 
 
+def held_ends(held: Tensor | None, columns: int) -> Tensor | None:
+    """Return how many columns every row holds at the front of a layer and at its back, as int64.
+
+    The counts stay on the device. Both are ``columns`` if the whole layer is held.
+    """
+    if held is None:
+        return None
+    always = held.flatten(0, -2).all(0) if held.ndim > 1 else held
+    always = always.expand(columns)
+    return torch.stack([always, always.flip(0)]).cumprod(1).sum(1)
+
+
 def varies_by_row(problem: Problem) -> bool:
     tensors = *flatten([*problem.layers, *problem.base])[0], *problem.clamp
     return any(x is not None and x.ndim > 1 for x in tensors)

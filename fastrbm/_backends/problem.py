@@ -10,13 +10,13 @@ from torch import Tensor
 
 from fastrbm._backends.flows import Autoregression, Gated, Masked
 from fastrbm._backends.units import (
-    BernoulliUnits,
     CategoricalUnits,
     Units,
     as_means,
     categories_of,
     flatten,
     unflatten,
+    unit_mask,
 )
 
 if TYPE_CHECKING:
@@ -77,21 +77,9 @@ class Problem:
         """Return the problem with a probability and a clamp for each category of a site."""
         if not self.has_sites:
             return self
-        state, clamp = list(self.state), list(self.clamp)
-        for i, (layer, x, held) in enumerate(zip(self.layers, state, clamp, strict=True)):
-            state[i] = None if x is None else as_means(layer, x)
-            if held is not None and held.shape[-1:] not in ((), (1,)):
-                clamp[i] = held.repeat_interleave(categories_of(layer), -1)
-        return replace(self, state=state, clamp=clamp)
-
-    def linear(self) -> "Problem":
-        """Return one with the same energy and derivatives, in which the categories are bits."""
-        if not self.has_sites:
-            return self
-        layers = [
-            BernoulliUnits(x.bias) if isinstance(x, CategoricalUnits) else x for x in self.layers
-        ]
-        return replace(self.relaxed(), layers=layers)
+        pairs = zip(self.layers, self.state, strict=True)
+        state = [None if x is None else as_means(layer, x) for layer, x in pairs]
+        return replace(self, state=state, clamp=list(map(unit_mask, self.layers, self.clamp)))
 
     def order(self) -> list[int]:
         """Return the layers in the order of a sweep: the odd ones, then the even ones."""

@@ -15,14 +15,12 @@ from fastrbm._backends.units import Units, categories_of, scaled, times
 from fastrbm._backends.values import Condition, Fault
 
 
-def _start(
-    problem: Problem, conditions: Iterable[Condition], *, means: bool = False
-) -> list[Tensor]:
+def _start(problem: Problem, conditions: Iterable[Condition]) -> list[Tensor]:
     if not faults.is_asynchronous(problem.device):
         values.check(conditions)
-    shapes = problem.shapes() if means else problem.sample_shapes()
+    zero, shapes = problem.weights[0].new_zeros(()), problem.shapes()
     return [
-        (problem.weights[0].new_zeros(()) if x is None else x).expand(shape)
+        zero.expand(shape) if x is None else x.expand(*problem.batch, x.shape[-1])
         for x, shape in zip(problem.state, shapes, strict=True)
     ]
 
@@ -54,13 +52,16 @@ def _checked_slabs(
     return [x.contiguous() for x in drawn]
 
 
+def _draw(layer: Units, tilt: Tensor, key: Tensor, step: int, index: int) -> Tensor:
+    """A site takes the word that a unit of its number would."""
+    shape = *tilt.shape[:-1], tilt.shape[-1] // categories_of(layer)
+    return layer.draw(tilt, philox.words(key, step, index, shape))
+
+
 class _Move:
     """A sweep that draws the odd layers at one β and the even ones at another."""
 
-    def __init__(
-        self, backend: "ReferenceBackend", problem: Problem, key: Tensor, step: int, before: Tensor
-    ) -> None:
-        self.backend = backend
+    def __init__(self, problem: Problem, key: Tensor, step: int, before: Tensor) -> None:
         self.problem, self.key, self.step, self.before = problem, key, step, before
         self.old = self._at(before)
 
@@ -69,14 +70,14 @@ class _Move:
         return [layer.tempered(base, beta, i % 2 == 1) for i, (layer, base) in ends]
 
     def _field(self, index: int, state: Sequence[Tensor]) -> Tensor:
-        return field(index, state, self.problem.weights, self.old, self.backend.gather)
+        return field(index, state, self.problem.weights, self.old)
 
     def draw(self, parity: int, state: list[Tensor]) -> None:
         """Draw the odd or the even layers of ``state``."""
         for i in range(parity, len(state), 2):
             layer = self.old[i]
             tilt = self.before * scaled(layer, self._field(i, state))
-            drawn = self.backend.draw(layer, tilt, self.key, self.step, i)
+            drawn = _draw(layer, tilt, self.key, self.step, i)
             state[i] = unless_held(self.problem.clamp[i], state[i], drawn)
 
     def gain(self, state: Sequence[Tensor], after: Tensor) -> Tensor:
@@ -113,25 +114,20 @@ class ReferenceBackend:
     def gather(self, indices: Tensor, weight: Tensor) -> Tensor:
         return gather_rows(indices, weight)
 
-    def draw(self, layer: Units, tilt: Tensor, key: Tensor, step: int, index: int) -> Tensor:
-        """A site takes the word that a unit of its number would."""
-        shape = *tilt.shape[:-1], tilt.shape[-1] // categories_of(layer)
-        return layer.draw(tilt, philox.words(key, step, index, shape))
-
     def gibbs(self, problem: Problem, key: Tensor, steps: int) -> list[Tensor]:
         problem, conditions = problem.widened(), list(values.of_sweep(problem))
         state, layers = _start(problem, conditions), problem.layers
         for step in range(steps):
             for i in problem.order():
-                tilt = scaled(layers[i], field(i, state, problem.weights, layers, self.gather))
-                drawn = self.draw(layers[i], tilt, key, step, i)
+                tilt = scaled(layers[i], field(i, state, problem.weights, layers))
+                drawn = _draw(layers[i], tilt, key, step, i)
                 state[i] = unless_held(problem.clamp[i], state[i], drawn)
         return _finish(problem, conditions, state)
 
     def mean_field(self, problem: Problem, steps: int) -> list[Tensor]:
         problem, conditions = problem.widened(), list(values.of_sweep(problem))
-        state = _start(relaxed := problem.relaxed(), conditions, means=True)
-        means = formulas.mean_field(state, problem.weights, problem.layers, relaxed.clamp, steps)
+        state = _start(problem, conditions)
+        means = formulas.mean_field(state, problem.weights, problem.layers, problem.clamp, steps)
         return _finish(problem, conditions, means)
 
     def anneal(self, problem: Problem, key: Tensor, betas: Tensor) -> tuple[list[Tensor], Tensor]:
@@ -139,10 +135,10 @@ class ReferenceBackend:
         state = _start(problem, conditions)
         log_weights = betas.new_zeros(problem.batch, dtype=torch.float64)
         for step in range(len(betas) - 1):
-            move = _Move(self, problem, key, step, betas[step])
+            move = _Move(problem, key, step, betas[step])
             move.draw(1, state)
             log_weights += move.gain(state, betas[step + 1])
-            _Move(self, problem, key, step, betas[step + 1]).draw(0, state)
+            _Move(problem, key, step, betas[step + 1]).draw(0, state)
         *state, log_weights = _finish(problem, conditions, [*state, log_weights])
         return state, log_weights
 
@@ -153,7 +149,7 @@ class ReferenceBackend:
         accepted, round_trips = torch.zeros_like(headings[1:]), torch.zeros_like(headings[0])
         gains = betas.new_zeros(problem.batch, dtype=torch.float64)
         for step in range(steps):
-            move, parity = _Move(self, problem, key, step, betas), ladder.parity + step
+            move, parity = _Move(problem, key, step, betas), ladder.parity + step
             move.draw(1, state)
             gain = move.gain(state, betas[swaps.partners(len(betas), parity)])
             swapped = swaps.decide(gain[:-1] + gain[1:], parity, key, step, len(state))

@@ -207,6 +207,13 @@ def as_means(layer: Units, x: Tensor) -> Tensor:
     return layer.probabilities(x) if isinstance(layer, CategoricalUnits) else x
 
 
+def unit_mask(layer: Units, held: Tensor | None) -> Tensor | None:
+    """Return a clamp that broadcasts over the layer's units."""
+    if held is None or not isinstance(layer, CategoricalUnits) or held.shape[-1:] in ((), (1,)):
+        return held
+    return held.repeat_interleave(layer.categories, -1)
+
+
 def scaled(layer: Units, x: Tensor) -> Tensor:
     return x if layer.scale is None else layer.scale * x
 

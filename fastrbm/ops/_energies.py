@@ -127,7 +127,7 @@ def _gradients(
 ) -> list[Tensor]:
     problem = _problem(grad.shape, tensors, codes, len(codes) if means is None else 1)
     with without_autocast(grad.device):
-        return choose(tensors[-1]).gradients(problem.linear(), grad, means, needed)
+        return choose(tensors[-1]).gradients(problem, grad, means, needed)
 
 
 def _fake_gradients(*arguments: Any) -> list[Tensor]:
@@ -154,7 +154,7 @@ def _backward(
     if wants_plain_gradients(grad):
         problem = _problem(grad.shape, tensors, ctx.codes, len(ctx.codes) if means is None else 1)
         with without_autocast(grad.device):
-            return gradients.of_energy(problem.linear(), grad, means, needed)
+            return gradients.of_energy(problem, grad, means, needed)
     # Autograd runs this in a thread of its own, or after the caller's block has ended.
     with choice.force(ctx.forced):
         results: list[Tensor] = _GRADIENTS(grad, means, list(tensors), ctx.codes, needed)

@@ -83,8 +83,9 @@ bool add_runs(const Source& source, const InPlace& job, int64_t first_unit, int6
               float* sums) {
   const Product& product = job.product;
   const int64_t stride = product.strip.source_stride;
-  // A short run costs less than a mispredicted branch.
-  const bool skips = job.skips_zeros && product.strip.target->units >= kTile;
+  // Sites gather their rows. For other units, a short run costs less than a mispredicted branch.
+  const bool skips = product.strip.source->kind == Kind::kCategorical ||
+                     (job.skips_zeros && product.strip.target->units >= kTile);
   bool good = true;
   for (int64_t first = product.first; first < product.end; first += kRuns) {
     const int count = int(smaller(kRuns, product.end - first));

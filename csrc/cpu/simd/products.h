@@ -85,12 +85,44 @@ FASTRBM_INLINE void multiply_tile(const Factors factors, int64_t row, int64_t en
   if constexpr (Rows > 1) multiply_tile<(Rows > 2 ? Rows - 2 : 1)>(factors, row, end_row, next);
 }
 
+FASTRBM_INLINE uint64_t units_on(const Factors& factors, int64_t row) {
+  const float* values = factors.values + row * kTile;
+  return first_bits(factors.depth) &
+         bits_where([&](int v) { return read<Floats>(values + v * kLanes) != 0.0f; });
+}
+
+// Adds up the panel's rows for the units that are not 0, which gives the bits of the product. It
+// declines if those are more than half, as sites' probabilities can be and their indices cannot.
+bool gather_tile(const Factors& factors, int64_t rows) {
+  int64_t on = 0;
+  for (int64_t row = 0; row < rows; ++row) on += __builtin_popcountll(units_on(factors, row));
+  if (on > rows * (kTile / 2)) return false;
+  for (int64_t row = 0; row < rows; ++row) {
+    Row total = {};
+    for (uint64_t left = units_on(factors, row); left; left &= left - 1) {
+      const int k = __builtin_ctzll(left);
+      const Floats value = splat(factors.values[row * kTile + k]);
+      FASTRBM_UNROLL
+      for (int v = 0; v < kVectors; ++v)
+        total[v] = fma(value, read<Floats>(factors.panel + k * kTile + v * kLanes), total[v]);
+    }
+    FASTRBM_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const int64_t at = row * kTile + v * kLanes;
+      write(factors.sums + at,
+            factors.start ? total[v] + read<Floats>(factors.start + at) : total[v]);
+    }
+  }
+  return true;
+}
+
 // One source tile at a time: its 16 KiB of the panel stay in L1 for all the rows.
 void sum_by_products(const Source& source, const Product& product, float* sums) {
   const Strip& strip = product.strip;
   const int width = width_of(*strip.target, strip.tile);
   const int64_t turns = source.rows / kProductRows * kVectors / vectors_for(kProductRows);
   const int share = int(kTile / (turns + 1) + 1);
+  const bool of_sites = strip.source->kind == Kind::kCategorical;
   alignas(64) float part[kTile * kTile];
   for (int64_t first = product.first; first < product.end; first += kTile) {
     const int depth = int(smaller(kTile, product.end - first));
@@ -102,9 +134,11 @@ void sum_by_products(const Source& source, const Product& product, float* sums) 
               4 * (across == 1 ? down : across), share};
       pack_floats(strip, first, depth, part);
     }
-    multiply_tile<kProductRows>({source.values + first * source.rows, panel, depth, width,
-                                 first == product.first ? product.start : sums, sums, product.pads},
-                                0, source.rows, next);
+    const float* start = first == product.first ? product.start : sums;
+    const Factors factors = {
+        source.values + first * source.rows, panel, depth, width, start, sums, product.pads};
+    if (of_sites && gather_tile(factors, source.rows)) continue;
+    multiply_tile<kProductRows>(factors, 0, source.rows, next);
   }
 }
 

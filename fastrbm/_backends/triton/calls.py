@@ -8,8 +8,8 @@ from torch import Tensor
 from fastrbm._backends import operands
 from fastrbm._backends.flows import Autoregression, Gated, Masked
 from fastrbm._backends.problem import Exchange, Ladder, Problem, Tempered
+from fastrbm._backends.site_energies import SiteEnergies
 from fastrbm._backends.slabs import Slabs
-from fastrbm._backends.stepwise import Stepwise
 from fastrbm._backends.subjects import Subject, outline
 from fastrbm._backends.triton import energies, flows, tiles
 from fastrbm._backends.triton.kernels import terms
@@ -20,7 +20,7 @@ from fastrbm._backends.triton.tempering import Tempering, exchange_replicas
 from fastrbm._backends.triton.workspace import Workspace
 
 INTERPRETED = bool(terms.INTERPRETED)
-WITH_SITES = Stepwise(SiteKernels())
+WITH_SITES = SiteEnergies("triton", SiteKernels().gather_rows)
 
 
 @dataclass(frozen=True)
