@@ -69,14 +69,46 @@ class MaskedCall : Intake {
   MaskedLayer layer_ = {};
 };
 
-// rows, columns, x, shift, logit, inverse
-using GatedArguments =
-    std::tuple<int64_t, int64_t, MatrixArguments, MatrixArguments, MatrixArguments, bool>;
+// A gated step on three matrices of one shape.
+class GatedCall : Intake {
+ public:
+  GatedCall(bool own, py::handle x, py::handle shift, py::handle logit, bool inverse,
+            const RuntimeArguments& settings)
+      : Intake(own ? py::object(py::none()) : py::tuple(), settings),
+        x_(checked(x, kFloat32)),
+        shift_(checked(shift, kFloat32)),
+        logit_(checked(logit, kFloat32)) {
+    like_ = py::reinterpret_borrow<py::object>(x);
+    require(x_.shape.size() == 2, "expected a matrix of rows");
+    const int64_t rows = x_.shape[0], columns = x_.shape[1];
+    require(shift_.has_shape({rows, columns}) && logit_.has_shape({rows, columns}),
+            "the shapes do not fit");
+    step_ = {rows, columns, x_.matrix(), shift_.matrix(), logit_.matrix(), inverse};
+  }
 
-inline GatedStep gated_step_of(const GatedArguments& step) {
-  const auto& [rows, columns, x, shift, logit, inverse] = step;
-  return {rows, columns, matrix_of(x), matrix_of(shift), matrix_of(logit), inverse};
-}
+  // y and the log-determinants.
+  py::object forward() {
+    py::list results;
+    float* y = add<float>(results, {step_.rows, step_.columns});
+    float* log_det = add<float>(results, {step_.rows});
+    return py::tuple(run(results, [&] { gated_affine(step_, y, log_det, runtime_); }));
+  }
+
+  // In x, the shift and the logit.
+  py::object gradients(py::handle grad_y, py::handle grad_log_det) {
+    const Strided of_y = checked(grad_y, kFloat32), of_log_det = checked(grad_log_det, kFloat32);
+    require(of_y.has_shape({step_.rows, step_.columns}) && of_log_det.has_shape({step_.rows}),
+            "a gradient does not fit");
+    py::list results;
+    const auto room = [&] { return add<float>(results, {step_.rows, step_.columns}); };
+    const GatedGradients out = {of_y.matrix(), of_log_det.matrix(), room(), room(), room()};
+    return run(results, [&] { gated_affine_gradients(step_, out, runtime_); });
+  }
+
+ private:
+  Strided x_, shift_, logit_;
+  GatedStep step_ = {};
+};
 
 // units, weight, bias, degrees
 using MadeArguments = std::tuple<int64_t, MatrixArguments, MatrixArguments, Address>;
@@ -104,23 +136,22 @@ inline void bind_flows(py::module_& module) {
     };
     return own ? if_ordinary<py::object>(py::none(), take) : take();
   });
-  module.def(
-      "gated_affine",
-      [](const GatedArguments& step, Address y, Address log_det, const RuntimeArguments& settings) {
-        gated_affine(gated_step_of(step), pointer(y), pointer(log_det), runtime_of(settings));
-      },
-      Unlocked());
-  module.def(
-      "gated_affine_gradients",
-      [](const GatedArguments& step, const MatrixArguments& grad_y,
-         const MatrixArguments& grad_log_det, Address of_x, Address of_shift, Address of_logit,
-         const RuntimeArguments& settings) {
-        gated_affine_gradients(gated_step_of(step),
-                               {matrix_of(grad_y), matrix_of(grad_log_det), pointer(of_x),
-                                pointer(of_shift), pointer(of_logit)},
-                               runtime_of(settings));
-      },
-      Unlocked());
+  module.def("gated_affine", [](bool own, handle x, handle shift, handle logit, bool inverse,
+                                const RuntimeArguments& settings) {
+    const auto take = [&]() -> py::object {
+      if (own && !is_cpu_float(x)) return py::none();
+      return GatedCall(own, x, shift, logit, inverse, settings).forward();
+    };
+    return own ? if_ordinary<py::object>(py::none(), take) : take();
+  });
+  module.def("gated_affine_gradients", [](bool own, handle x, handle shift, handle logit,
+                                          bool inverse, handle grad_y, handle grad_log_det,
+                                          const RuntimeArguments& settings) {
+    const auto take = [&] {
+      return GatedCall(own, x, shift, logit, inverse, settings).gradients(grad_y, grad_log_det);
+    };
+    return own ? if_ordinary<py::object>(py::none(), take) : take();
+  });
   module.def(
       "made_inverse",
       [](const MatrixArguments& y, int64_t rows, int64_t columns,

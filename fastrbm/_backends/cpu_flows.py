@@ -1,7 +1,6 @@
 """The adapter from the ops of a flow to the native CPU module, which computes in float32."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,25 +27,15 @@ def masked_linear_gradients(
     return [result.to(x.dtype) for result in results if result is not None]
 
 
-def _step(step: Gated) -> tuple[Any, ...]:
-    return *step.x.shape, matrix(step.x), matrix(step.shift), matrix(step.gate_logit), step.inverse
-
-
 def gated_affine(step: Gated, runtime: Runtime) -> tuple[Tensor, Tensor]:
-    y, log_det = step.x.new_empty(step.x.shape), step.x.new_empty(step.x.shape[0])
-    native.gated_affine(_step(step), y.data_ptr(), log_det.data_ptr(), runtime)
+    y, log_det = native.gated_affine(False, *step, runtime)
     return y, log_det
 
 
 def gated_affine_gradients(
     step: Gated, grad_y: Tensor, grad_log_det: Tensor, runtime: Runtime
 ) -> list[Tensor]:
-    results = [step.x.new_empty(step.x.shape) for _ in range(3)]
-    places = [result.data_ptr() for result in results]
-    native.gated_affine_gradients(
-        _step(step), matrix(grad_y), matrix(grad_log_det), *places, runtime
-    )
-    return results
+    return list(native.gated_affine_gradients(False, *step, grad_y, grad_log_det, runtime))
 
 
 def made_inverse(network: Autoregression, runtime: Runtime) -> Tensor:

@@ -24,7 +24,7 @@ from fastrbm.ops._flow_checks import (
     require_shape,
 )
 from fastrbm.ops._library import Op, is_transformed, wants_plain_gradients
-from fastrbm.ops._shortcut import direct_backend
+from fastrbm.ops._shortcut import direct_backend, recorder
 
 
 def masked_linear(
@@ -174,8 +174,7 @@ class _Computed(torch.autograd.Function):
         return *(next(found) if wanted else None for wanted in needed), None
 
 
-# Function.apply in Python only serves the transforms, which never take the shortcut.
-_record = super(torch.autograd.Function, _Computed).apply
+_record = recorder(_Computed)
 
 _LAYER = (
     "Tensor x, Tensor weight, Tensor? bias, Tensor in_degrees, Tensor out_degrees, bool strict, "

@@ -5,6 +5,7 @@ makes the same checks itself, and declines whatever needs an error or a conversi
 """
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -45,6 +46,16 @@ def direct_backend(forced: Backend | None = None) -> cpu.CpuBackend | None:
         return None
     backend = forced or choice.forced() or _DEFAULT
     return backend if type(backend) is cpu.CpuBackend else None
+
+
+def recorder(function: Any) -> Callable[..., Any]:
+    """Return an autograd function's ``apply``, without torch's Python around either pass.
+
+    That only serves the transforms, which never take the shortcut.
+    """
+    function._backward_cls.apply = function.backward
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply
+    return apply
 
 
 def ordinary_call(
