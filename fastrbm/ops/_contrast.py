@@ -11,7 +11,7 @@ from fastrbm._backends.choice import without_autocast
 from fastrbm._backends.cpu_native import native
 from fastrbm.ops._layers import Bernoulli, Layer
 from fastrbm.ops._library import is_plain, is_watched, wants_plain_gradients
-from fastrbm.ops._shortcut import brief_key, direct_backend, ordinary_call
+from fastrbm.ops._shortcut import brief_key, direct_backend, ordinary_call, recorder
 
 _LARGEST_FLOAT = torch.finfo(torch.float32).max
 # A matrix product sums so many rows in registers, and with so many weights a second pass is dear.
@@ -25,23 +25,28 @@ def fused_contrast(
 
     It serves sparse or few binary rows, if a gradient is wanted in the parameters alone.
     """
-    backend = direct_backend()
     biases: list[Any] = [x.bias for x in layers if type(x) is Bernoulli and x.scale is None]
-    rows, parameters = (data, samples, shares), (weight, *biases)
+    return contrast(data, samples, shares, (weight, *biases)) if len(biases) == 2 else None
+
+
+def contrast(
+    data: Tensor, samples: Tensor, shares: Tensor, parameters: Sequence[Tensor]
+) -> tuple[Tensor, Tensor] | None:
+    """As `fused_contrast`, from a weight and two biases."""
+    backend = direct_backend()
     if not (
         backend
-        and len(biases) == 2
-        and all(is_plain(x) and x.is_cpu and x.dtype == torch.float32 for x in (*rows, *parameters))
+        and native.is_cpu_float(parameters[0])
         and torch.is_grad_enabled()
-        and weight.requires_grad
+        and parameters[0].requires_grad
         # Activation checkpointing must find the same tensors saved when it runs again.
         and torch._C._autograd._top_saved_tensors_default_hooks(False) is None
-        and not any(x.requires_grad for x in rows)
+        and not torch._C._any_requires_grad(data, samples, shares)
         and (results := native.contrast(data, samples, parameters, shares, backend.runtime()))
     ):
         return None
     # The caller is free to overwrite a batch before the backward pass.
-    return _Contrast.apply(results, data.clone(), samples, shares, *parameters), results[0]
+    return _record(results, data.clone(), samples, shares, *parameters), results[0]
 
 
 class _Contrast(torch.autograd.Function):
@@ -49,7 +54,7 @@ class _Contrast(torch.autograd.Function):
     def forward(ctx: Any, results: list[Tensor], *tensors: Tensor) -> Tensor:
         energies, *ctx.gradients = results
         ctx.save_for_backward(*tensors)
-        return energies @ tensors[2]
+        return energies.dot(tensors[2])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -68,6 +73,32 @@ class _Contrast(torch.autograd.Function):
         return None, None, None, None, *gradients
 
 
+_record = recorder(_Contrast)
+
+
+def swept(
+    data: Tensor,
+    chains: Tensor,
+    parameters: Sequence[Tensor],
+    steps: int,
+    generator: torch.Generator | None,
+) -> tuple[Tensor, ...] | None:
+    """Return the new state of a binary RBM's chains, if they and the batch need no conversion."""
+    weight, visible_bias, hidden_bias = parameters
+    layers = Bernoulli(visible_bias), Bernoulli(hidden_bias)
+    call = ordinary_call(steps, (chains, None), (weight,), layers, None)
+    if not (
+        call
+        and is_plain(data)
+        and native.is_cpu_float(data)
+        and data.shape[1:] == chains.shape[1:] == weight.shape[:1]
+        and data.shape[0]
+    ):
+        return None
+    state = call.gibbs(*brief_key(generator, None).tolist(), steps)
+    return tuple(state) if state else None
+
+
 def descend(
     data: Tensor,
     chains: Tensor,
@@ -81,30 +112,22 @@ def descend(
     Returns the new state, or else None with the parameters as they were: the arguments then need
     a conversion or an error.
     """
-    weight, visible_bias, hidden_bias = parameters
-    layers = Bernoulli(visible_bias), Bernoulli(hidden_bias)
-    backend, call = direct_backend(), ordinary_call(steps, (chains, None), (weight,), layers, None)
+    backend = direct_backend()
     if not (
         backend
-        and call
-        and is_plain(data)
-        and native.is_cpu_float(data)
-        and data.shape[1:] == chains.shape[1:] == weight.shape[:1]
-    ):
-        return None
-    if rate > _LARGEST_FLOAT or not (
-        state := call.gibbs(*brief_key(generator, None).tolist(), steps)
+        and rate <= _LARGEST_FLOAT
+        and (state := swept(data, chains, parameters, steps, generator))
     ):
         return None
     if native.descend(data, state[0], parameters, rate, backend.runtime()):
         torch._C._increment_version(parameters)
-        return tuple(state)
+        return state
     weight, visible_bias, hidden_bias = (x.detach() for x in parameters)
     rows = torch.cat([data.detach(), state[0]])
     low, high = rows.aminmax()
-    if not (data.numel() and 0 <= low.item() <= high.item() <= 1):
+    if not 0 <= low.item() <= high.item() <= 1:
         return None
-    shares, columns = _shares(data.shape[0], chains.shape[0]), rows.T
+    shares, columns = equal_shares(data.shape[0], chains.shape[0]), rows.T
     with without_autocast(weight.device):
         means = torch.addmm(hidden_bias, rows, weight).sigmoid_()
         # A BLAS may add each row's share to its target in turn, where it would be rounded away.
@@ -115,11 +138,12 @@ def descend(
             weight.addmm_(columns, means, alpha=rate)
         else:
             weight.add_(columns @ means, alpha=rate)
-    return tuple(state)
+    return state
 
 
 @functools.lru_cache(8)
-def _shares(n_rows: int, n_chains: int) -> Tensor:
+@torch.inference_mode(False)
+def equal_shares(n_rows: int, n_chains: int) -> Tensor:
     shares = torch.full((n_rows + n_chains,), 1 / n_rows, dtype=torch.float32, device="cpu")
     shares[n_rows:] = -1 / n_chains
     return shares

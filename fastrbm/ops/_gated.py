@@ -110,7 +110,8 @@ def _backward(ctx: Any, needed: list[bool], grad_y: Tensor, grad_log_det: Tensor
 
 
 def _all_gradients(ctx: Any, grad_y: Tensor, grad_log_det: Tensor) -> Any:
-    arguments = *ctx.saved_tensors, ctx.inverse, grad_y, grad_log_det
+    x, shift, gate_logit = ctx.saved_tensors
+    arguments = x, shift, gate_logit, ctx.inverse, grad_y, grad_log_det
     if wants_plain_gradients(grad_y) or wants_plain_gradients(grad_log_det):
         return flows.gated_affine_gradients(Gated(*arguments[:4]), grad_y, grad_log_det)
     backend = direct_backend(ctx.forced)

@@ -13,7 +13,8 @@ from fastrbm.models.dbm import DeepModel
 from fastrbm.models.model import Model
 from fastrbm.models.rbm import RBM
 from fastrbm.models.recurrent import Recurrent
-from fastrbm.ops._contrast import descend
+from fastrbm.ops._contrast import contrast, descend, equal_shares, swept
+from fastrbm.ops._library import is_watched
 from fastrbm.sampling.gibbs import Gibbs, GibbsInfo
 from fastrbm.sampling.sampler import Sampler, check_sampler
 from fastrbm.sampling.tempering import ParallelTempering
@@ -130,6 +131,8 @@ class ContrastiveLoss(nn.Module):
 
     def forward(self, batch: Any, lengths: Any = None) -> Tensor:
         """Return the loss in nats per row, for ``(..., n_visible)`` rows or for sequences."""
+        if lengths is None and (loss := self._contrast_directly(batch)) is not None:
+            return loss
         if isinstance(self.model, Recurrent):
             reduced = self.model.reduce(batch, lengths)
         elif lengths is not None:
@@ -154,7 +157,7 @@ class ContrastiveLoss(nn.Module):
         and then runs no hooks.
         """
         rate, model = amount("rate", rate), self.model
-        if lengths is None and type(model) is RBM and self._descend_directly(model, batch, rate):
+        if lengths is None and self._descend_directly(batch, rate):
             return
         learned: list[Tensor] = [x for x in model.parameters() if x.requires_grad]
         with torch.inference_mode(False), torch.enable_grad():
@@ -162,30 +165,55 @@ class ContrastiveLoss(nn.Module):
         with torch.no_grad():
             torch._foreach_add_(learned, grads, alpha=-rate)
 
-    def _descend_directly(self, model: RBM, batch: Any, rate: float) -> bool:
-        sampler, chains = self.sampler, self.chains
-        parameters = model.weight, model.visible_bias, model.hidden_bias
+    def _direct_operands(self, batch: Any) -> tuple[Any, tuple[Tensor, ...], int, Any] | None:
+        """Return the chains, parameters, sweeps and generator, if this is CD or PCD on an RBM."""
+        if is_watched():
+            return None
+        model, sampler, chains = self.model, self.sampler, self.chains
         if not self.persistent:
             chains = None if self.n_chains else (batch,)
         if type(sampler) is not Gibbs or self.reweight or self.jump or not self.training:
-            return False
-        if (
-            getattr(self.forward, "__func__", None) is not ContrastiveLoss.forward
-            or not model.has_own_energy
-        ):
-            return False
-        if chains is None or not all(x.requires_grad and x.is_leaf for x in parameters):
-            return False
+            return None
+        if chains is None or type(model) is not RBM or not model.has_own_energy:
+            return None
+        parameters = model.weight, model.visible_bias, model.hidden_bias
         generator = self.generator or _ranks.own_stream(parameters[0].device)
-        if not (state := descend(batch, chains[0], parameters, sampler.steps, rate, generator)):
-            return False
+        return chains[0], parameters, sampler.steps, generator
+
+    def _keep(self, batch: Tensor, state: tuple[Tensor, ...], sweeps: int) -> None:
         # Setting a module's attributes one by one would take a tenth of a small step.
         vars(self).update(
             chains=state if self.persistent else None,
             phases=Phases((batch.detach(),), state[:1]),
-            info=GibbsInfo(sampler.steps),
+            info=GibbsInfo(sweeps),
         )
-        return True
+
+    def _descend_directly(self, batch: Any, rate: float) -> bool:
+        if getattr(self.forward, "__func__", None) is not ContrastiveLoss.forward:
+            return False
+        if not (operands := self._direct_operands(batch)):
+            return False
+        chains, parameters, sweeps, generator = operands
+        if not all(x.requires_grad and x.is_leaf for x in parameters):
+            return False
+        if state := descend(batch, chains, parameters, sweeps, rate, generator):
+            self._keep(batch, state, sweeps)
+        return state is not None
+
+    def _contrast_directly(self, batch: Any) -> Tensor | None:
+        if not ((operands := self._direct_operands(batch)) and (state := swept(batch, *operands))):
+            return None
+        _, parameters, sweeps, _ = operands
+        shares = equal_shares(batch.shape[0], state[0].shape[0])
+        if fused := contrast(batch, state[0], shares, parameters):
+            loss = fused[0]
+        else:
+            model = cast(RBM, self.model)
+            rows = torch.cat([model.checked_rows("batch", batch), state[0]])
+            with without_autocast(rows.device):
+                loss = model.free_energy(rows).dot(shares)
+        self._keep(batch, state, sweeps)
+        return loss
 
     def _contrast(self, model: Model, batch: Tensor, generator: torch.Generator | None) -> Tensor:
         sampler, like = self.sampler, next(model.parameters())

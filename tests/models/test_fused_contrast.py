@@ -150,3 +150,38 @@ def test_a_checkpointed_loss_may_be_profiled_backwards():
     expected = torch.autograd.grad(*exact(loss))
     with torch.profiler.profile():
         assert_close(torch.autograd.grad(value, [*loss.parameters()]), expected, **CLOSE)
+
+
+@pytest.mark.parametrize("persistent", [True, False])
+@pytest.mark.parametrize("rows", [lambda: sparse_rows(9, 70), lambda: torch.rand(9, 70)])
+def test_a_plain_step_goes_around_the_sampler_and_draws_the_same(monkeypatch, rows, persistent):
+    model, batch = sparse_rbm(), rows()
+    losses = [fastrbm.ContrastiveLoss(model, fastrbm.Gibbs(2), persistent) for _ in range(2)]
+
+    def outcome(loss):
+        torch.manual_seed(0)
+        value = loss(batch)
+        grads = torch.autograd.grad(value, [*model.parameters()])
+        return value, grads, loss.chains, vars(loss.phases), vars(loss.info), torch.rand(())
+
+    with torch.inference_mode():
+        losses[0](batch)
+    for loss in losses:
+        loss.chains = None
+        outcome(loss)
+    with torch.profiler.profile():
+        expected = outcome(losses[0])
+    monkeypatch.setattr(fastrbm.Gibbs, "step", None)
+    assert_close(outcome(losses[1]), expected, **CLOSE)
+
+
+@pytest.mark.parametrize(("value", "text"), [(2.0, "need values in"), (math.nan, "must be finite")])
+def test_a_bad_batch_is_named_and_the_chains_stay(value, text):
+    loss, batch = fastrbm.ContrastiveLoss(sparse_rbm(), fastrbm.Gibbs()), sparse_rows(9, 70)
+    loss(batch)
+    chains, batch[-1, -1] = loss.chains, value
+    with pytest.raises(ValueError, match=text):
+        loss(batch)
+    with pytest.raises(ValueError, match="batch has no rows"):
+        loss(batch[:0])
+    assert loss.chains is chains

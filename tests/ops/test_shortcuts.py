@@ -75,7 +75,7 @@ def test_ordinary_sweeps_skip_the_checks_and_change_no_bit(monkeypatch, batch, s
     assert_identical(results(), expected)
 
 
-def test_ordinary_slabs_and_masked_layers_skip_the_checks_and_change_no_bit(monkeypatch):
+def test_ordinary_slabs_and_flows_skip_the_checks_and_change_no_bit(monkeypatch):
     start, model = torch.randn(2, 3, 5), slab_oracle.random_model(5, 4, rows=(3,))
     inputs = [torch.randn(shape, requires_grad=True) for shape in ((3, 5), (4, 5), 4)]
     degrees = {"in_degrees": torch.arange(5), "out_degrees": torch.arange(4)}
@@ -83,11 +83,14 @@ def test_ordinary_slabs_and_masked_layers_skip_the_checks_and_change_no_bit(monk
     def results():
         torch.manual_seed(5)
         output = ops.masked_linear(*inputs, **degrees, strict=True, activation="tanh")
+        step = ops.gated_affine(output, inputs[0][:, 1:], inputs[1].T[:3], inverse=True)
+        grads = torch.randn(3, 4), torch.randn(1).expand(3)
         return [
             ops.spike_slab_gibbs(start, *model, beta=torch.rand(3), clamp=start > 0),
             ops.spike_slab_gibbs(start, model.weight, ops.SpikeSlab(2.0, 0.5), beta=0.5),
             ops.spike_slab_anneal(start, *model, betas=torch.rand(3)),
-            [output.detach(), *torch.autograd.grad(output, inputs, torch.randn(3, 4))],
+            [x.detach() for x in (output, *step)],
+            torch.autograd.grad(step, inputs, grads),
         ]
 
     with Dispatched():
