@@ -1,7 +1,6 @@
 """The samplers against plain torch over many shapes, to find any where they lose."""
 
 from dataclasses import replace
-from functools import partial
 
 import annealing
 import jobs
@@ -77,9 +76,18 @@ def test_shape(shape, tables):
     )
 
 
-def pcd_step(rows, units, step=training.DescentStep):
-    given = fastrbm.RBM(units, units), torch.rand(4, rows, units).round().unbind(), 0.01
-    return step(*given, fastrbm.Gibbs()), training.PlainRBMStep(*given, 1)
+def to_train(rows, units):
+    return fastrbm.RBM(units, units), torch.rand(4, rows, units).round().unbind(), 0.01
+
+
+def pcd_step(rows, units):
+    given = to_train(rows, units)
+    return training.DescentStep(*given, fastrbm.Gibbs()), training.PlainRBMStep(*given, 1)
+
+
+def autograd_step(rows, units):
+    given = to_train(rows, units)
+    return training.FusedStep(*given, fastrbm.Gibbs()), training.PlainAutogradStep(*given)
 
 
 def masked_layer(rows, units):
@@ -104,7 +112,7 @@ OTHERS = {
     ),
     "Gibbs, spins, 1 step": lambda rows, n: gibbs(sites.Spins(n, rows)),
     "PCD-1 step": pcd_step,
-    "PCD-1 step with autograd": partial(pcd_step, step=training.FusedStep),
+    "PCD-1 step with autograd": autograd_step,
     "`masked_linear` and its backward": masked_layer,
     "`mean_field`, 10 sweeps": mean_field,
     "`spike_slab_gibbs`, 1 step": slab_sweep,

@@ -75,6 +75,24 @@ class PlainRBMStep(Step):
         return self.chains
 
 
+class PlainAutogradStep(AutogradStep):
+    """PCD-1 for a loop that needs ``.grad``: the loss is the contrast of the free energies."""
+
+    def __init__(self, model, batches, rate):
+        super().__init__(model, batches, rate)
+        self.parameters, self.chains = list(self.model.parameters()), batches[0]
+        self.rbm = Workload(*(x.detach() for x in self.parameters), self.chains, 1)
+        self.shares = torch.tensor([-1, 1]).repeat_interleave(len(self.chains)) / len(self.chains)
+        self.optimiser = torch.optim.SGD(self.parameters, rate, fused=True)
+
+    def loss(self, batch):
+        weight, visible_bias, hidden_bias = self.parameters
+        self.chains = self.rbm.plain_sweep(self.chains)
+        rows = torch.cat([batch, self.chains])
+        hidden = functional.softplus(torch.addmm(hidden_bias, rows, weight)).sum(1)
+        return torch.addmv(hidden, rows, visible_bias) @ self.shares
+
+
 class PlainDeepStep(Step):
     """Mean field for the batch, and a round of tempering, in a Gaussian DBM."""
 

@@ -75,6 +75,15 @@ def test_the_written_out_steps_follow_the_gradient_of_the_loss(deep):
     assert (found - expected).abs().max() < 0.1 and expected.abs().max() > 0.25
 
 
+def test_the_plain_step_by_autograd_is_the_written_out_one():
+    given = perturbed(fastrbm.RBM(6, 4)), [torch.rand(20, 6).round()], 1.0
+    moves = []
+    for step in (training.PlainAutogradStep(*given), training.PlainRBMStep(*given, 1)):
+        torch.manual_seed(0)
+        moves.append(gradient(step, 2))
+    torch.testing.assert_close(*moves)
+
+
 def test_scikit_learns_step_trains_a_copy_of_the_model():
     model = perturbed(fastrbm.RBM(6, 4))
     moved = (
