@@ -22,6 +22,8 @@ inline int attribute(cudaDeviceAttr name, int device) {
   return value;
 }
 
+inline int64_t divide_up(int64_t size, int64_t by) { return (size + by - 1) / by; }
+
 struct Shape {
   dim3 blocks;
   int threads, shared_bytes = 0, most_shared_bytes = 0, cluster = 1;

@@ -8,6 +8,7 @@
 
 #include "cuda/inverse.h"
 #include "cuda/plan.h"
+#include "cuda/site_plan.h"
 
 namespace py = pybind11;
 
@@ -17,8 +18,11 @@ namespace {
 using Address = uintptr_t;
 // data, unit stride, row stride, period, outer stride
 using Tensor = std::tuple<Address, int64_t, int64_t, uint32_t, int64_t>;
-// state, held, location, variance, scale, base location, base variance; whether it is of spins
-using Layers = std::vector<std::pair<std::array<Tensor, 7>, bool>>;
+// state, held, location, variance, scale, base location, base variance; whether it is of spins; its
+// held ends
+using Layers = std::vector<std::tuple<std::array<Tensor, 7>, bool, Address>>;
+// the indices that it starts from, and the weights from below and from above
+using SiteLayers = std::vector<std::tuple<Tensor, Address, Address>>;
 using Matrices = std::vector<std::tuple<Address, int64_t, int64_t>>;
 // from, to, words in a row, bytes in a word
 using Copies = std::vector<std::tuple<Address, Address, int64_t, int>>;
@@ -36,28 +40,33 @@ Operand<T> operand(const Tensor& tensor) {
   return {pointer<const T>(data), unit_stride, row_stride, outer_stride, period};
 }
 
-Problem with_weights(const Plan& plan, Address packed, size_t n_layers) {
+template <class AnyPlan>
+Problem planned(const AnyPlan& plan, size_t n_layers) {
   if (!plan.fits) throw std::runtime_error("the problem does not fit the device");
   if (n_layers != size_t(plan.problem.n_layers)) {
     throw std::invalid_argument("the layers are not those of the plan");
   }
-  Problem problem = plan.problem;
+  return plan.problem;
+}
+
+Problem with_weights(const Plan& plan, Address packed, size_t n_layers) {
+  Problem problem = planned(plan, n_layers);
   problem.weights = pointer<Fragment>(packed);
   return problem;
 }
 
-Problem with_tensors(const Plan& plan, Address packed, const Layers& layers,
-                     const std::vector<Address>& outputs, Address faults, Address sums) {
-  Problem problem = with_weights(plan, packed, layers.size());
+Problem with_layers(Problem problem, const Layers& layers, const std::vector<Address>& outputs,
+                    Address faults, Address sums) {
   problem.faults = pointer<int>(faults);
   problem.sums = pointer<double>(sums);
   for (int i = 0; i < problem.n_layers; ++i) {
-    const auto& [state, held, location, variance, scale, base_location, base_variance] =
-        layers[i].first;
+    const auto& [tensors, spins, held_ends] = layers[i];
+    const auto& [state, held, location, variance, scale, base_location, base_variance] = tensors;
     Layer& layer = problem.layers[i];
-    layer.gap = layers[i].second ? 2 : 1;
+    layer.gap = spins ? 2 : 1;
     layer.state = operand<float>(state);
     layer.held = operand<uint8_t>(held);
+    layer.held_ends = pointer<const int64_t>(held_ends);
     layer.location = operand<float>(location);
     layer.variance = operand<float>(variance);
     layer.scale = operand<float>(scale);
@@ -66,6 +75,11 @@ Problem with_tensors(const Plan& plan, Address packed, const Layers& layers,
     layer.out = pointer<float>(outputs.at(i));
   }
   return problem;
+}
+
+Problem with_tensors(const Plan& plan, Address packed, const Layers& layers,
+                     const std::vector<Address>& outputs, Address faults, Address sums) {
+  return with_layers(with_weights(plan, packed, layers.size()), layers, outputs, faults, sums);
 }
 
 Ladder ladder_of(const std::array<Address, 10>& tensors, int64_t rounds, int64_t first_turn,
@@ -85,6 +99,29 @@ Ladder ladder_of(const std::array<Address, 10>& tensors, int64_t rounds, int64_t
           pointer<uint32_t>(slots),
           pointer<int64_t>(carried),
           pointer<float>(kept)};
+}
+
+// A call makes `rounds` steps in all. Without tempering, the ladder's tensors are all null.
+void sweep_with_sites(const SitePlan& plan, Address stream, Address scratch, const Layers& layers,
+                      const SiteLayers& site_layers, const std::vector<Address>& outputs,
+                      Address faults, Address sums, Address key, Address betas,
+                      const std::array<Address, 10>& ladder, int64_t rounds, int64_t first_step,
+                      int steps) {
+  const Problem problem = with_layers(planned(plan, layers.size()), layers, outputs, faults, sums);
+  Sites sites = plan.sites;
+  sites.scratch = pointer<Quad<float>>(scratch);
+  sites.finishes = first_step + steps == rounds;
+  for (int i = 0; i < problem.n_layers; ++i) {
+    const auto& [indices, from_below, from_above] = site_layers.at(i);
+    SiteLayer& layer = sites.layers[i];
+    layer.indices = operand<int64_t>(indices);
+    layer.weights[0] = pointer<const float>(from_below);
+    layer.weights[1] = pointer<const float>(from_above);
+  }
+  sweep_sites(
+      plan, problem, sites,
+      {first_step, steps, pointer<const int64_t>(key), pointer<const float>(betas), nullptr},
+      ladder_of(ladder, rounds, first_step, steps), pointer<void>(stream));
 }
 
 void exchange_rows(int device, Address stream, int pairs, int chains, Address log_ratio,
@@ -142,20 +179,16 @@ PYBIND11_MODULE(_cuda, module) {
                     pointer<void>(stream));
       },
       unlocked);
-  module.def(
-      "draw",
-      [](int device, Address stream, int64_t rows, int64_t columns, Address out, int categories,
-         Address logits, Address key, int64_t offset) {
-        draw_from(device,
-                  {rows, columns, pointer<void>(out), categories, pointer<const float>(logits),
-                   pointer<const int64_t>(key), offset},
-                  pointer<void>(stream));
-      },
-      unlocked);
   py::class_<InversePlan>(module, "InversePlan", py::module_local())
       .def(py::init<int, int, const std::vector<int>&>())
       .def_readonly("fits", &InversePlan::fits)
       .def("invert", invert_rows, unlocked);
+  py::class_<SitePlan>(module, "SitePlan", py::module_local())
+      .def(py::init<int, int, const std::vector<int>&, const std::vector<int>&, int, bool>())
+      .def_readonly("fits", &SitePlan::fits)
+      .def_readonly("scratch_values", &SitePlan::scratch_values)
+      .def_property_readonly("parts", [](const SitePlan& plan) { return plan.sites.strands; })
+      .def("sweep", sweep_with_sites, unlocked);
   py::class_<Plan>(module, "Plan", py::module_local())
       .def(py::init<int, int, const std::vector<int>&, const std::vector<int>&, int, int, int, bool,
                     int, int>())
@@ -182,9 +215,10 @@ PYBIND11_MODULE(_cuda, module) {
           "sweep",
           [](const Plan& plan, Address stream, Address packed, const Layers& layers,
              const std::vector<Address>& outputs, Address faults, int64_t first_step, int steps,
-             Address key, Address betas, Address sums) {
+             Address key, Address betas, Address sums, Address kept) {
             sweep(plan, with_tensors(plan, packed, layers, outputs, faults, sums),
-                  {first_step, steps, pointer<const int64_t>(key), pointer<const float>(betas)},
+                  {first_step, steps, pointer<const int64_t>(key), pointer<const float>(betas),
+                   pointer<float>(kept)},
                   pointer<void>(stream));
           },
           unlocked)

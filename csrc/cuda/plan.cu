@@ -6,8 +6,6 @@
 namespace fastrbm::cuda {
 namespace {
 
-int64_t divide_up(int64_t size, int64_t by) { return (size + by - 1) / by; }
-
 // Calls visit(layer, link, the neighbour's tiles) for every link that the kernel reads.
 template <class Visit>
 void for_each_link(Problem& problem, bool sweeping, Visit visit) {

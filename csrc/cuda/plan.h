@@ -20,7 +20,7 @@ struct Plan {
   int warps = 0;
   int shared_bytes = 0, most_shared_bytes = 0;
   int64_t packed_bytes = 0;
-  int64_t kept_values = 0;  // what tempering needs in Ladder::kept
+  int64_t kept_values = 0;  // what Ladder::kept or Schedule::kept needs
 
   bool fits = false;           // The device can run it.
   bool has_room = false;       // Every block has work, and they number no more than the processors.
@@ -37,7 +37,6 @@ void sweep(const Plan& plan, const Problem& problem, const Schedule& schedule, v
 void temper(const Plan& plan, const Problem& problem, const Ladder& ladder, void* stream);
 void score(const Plan& plan, const Problem& problem, void* stream);
 void gather_rows(int device, const Gathering& job, void* stream);
-void draw_from(int device, const Drawing& job, void* stream);
 void exchange(int device, const Swaps& swaps, const std::vector<Rows>& tensors, void* stream);
 
 }  // namespace fastrbm::cuda

@@ -74,8 +74,9 @@ struct Layer {
   Link links[2];       // from below and from above
   Operand<float> state, location, variance, scale, base_location, base_variance;
   Operand<uint8_t> held;
-  float* out;  // contiguous (rows, units)
-  float gap;   // between a unit's two values: 1 for bits, 2 for spins
+  const int64_t* held_ends;  // null, or how many columns all rows hold at the front and at the back
+  float* out;                // contiguous (rows, units)
+  float gap;                 // between a unit's two values: 1 for bits, 2 for spins
 
   FASTRBM_INLINE bool gaussian() const { return variance.data != nullptr; }
 };
@@ -99,6 +100,7 @@ struct Schedule {
   int steps;
   const int64_t* key;  // null: mean field
   const float* betas;  // null: no annealing
+  float* kept;  // In mean field, what each unit of each tile gets from its neighbours' held ends.
 };
 
 // The rounds of a call, and the turns of one launch, as temper.cu describes them.
@@ -138,16 +140,6 @@ struct Gathering {
   int sites, categories;
   const int64_t* indices;
   Operand<float> weight;
-};
-
-// out (rows, columns) gets int64 indices, or with one logit to a column the floats 0 and 1.
-struct Drawing {
-  int64_t rows, columns;
-  void* out;
-  int categories;
-  const float* logits;
-  const int64_t* key;
-  int64_t offset;
 };
 
 struct Weights {

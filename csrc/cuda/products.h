@@ -42,6 +42,11 @@ struct Fields {
     const int half = word / 2, i = 2 * chain + word % 2;
     return by_order[0][half][i] + (by_order[1][half][i] + by_order[2][half][i]);
   }
+
+  __device__ __forceinline__ void copy_to(Values& values) const {
+    FASTRBM_UNROLL
+    for (int i = 0; i < 8; ++i) values[i / 4][i % 4] = at(i / 4, i % 4);
+  }
 };
 
 // Reads the `count` terms of tile `tile`, from a lane's place in [tile][term][lane].
@@ -75,11 +80,13 @@ __device__ __forceinline__ void add_message(Fields& fields, const Fragment* mess
   }
 }
 
-// Adds what layer `source` sends from the caller's state, which `sent(row, site)` gives.
+// Adds what some tiles of layer `source` send from the caller's state, which `sent(row, site)`
+// gives.
 template <bool kGaussian, class Sent>
-__device__ __forceinline__ void add_given(Fields& fields, int source, const Fragment* weights,
-                                          const Problem& problem, const Worker& worker, Sent sent) {
-  for (int tile = 0; tile < problem.layers[source].tiles; ++tile) {
+__device__ __forceinline__ void add_given(Fields& fields, int source, Span tiles,
+                                          const Fragment* weights, const Problem& problem,
+                                          const Worker& worker, Sent sent) {
+  for (int tile = tiles.begin; tile < tiles.end; ++tile) {
     Fragment right[3] = {};
     load_terms(right, weights, tile, problem.weight_terms);
     Values x;

@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
       if (index > 0) {
         const Fragment* weights = packed_weights(problem, index, 0, tile, worker.lane);
         add_given<false>(
-            fields, index - 1, weights, problem, worker,
+            fields, index - 1, {0, problem.layers[index - 1].tiles}, weights, problem, worker,
             [](const auto& row, Site site) { return row.scale(site.unit) * row.state(site.unit); });
       }
       if (problem.layers[index].gaussian()) {

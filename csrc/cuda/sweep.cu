@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
   const Worker worker(problem);
   const Key key = kMode == Mode::kMeanField ? Key{} : read_key(schedule.key);
   double log_weights[2] = {};
-  fill_cache(problem, worker);
+  fill_cache<kMode>(problem, worker);
 
   for (int i = 0; i < schedule.steps; ++i) {
     const int64_t number = schedule.first_step + i;
@@ -33,8 +33,16 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
       step.final_half = lowest == 0 && i == schedule.steps - 1;
       for_each_tile(problem, worker, lowest, [&](Tile tile) {
         Values values = {};
-        // An odd layer's first fields are what checks the start.
-        if (kMode != Mode::kMeanField || lowest == 1 || !is_held(problem, worker, tile)) {
+        if constexpr (kMode == Mode::kMeanField) {
+          // A held end is read in the first step, and written in the last.
+          const Span free = free_tiles<kMode>(problem.layers[tile.layer]);
+          const bool at_end = tile.number < free.begin || tile.number >= free.end;
+          if (at_end && i > 0 && i < schedule.steps - 1) return;
+          // An odd layer's first fields are what checks the start.
+          if ((lowest == 1 && i == 0) || !is_held(problem, worker, tile)) {
+            gather_means(values, schedule.kept, problem, worker, step, tile);
+          }
+        } else {
           gather<kMode>(values, problem, worker, step, tile);
         }
         update<kMode>(values, problem, worker, step, tile, log_weights);

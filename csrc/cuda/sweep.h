@@ -4,17 +4,9 @@
 #pragma once
 
 #include "cuda/products.h"
+#include "cuda/step.h"
 
 namespace fastrbm::cuda {
-
-enum class Mode { kGibbs, kMeanField, kAnneal };
-
-struct Step {
-  Key key;
-  float before[2], after[2];  // each chain's inverse temperatures
-  bool first;
-  bool final_half = false;  // whose messages nothing reads
-};
 
 // Waits for the team, and for any others in its cluster.
 __device__ __forceinline__ void sync_team(const Problem& problem) {
@@ -42,6 +34,35 @@ __device__ __forceinline__ void for_each_tile(const Problem& problem, const Work
   }
 }
 
+// Calls visit(value, its place) for a lane's share of a tile that is kept in global memory.
+template <class Visit>
+__device__ __forceinline__ void for_each_kept(Values& values, float* kept, const Problem& problem,
+                                              const Worker& worker, Tile tile, Visit visit) {
+  const int64_t number = int64_t(blockIdx.x / problem.team) * problem.tiles +
+                         problem.layers[tile.layer].first_tile + tile.number;
+  float* own = kept + number * 8 * kWarp + worker.lane;
+  FASTRBM_UNROLL
+  for (int i = 0; i < 8; ++i) visit(values[i / 4][i % 4], own[i * kWarp]);
+}
+
+// The tiles whose message may change from step to step. Each four tiles interleave 64 units.
+template <Mode kMode>
+__device__ __forceinline__ Span free_tiles(const Layer& layer) {
+  if (kMode != Mode::kMeanField) return {0, layer.tiles};
+  const Span units = free_columns(layer, layer.units);
+  if (units.begin == units.end) return {layer.tiles, layer.tiles};
+  const int end = (units.end + 63) / 64 * 4;
+  return {units.begin / 64 * 4, end < layer.tiles ? end : layer.tiles};
+}
+
+// The first of a neighbour's tiles whose weights are cached. Those that each step reads come first.
+template <Mode kMode>
+__device__ __forceinline__ int first_cached(const Layer& source, const Link& link) {
+  if (kMode != Mode::kMeanField) return 0;
+  const int wanted = free_tiles<kMode>(source).begin, last = source.tiles - link.cached_depth;
+  return wanted < last ? wanted : last;
+}
+
 // A lane's place in the cached weights from one side into a tile.
 __device__ __forceinline__ Fragment* cached_weights(const Problem& problem, Tile tile, int side,
                                                     int lane) {
@@ -51,13 +72,16 @@ __device__ __forceinline__ Fragment* cached_weights(const Problem& problem, Tile
 }
 
 // Each lane copies just what it will read itself.
+template <Mode kMode>
 __device__ __forceinline__ void fill_cache(const Problem& problem, const Worker& worker) {
   for (int i = 0; i < 4; ++i) {
     const int lowest = i / 2, side = i % 2;
     for_each_tile(problem, worker, lowest, [&](Tile tile) {
       const Link& link = problem.layers[tile.layer].links[side];
       if (link.offset < 0) return;
-      const Fragment* from = packed_weights(problem, tile.layer, side, tile.number, worker.lane);
+      const int skipped = first_cached<kMode>(problem.layers[tile.layer - 1 + 2 * side], link);
+      const Fragment* from = packed_weights(problem, tile.layer, side, tile.number, worker.lane) +
+                             skipped * problem.weight_terms * kWarp;
       Fragment* to = cached_weights(problem, tile, side, worker.lane);
       for (int j = 0; j < link.cached_depth * problem.weight_terms; ++j) {
         to[j * kWarp] = from[j * kWarp];
@@ -68,87 +92,71 @@ __device__ __forceinline__ void fill_cache(const Problem& problem, const Worker&
   if (problem.team > 1) sync_cluster();
 }
 
+// Adds one part of a tile's fields, as tile.h numbers them.
+template <Mode kMode>
+__device__ __forceinline__ void add_part(Fields& fields, const Problem& problem,
+                                         const Worker& worker, const Step& step, Tile tile,
+                                         int part) {
+  const int side = side_of(part), source = tile.layer - 1 + 2 * side;
+  const Link& link = problem.layers[tile.layer].links[side];
+  if (link.offset < 0) return;
+  const Layer& from = problem.layers[source];
+  const Span tiles = span_of(part, free_tiles<kMode>(from), from.tiles);
+  const Fragment* weights = packed_weights(problem, tile.layer, side, tile.number, worker.lane);
+  if (step.first && tile.layer % 2 == 1) {
+    // A start may hold probabilities, for whose lower terms shared memory has no room.
+    const auto sent = [&](const auto& row, Site site) {
+      const float scale = kMode == Mode::kAnneal ? row.at(site.unit, step.before[site.chain]).scale
+                                                 : row.scale(site.unit);
+      return scale * row.start(site.unit, true);
+    };
+    if (from.gaussian()) {
+      add_given<true>(fields, source, tiles, weights, problem, worker, sent);
+    } else {
+      add_given<false>(fields, source, tiles, weights, problem, worker, sent);
+    }
+    return;
+  }
+  const int terms = from.message_terms, skipped = first_cached<kMode>(from, link);
+  const int cached_end = part < kHeldParts ? tiles.begin : skipped + link.cached_depth;
+  const int split = kMode == Mode::kMeanField && tiles.end < cached_end ? tiles.end : cached_end;
+  const Fragment* message = shared_memory() + from.message_offset + worker.lane;
+  add_message(fields, message + skipped * terms * kWarp, terms,
+              cached_weights(problem, tile, side, worker.lane), tiles.begin - skipped,
+              split - skipped, problem);
+  add_message(fields, message, terms, weights, split, tiles.end, problem);
+}
+
 // Sets `values` to the tile's fields.
 template <Mode kMode>
 __device__ __forceinline__ void gather(Values& values, const Problem& problem, const Worker& worker,
                                        const Step& step, Tile tile) {
   Fields fields;
   for (int side = 0; side < 2; ++side) {
-    const Link& link = problem.layers[tile.layer].links[side];
-    if (link.offset < 0) continue;
-    const int source = tile.layer - 1 + 2 * side;
-    const Fragment* weights = packed_weights(problem, tile.layer, side, tile.number, worker.lane);
-    if (step.first && tile.layer % 2 == 1) {
-      // A start may hold probabilities, for whose lower terms shared memory has no room.
-      const auto sent = [&](const auto& row, Site site) {
-        const float scale = kMode == Mode::kAnneal
-                                ? row.at(site.unit, step.before[site.chain]).scale
-                                : row.scale(site.unit);
-        return scale * row.start(site.unit, true);
-      };
-      if (problem.layers[source].gaussian()) {
-        add_given<true>(fields, source, weights, problem, worker, sent);
-      } else {
-        add_given<false>(fields, source, weights, problem, worker, sent);
-      }
-      continue;
-    }
-    const Layer& from = problem.layers[source];
-    const Fragment* message = shared_memory() + from.message_offset + worker.lane;
-    const Fragment* cached = cached_weights(problem, tile, side, worker.lane);
-    add_message(fields, message, from.message_terms, cached, 0, link.cached_depth, problem);
-    add_message(fields, message, from.message_terms, weights, link.cached_depth, from.tiles,
-                problem);
+    add_part<kMode>(fields, problem, worker, step, tile, kHeldParts + side);
   }
-  FASTRBM_UNROLL
-  for (int i = 0; i < 8; ++i) values[i / 4][i % 4] = fields.at(i / 4, i % 4);
+  fields.copy_to(values);
 }
 
-// A unit and its tilt at both of a step's inverse temperatures.
-template <bool kGaussian>
-struct Move {
-  Unit before, after;
-  float old_tilt, new_tilt;
-
-  __device__ __forceinline__ Move(const Row<kGaussian>& row, Site site, const Step& step,
-                                  float field)
-      : before(row.at(site.unit, step.before[site.chain])),
-        after(row.at(site.unit, step.after[site.chain])),
-        old_tilt(step.before[site.chain] * (before.scale * field)),
-        new_tilt(step.after[site.chain] * (after.scale * field)) {}
-
-  // The change of log-mass. A free unit of an even layer is summed out, and its `x` is not used.
-  __device__ __forceinline__ float gain(float x, bool held, bool odd) const {
-    const float change = potential(before, x, kGaussian) - potential(after, x, kGaussian);
-    if (odd) return change;
-    const float summed_out =
-        log_partition(after, new_tilt, kGaussian) - log_partition(before, old_tilt, kGaussian);
-    return held ? change + (new_tilt - old_tilt) * x : summed_out;
+// The same in mean field, where a launch sums over the neighbours' held ends once, into `kept`.
+__device__ __forceinline__ void gather_means(Values& values, float* kept, const Problem& problem,
+                                             const Worker& worker, const Step& step, Tile tile) {
+  const bool keeps =
+      (tile.layer > 0 && problem.layers[tile.layer - 1].held_ends) ||
+      (tile.layer + 1 < problem.n_layers && problem.layers[tile.layer + 1].held_ends);
+  Fields fields;
+// One copy of the products serves all the parts, which saves registers.
+#pragma unroll 1
+  for (int part = keeps && step.first ? 0 : kHeldParts; part < kParts; ++part) {
+    add_part<Mode::kMeanField>(fields, problem, worker, step, tile, part);
+    if (part != kHeldParts - 1) continue;
+    fields.copy_to(values);
+    for_each_kept(values, kept, problem, worker, tile, [](float x, float& sum) { sum = x; });
+    fields = {};
   }
-};
-
-struct Outcome {
-  float x, scale, gain;  // the new value, its scale in the next half-sweep, the change of log-mass
-};
-
-template <Mode kMode, bool kGaussian>
-__device__ __forceinline__ Outcome advance(const Row<kGaussian>& row, Site site, const Step& step,
-                                           float field, float noise) {
-  const bool held = row.held(site.unit), odd = row.odd();
-  const float given = row.start(site.unit, held);
-  if constexpr (kMode == Mode::kAnneal) {
-    const Move<kGaussian> move(row, site, step, field);
-    const Unit now = {odd ? move.before.mean : move.after.mean,
-                      odd ? move.before.variance : move.after.variance, 1.0f};
-    const float drawn = draw(now, odd ? move.old_tilt : move.new_tilt, noise, kGaussian);
-    const float x = held ? given : drawn;
-    return {x, move.after.scale, move.gain(x, held, odd)};
-  } else {
-    const Unit own = row.own(site.unit);
-    const float x = kMode == Mode::kMeanField ? expectation(own, own.scale * field, kGaussian)
-                                              : draw(own, own.scale * field, noise, kGaussian);
-    return {held ? given : x, own.scale, 0.0f};
-  }
+  fields.copy_to(values);
+  if (keeps)
+    for_each_kept(values, kept, problem, worker, tile, [](float& x, float sum) { x += sum; });
 }
 
 __device__ __forceinline__ void send(const Problem& problem, const Worker& worker, Tile tile,
@@ -203,11 +211,6 @@ __device__ __forceinline__ void write_state(const Values& values, const Problem&
     require(is_finite(x), 0.0f, problem, Fault::kResult, 0);
     write(problem.layers[tile.layer], worker, site, x);
   });
-}
-
-__device__ __forceinline__ float read_beta(const Problem& problem, const float* beta) {
-  const float value = __ldg(beta);
-  return require(value >= 0.0f && value <= 1.0f, value, problem, Fault::kBetas, 0);
 }
 
 }  // namespace fastrbm::cuda

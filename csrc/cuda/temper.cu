@@ -1,27 +1,14 @@
-// Parallel tempering. A replica stays with its lanes, and only its slot moves: the row of the rung
-// that it stands on, which gives its inverse temperature, its random numbers and its output.
+// Parallel tempering. A replica stays with its lanes, and only its slot moves, as in ladder.h.
 //
 // Swaps need the gains of two replicas. So the work is cut into turns, each of which ends one round
 // with the swaps and the even draws, and takes the next as far as its gains. If a cluster owns
 // whole ladders, a barrier is enough between turns. Otherwise each turn is a launch.
+#include "cuda/ladder.h"
 #include "cuda/launch.h"
-#include "cuda/swaps.h"
 #include "cuda/sweep.h"
 
 namespace fastrbm::cuda {
 namespace {
-
-// Calls visit(value, its place) for a lane's share of a tile that waits for the swaps.
-template <class Visit>
-__device__ __forceinline__ void for_each_kept(Values& values, const Problem& problem,
-                                              const Ladder& ladder, const Worker& worker, Tile tile,
-                                              Visit visit) {
-  const int64_t number = int64_t(blockIdx.x / problem.team) * problem.tiles +
-                         problem.layers[tile.layer].first_tile + tile.number;
-  float* kept = ladder.kept + number * 8 * kWarp + worker.lane;
-  FASTRBM_UNROLL
-  for (int i = 0; i < 8; ++i) visit(values[i / 4][i % 4], kept[i * kWarp]);
-}
 
 // In turn, as one block may give the next round's gains before another has read these.
 __device__ __forceinline__ double* gains_of(int64_t round, const Problem& problem,
@@ -32,47 +19,6 @@ __device__ __forceinline__ double* gains_of(int64_t round, const Problem& proble
 // Of all the lanes that work on a replica, one keeps its records.
 __device__ __forceinline__ bool keeps_records(const Worker& worker, int chain) {
   return worker.real[chain] && worker.rank == 0 && worker.warp == 0 && worker.lane % 4 == 0;
-}
-
-// The slot that `slot` is paired with in a round, or itself if it sits out.
-__device__ __forceinline__ uint32_t partner_of(uint32_t slot, int64_t round, const Problem& problem,
-                                               const Ladder& ladder) {
-  const uint32_t chains = problem.chains;
-  if (!is_tried(slot / chains, uint64_t(*ladder.parity) + round)) {
-    return slot < chains ? slot : slot - chains;
-  }
-  return slot < problem.rows - chains ? slot + chains : slot;
-}
-
-__device__ __forceinline__ float beta_of(uint32_t slot, const Problem& problem,
-                                         const Ladder& ladder) {
-  const int rung = slot / problem.chains;
-  const float beta = read_beta(problem, ladder.betas + rung);
-  const bool sorted = rung + 1 < problem.rungs ? beta <= __ldg(ladder.betas + rung + 1) : beta == 1;
-  return require(sorted, beta, problem, Fault::kLadder, 0);
-}
-
-__device__ __forceinline__ void start_records(const Problem& problem, const Ladder& ladder,
-                                              uint32_t row) {
-  const uint32_t chains = problem.chains;
-  ladder.carried[row] = ladder.headings[row];
-  if (row < problem.rows - chains) ladder.accepted[row] = 0;
-  if (row < chains) ladder.round_trips[row] = 0;
-}
-
-// Notes that the replica which started in `row` has gone from one slot to another, or stayed.
-__device__ __forceinline__ void record(const Problem& problem, const Ladder& ladder, uint32_t row,
-                                       uint32_t from, uint32_t to, bool last) {
-  const uint32_t chains = problem.chains;
-  int64_t& heading = ladder.carried[row];
-  if (to > from) ++ladder.accepted[from];
-  if (to < chains) {
-    if (heading == kDown) ++ladder.round_trips[to];
-    heading = kUp;
-  } else if (to >= problem.rows - chains && heading == kUp) {
-    heading = kDown;
-  }
-  if (last) ladder.new_headings[to] = heading;
 }
 
 // Both replicas of a pair add the same numbers in the same order, and so decide alike.
@@ -137,7 +83,8 @@ __device__ __forceinline__ void begin_round(const Problem& problem, const Ladder
       } else {
         weigh<false>(values, problem, worker, step, tile, gains);
       }
-      for_each_kept(values, problem, ladder, worker, tile, [](float x, float& kept) { kept = x; });
+      for_each_kept(values, ladder.kept, problem, worker, tile,
+                    [](float x, float& kept) { kept = x; });
     });
     if (lowest == 0) worker.give(problem, gains_of(round, problem, worker), gains, true);
     sync_team(problem);
@@ -156,7 +103,8 @@ __device__ __forceinline__ void end_round(const Problem& problem, const Ladder& 
   for (int lowest = last; lowest >= 0; --lowest) {
     for_each_tile(problem, worker, lowest, [&](Tile tile) {
       Values values;
-      for_each_kept(values, problem, ladder, worker, tile, [](float& x, float kept) { x = kept; });
+      for_each_kept(values, ladder.kept, problem, worker, tile,
+                    [](float& x, float kept) { x = kept; });
       double unused[2] = {};
       if (lowest == 0) update<Mode::kAnneal>(values, problem, worker, step, tile, unused);
       if (last) write_state(values, problem, worker, tile);
@@ -175,7 +123,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
     if (ladder.first_turn > 0 && worker.real[chain]) worker.slots[chain] = ladder.slots[row];
     if (ladder.first_turn == 0 && keeps_records(worker, chain)) start_records(problem, ladder, row);
   }
-  fill_cache(problem, worker);
+  fill_cache<Mode::kAnneal>(problem, worker);
 
   for (int i = 0; i < ladder.turns; ++i) {
     const int64_t turn = ladder.first_turn + i;

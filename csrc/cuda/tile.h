@@ -68,6 +68,28 @@ __device__ __forceinline__ float require(bool good, float value, const Problem& 
 
 __device__ __forceinline__ bool is_finite(float value) { return fabsf(value) <= FLT_MAX; }
 
+struct Span {
+  int begin, end;
+};
+
+// The columns between a layer's held ends. If it is wholly held, both are `columns`.
+__device__ __forceinline__ Span free_columns(const Layer& layer, int columns) {
+  if (!layer.held_ends) return {0, columns};
+  const int front = int(__ldg(layer.held_ends)), back = int(__ldg(layer.held_ends + 1));
+  return {front, front == columns ? columns : columns - back};
+}
+
+// A field is summed in parts: the held ends of both neighbours, and then their free spans.
+constexpr int kHeldParts = 4, kParts = 6;
+
+__device__ __forceinline__ int side_of(int part) {
+  return part < kHeldParts ? part / 2 : part - kHeldParts;
+}
+
+__device__ __forceinline__ Span span_of(int part, Span free, int size) {
+  return part >= kHeldParts ? free : part % 2 ? Span{free.end, size} : Span{0, free.begin};
+}
+
 // Bits and spins use the mean as their bias, and the variance as the gap between their values.
 using Unit = GaussianUnit<float>;
 
@@ -202,6 +224,21 @@ __device__ __forceinline__ void encrypt(uint64_t (&counters)[N][4], Key key) {
   philox(counters, key.seed, [](uint64_t x, uint32_t by) { return uint64_t(uint32_t(x)) * by; });
 }
 
+// Turns the words of two units, 16 apart, into their noise.
+__device__ __forceinline__ void noise_from(uint32_t first, uint32_t second, bool gaussian,
+                                           float& lower, float& upper) {
+  if (gaussian) {
+    const float radius = sqrtf(-2.0f * logf(float(first >> 1 | 1) * 0x1p-31f));
+    float sine, cosine;
+    sincospif(float(second >> 8) * 0x1p-23f, &sine, &cosine);
+    lower = radius * cosine;
+    upper = radius * sine;
+  } else {
+    lower = float(first >> 8);
+    upper = float(second >> 8);
+  }
+}
+
 __device__ __forceinline__ void fill_noise(Values& noise, Key key, const Worker& worker, int tile,
                                            bool gaussian) {
   const uint64_t group = 4 * tile + worker.lane % 4;
@@ -212,18 +249,8 @@ __device__ __forceinline__ void fill_noise(Values& noise, Key key, const Worker&
   for (int chain = 0; chain < 2; ++chain) {
     FASTRBM_UNROLL
     for (int word = 0; word < 4; word += 2) {
-      const uint32_t first = uint32_t(words[chain][word]),
-                     second = uint32_t(words[chain][word + 1]);
-      if (gaussian) {
-        const float radius = sqrtf(-2.0f * logf(float(first >> 1 | 1) * 0x1p-31f));
-        float sine, cosine;
-        sincospif(float(second >> 8) * 0x1p-23f, &sine, &cosine);
-        noise[chain][word] = radius * cosine;
-        noise[chain][word + 1] = radius * sine;
-      } else {
-        noise[chain][word] = float(first >> 8);
-        noise[chain][word + 1] = float(second >> 8);
-      }
+      noise_from(uint32_t(words[chain][word]), uint32_t(words[chain][word + 1]), gaussian,
+                 noise[chain][word], noise[chain][word + 1]);
     }
   }
 }

@@ -10,14 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastrbm._backends import faults, operands
+from fastrbm._backends import cuda_operands, faults, operands
+from fastrbm._backends.cuda_operands import Layers, address, flat, stream
+from fastrbm._backends.cuda_sites import SiteSweeps
 from fastrbm._backends.dispatch import KernelError, Variant
 from fastrbm._backends.flows import Autoregression
-from fastrbm._backends.operands import ABSENT, Operand
+from fastrbm._backends.operands import Operand
 from fastrbm._backends.problem import Exchange, Ladder, Problem, Tempered
 from fastrbm._backends.site_energies import SiteEnergies
 from fastrbm._backends.subjects import Subject
-from fastrbm._backends.units import SpinUnits
 
 SWEEPS = "gibbs", "anneal", "tempered_gibbs", "mean_field"
 
@@ -52,23 +53,26 @@ def _refusal(device: torch.device) -> str | None:
     return None
 
 
-def _flat(operand: Operand) -> tuple[int, ...]:
-    return _address(operand.data), *(x or 0 for x in operand[1:])
-
-
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
-def _stream(device: torch.device) -> int:
-    return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
-
-
 def _checked(function: Callable[..., None], *arguments: Any) -> None:
     try:
         function(*arguments)
     except RuntimeError as error:
         raise KernelError(str(error)) from error
+
+
+def _in_launches(launch: Callable[..., None], steps: int, *arguments: Any) -> None:
+    for first in range(0, steps, MOST_STEPS_A_LAUNCH):
+        _checked(launch, *arguments, first, min(steps - first, MOST_STEPS_A_LAUNCH))
+
+
+def _gather_rows(indices: Tensor, weight: Tensor, out: Tensor) -> None:
+    where = out.device.index or 0, stream(out.device), *out.shape, out.data_ptr()
+    given = indices.shape[1], len(weight) // indices.shape[1], indices.data_ptr()
+    _checked(_load()[0].gather_rows, *where, *given, flat(operands.matrix(weight)))
+
+
+SITE_SWEEPS = SiteSweeps(lambda: _load()[0], _in_launches)
+SITE_ENERGIES = SiteEnergies("cuda", _gather_rows)
 
 
 @dataclass(frozen=True)
@@ -105,14 +109,12 @@ class Kernels:
 
     def tempered_gibbs(self, problem: Problem, key: Tensor, ladder: Ladder, steps: int) -> Tempered:
         call = _Call(problem, self.plan("tempered_gibbs", problem))
-        betas, parity, headings = operands.checked_ladder(ladder, problem)
         state = [problem.empty(shape) for shape in problem.shapes()]
         tallies = operands.tallies(problem)
         gains = problem.empty((2, call.plan.parts, problem.rows), torch.float64)
-        slots, carried = (problem.empty((problem.rows,), x) for x in (torch.int32, torch.int64))
         kept = problem.empty((call.plan.kept_values,))
-        tensors = key.contiguous(), parity, headings, betas, *tallies, slots, carried, kept
-        launch, addresses = call.launcher("temper", problem, state), list(map(_address, tensors))
+        tensors = *cuda_operands.ladder_tensors(problem, key, ladder, tallies), kept
+        launch, addresses = call.launcher("temper", problem, state), list(map(address, tensors))
         # A turn ends one round and begins the next.
         turns, most = steps + 1, MOST_STEPS_A_LAUNCH if self.span else 1
         for first in range(0, turns, most):
@@ -125,8 +127,8 @@ class Kernels:
         tensors = log_ratio, exchange.parity, exchange.key.contiguous(), swapped
         _checked(
             _load()[0].exchange,
-            *(device.index or 0, _stream(device), swapped.numel(), swapped[0].numel()),
-            *map(_address, [*tensors, faults.slots(device)]),
+            *(device.index or 0, stream(device), swapped.numel(), swapped[0].numel()),
+            *map(address, [*tensors, faults.slots(device)]),
             [(old.data_ptr(), new.data_ptr(), n, old.itemsize) for old, new, n in copies],
         )
         return state, swapped
@@ -142,11 +144,11 @@ class Kernels:
         y, weights, biases, degrees, activation = network
         x = operands.empty(y, y.shape)
         layers = [
-            (_flat(operands.matrix(weight)), _flat(Operand(bias, bias.stride(0))), _address(below))
+            (flat(operands.matrix(weight)), flat(Operand(bias, bias.stride(0))), address(below))
             for weight, bias, below in zip(weights, biases, [None, *degrees], strict=True)
         ]
-        tensors = _flat(operands.matrix(y)), layers, x.data_ptr()
-        _checked(_inverse_plan(network).invert, _stream(y.device), *tensors, activation)
+        tensors = flat(operands.matrix(y)), layers, x.data_ptr()
+        _checked(_inverse_plan(network).invert, stream(y.device), *tensors, activation)
         return x
 
     def _sweep(
@@ -154,10 +156,13 @@ class Kernels:
     ) -> tuple[list[Tensor], Tensor]:
         call = _Call(problem, self.plan(op, problem))
         sums = problem.empty((0 if betas is None else call.plan.parts, problem.rows), torch.float64)
+        ends = cuda_operands.held_ends(problem) if op == "mean_field" else []
+        kept = problem.empty((call.plan.kept_values,)) if any(x is not None for x in ends) else None
+        addresses = list(map(address, (key, betas, sums, kept)))
         for first in range(0, steps, MOST_STEPS_A_LAUNCH):
             state = [problem.empty(shape) for shape in problem.shapes()]
             schedule = first, min(steps - first, MOST_STEPS_A_LAUNCH)
-            call.launcher("sweep", problem, state)(*schedule, *map(_address, (key, betas, sums)))
+            call.launcher("sweep", problem, state, ends)(*schedule, *addresses)
             problem = replace(problem, state=state)
         return state, sums
 
@@ -169,55 +174,29 @@ class Kernels:
         return sums.sum(0).float().view(problem.batch)
 
 
-@dataclass(frozen=True)
-class SiteKernels:
-    name = "cuda"
-
-    def gather_rows(self, indices: Tensor, weight: Tensor, out: Tensor) -> None:
-        given = indices.shape[1], len(weight) // indices.shape[1], indices.data_ptr()
-        self._fill("gather_rows", out, *given, _flat(operands.matrix(weight)))
-
-    def draw(self, logits: Tensor, key: Tensor, offset: int, out: Tensor) -> None:
-        self._fill(
-            "draw", out, logits.shape[1] // out.shape[1], logits.data_ptr(), key.data_ptr(), offset
-        )
-
-    def _fill(self, name: str, out: Tensor, *arguments: Any) -> None:
-        where = out.device.index or 0, _stream(out.device), *out.shape, out.data_ptr()
-        _checked(getattr(_load()[0], name), *where, *arguments)
-
-
 class _Call:
     """The packed weights of one call, and launches on torch's current stream."""
 
     def __init__(self, problem: Problem, plan: Any) -> None:
         self.plan, self.packed = plan, problem.empty((plan.packed_bytes,), torch.uint8)
-        self.leading = _stream(problem.device), self.packed.data_ptr()
-        self.operands: list[list[Operand]] = []
+        self.leading = stream(problem.device), self.packed.data_ptr()
         weights = problem.widened().weights
         _checked(plan.pack, *self.leading, [(x.data_ptr(), *x.stride()) for x in weights])
 
     def launcher(
-        self, name: str, problem: Problem, outputs: Sequence[Tensor | None]
+        self,
+        name: str,
+        problem: Problem,
+        outputs: Sequence[Tensor | None],
+        ends: Sequence[Tensor | None] = (),
     ) -> Callable[..., None]:
         """Return a function of a kernel's own arguments, which serves until the next is made."""
-        # An operand may be a copy, which must live until its kernel is in the stream.
-        self.operands = [
-            [
-                operands.operand(problem.state[i], problem, size),
-                operands.operand(problem.clamp[i], problem, size, torch.bool),
-                *operands.parameters(problem.layers[i], problem, size)[:3],
-                *(
-                    operands.parameters(problem.base[i], problem, size)[:2]
-                    if problem.base
-                    else [ABSENT] * 2
-                ),
-            ]
-            for i, size in enumerate(problem.sizes())
-        ]
-        spins = [isinstance(layer, SpinUnits) for layer in problem.layers]
-        layers = [(list(map(_flat, x)), spin) for x, spin in zip(self.operands, spins, strict=True)]
-        tensors = layers, list(map(_address, outputs)), faults.slots(problem.device).data_ptr()
+        self.layers = Layers(problem, ends)
+        tensors = (
+            self.layers.flat(),
+            list(map(address, outputs)),
+            faults.slots(problem.device).data_ptr(),
+        )
         return functools.partial(_checked, getattr(self.plan, name), *self.leading, *tensors)
 
 
@@ -254,21 +233,26 @@ class Family:
             return [Kernels()] if _inverse_plan(problem).fits else []
         if not isinstance(problem, Problem):
             return [Kernels()]
-        if problem.has_sites:
-            return [SiteEnergies("cuda", SiteKernels().gather_rows)]
+        if problem.has_sites and op not in SWEEPS:
+            return [SITE_ENERGIES]
         groups = -(-problem.rows // 16)
         weights = sum(lower * upper for lower, upper in pairwise(problem.sizes()))
         if not forced and groups * weights > _MOST_WEIGHT_READS:
             return []
+        if problem.has_sites:
+            return [SITE_SWEEPS] if SITE_SWEEPS.plan(op, problem).fits else []
         offered = (_likeliest(op, problem, team) for team in reversed(TEAMS))
         plans = {kernels: kernels.plan(op, problem) for kernels in offered}
         # A larger team pays only while it has tiles to divide and the GPU has room for it.
         return [x for x, plan in plans.items() if plan.fits and (x.team == 1 or plan.has_room)]
 
     def is_unrivalled(self, op: str, problem: Subject) -> bool:
-        if not isinstance(problem, Problem) or problem.has_sites:
+        if not isinstance(problem, Problem):
             # Triton takes longer over each small launch, and keeps an inverse's units off chip.
             return True
+        if problem.has_sites:
+            # The energies differ in one small launch. The sweeps do without the tensor cores.
+            return op not in SWEEPS
         # With the weights on chip as well, a sweep takes less than one launch does.
         return (
             op in SWEEPS

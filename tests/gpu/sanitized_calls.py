@@ -10,13 +10,14 @@ import torch
 from fastrbm._backends import cuda, miniatures, verification
 from fastrbm._backends.flows import Autoregression
 from fastrbm._backends.problem import Exchange, Problem
-from fastrbm._backends.stepwise import Stepwise
+from fastrbm._backends.reference import ReferenceBackend
 from fastrbm._backends.units import BernoulliUnits, CategoricalUnits, GaussianUnits, SpinUnits
 
 module = emulated_cuda.load(sys.argv[1])
 cuda._load = lambda: (module, None)
 miniatures.ROWS, verification._STRAY_CHAINS = 17, 0
 
+torch.manual_seed(0)
 some = torch.ones(1, 1)
 bits, reals = BernoulliUnits(some), GaussianUnits(some, some, some)
 plain = Problem([1], [some, None], [some], [bits, bits], [None, None])
@@ -33,6 +34,16 @@ def compare(kernels, op, problem, *arguments):
     print(op, disagreement or "agrees", flush=True)
 
 
+def compare_with_held_ends(kernels, layer, start, units):
+    """A miniature's clamp is scattered, and so has next to none."""
+    columns = torch.arange(150)
+    clamp = [(columns < 70) | (columns > 120), None]
+    problem = Problem([3], [start, None], [0.1 * torch.randn(units, 5)], [layer, bits], clamp)
+    pairs = zip(*(x.mean_field(problem, 3) for x in (kernels, ReferenceBackend())), strict=True)
+    agrees = all(x.allclose(y, atol=1e-5) for x, y in pairs)
+    print("held_ends", "agrees" if agrees else "differs", flush=True)
+
+
 # Two hidden layers, and a last block with one row.
 compare(cuda.Kernels(), "made_inverse", Autoregression(some, [some] * 3, [], [], 1))
 # A block alone with all its weights on chip, and a team with part of them.
@@ -47,11 +58,19 @@ for team, gpu in ((1, "8,108,166912"), (2, "9,132,40000")):
 compare(cuda.Kernels(2, span=2), "tempered_gibbs", laddered)
 compare(cuda.Kernels(1, span=0), "tempered_gibbs", annealed)
 compare(cuda.Kernels(), "mean_field", deep)
+compare_with_held_ends(cuda.Kernels(2), bits, torch.rand(3, 150), 150)
 compare(cuda.Kernels(), "replica_exchange", exchange)
-sites = replace(
-    deep,
-    layers=[CategoricalUnits(some, 3), SpinUnits(some), bits],
-    state=[some.long(), some, some],
-    weights=[torch.ones(3, 1), some],
+sites = Problem(
+    [1],
+    [some.long(), some, some],
+    [torch.ones(3, 1), some],
+    [CategoricalUnits(some, 3), SpinUnits(some), reals],
+    [some, some, None],
+    [CategoricalUnits(some, 3), SpinUnits(some), GaussianUnits(some, some)],
 )
-compare(Stepwise(cuda.SiteKernels()), "gibbs", sites)
+for op in cuda.SWEEPS:
+    compare(cuda.SITE_SWEEPS, op, sites)
+compare_with_held_ends(
+    cuda.SITE_SWEEPS, CategoricalUnits(torch.zeros(450), 3), torch.randint(3, (3, 150)), 450
+)
+compare(cuda.SITE_ENERGIES, "energy", sites)

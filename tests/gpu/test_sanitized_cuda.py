@@ -26,6 +26,11 @@ FAULTS = {
         "data race",
         ("inverse.cu", "__syncwarp();  // The next column", "// The next column"),
     ),
+    "no barrier after the fields of sites": (
+        "tsan",
+        "data race",
+        ("site_sweeps.cu", "__syncthreads();\n    // The even", "// The even"),
+    ),
     "too little shared memory": (
         "asan",
         "heap-buffer-overflow",
@@ -49,7 +54,7 @@ def run_calls(request, sanitizer, edit=None):
 
 @pytest.mark.parametrize("sanitizer", BUILDS)
 def test_the_kernels_are_clean_and_agree_with_the_reference(request, sanitizer):
-    assert run_calls(request, sanitizer).stdout.split()[1::2] == ["agrees"] * 14
+    assert run_calls(request, sanitizer).stdout.split()[1::2] == ["agrees"] * 20
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -58,7 +63,6 @@ def test_a_planted_fault_is_caught(request, fault):
     sanitizer, report, edit = FAULTS[fault]
     result = run_calls(request, sanitizer, edit)
     assert result.returncode != 0 and report in result.stderr, result.stderr
-    # It must be the kernel's own use of shared memory that is reported, not the emulation's.
-    assert re.search(r"#0 .*(send|load_terms|fill_cache|find_fields|invert_made)", result.stderr), (
-        result.stderr
-    )
+    # It must be the kernel's own use of memory that is reported, not the emulation's.
+    own = "send|load_terms|fill_cache|find_fields|invert_made|site_updates"
+    assert re.search(rf"#0 .*({own})", result.stderr), result.stderr
