@@ -12,7 +12,13 @@ from fastrbm._backends.problem import Exchange, Ladder, Problem
 from fastrbm._backends.slabs import Slabs
 from fastrbm._backends.subjects import outline
 from fastrbm._backends.triton import tiles
-from fastrbm._backends.units import BernoulliUnits, CategoricalUnits, GaussianUnits, SpinUnits
+from fastrbm._backends.units import (
+    BernoulliUnits,
+    CategoricalUnits,
+    GaussianUnits,
+    SpinUnits,
+    Units,
+)
 
 Call = tuple[Any, ...]
 
@@ -39,11 +45,34 @@ def _problem(tile: tiles.Tile, full: bool) -> Problem:
     return by_row if tiles.has_registers(tile, outline(by_row)) else shared
 
 
+def _site_problem(full: bool) -> Problem:
+    """In the full form an odd and an even layer of each sort both gather and multiply."""
+    if not full:
+        layers: list[Units] = [
+            CategoricalUnits(torch.zeros(651), 21),
+            BernoulliUnits(torch.zeros(100)),
+        ]
+        state = [torch.zeros(4, 64, 31, dtype=torch.int64), None]
+        return Problem([4, 64], state, [torch.zeros(651, 100)], layers, [None] * 2)
+    x, indices = torch.ones(4, 1, 500), torch.zeros(4, 64, 25, dtype=torch.int64)
+    each = {
+        "G": (GaussianUnits(x, x, x), torch.zeros(4, 64, 500), x > 0),
+        "C": (CategoricalUnits(x, 20), indices, indices[:, :1] > 0),
+    }
+    units, given, clamp = zip(*(each[kind] for kind in "CCGGCCG"), strict=True)
+    return Problem([4, 64], given, [torch.zeros(500, 500)] * (len(units) - 1), units, clamp)
+
+
+def _unscaled(layer: Units) -> Units:
+    return layer if isinstance(layer, CategoricalUnits) else replace(layer, scale=None)
+
+
 def _layered(op: str, tile: tiles.Tile, full: bool) -> Call:
-    problem, betas, parity = _problem(tile, full), torch.linspace(0, 1, 4), torch.tensor(0)
+    problem = _site_problem(full) if op.startswith("site_") else _problem(tile, full)
+    betas, parity = torch.linspace(0, 1, 4), torch.tensor(0)
     two = replace(problem, weights=problem.weights[:1], layers=problem.layers[:2])
     two = replace(two, state=[problem.state[0], None], clamp=[None] * 2)
-    annealed = replace(problem, base=[type(x)(*x.parameters().values()) for x in problem.layers])  # type: ignore[arg-type]
+    annealed = replace(problem, base=list(map(_unscaled, problem.layers)))
     ladder = Ladder(betas, parity, torch.zeros(problem.batch, dtype=torch.int64))
     state = [torch.zeros(4, 3), torch.zeros(4, 3, dtype=torch.bool)]
     needed = [True] * len(gradients.inputs(two))
@@ -57,7 +86,7 @@ def _layered(op: str, tile: tiles.Tile, full: bool) -> Call:
         "free_energy": (two, True),
         "gradients": (two, torch.ones(two.batch), torch.ones(two.shapes()[1]), needed),
     }
-    return each[op]
+    return each[op.removeprefix("site_")]
 
 
 def _slabs(op: str, tile: tiles.Tile, full: bool) -> Call:
@@ -94,23 +123,15 @@ def _autoregression(op: str, tile: tiles.Tile, full: bool) -> Call:
 
 
 def _sites(op: str, tile: tiles.Tile, full: bool) -> Call:
-    """The full form gathers columns, as a layer does for the one below it."""
-    return torch.zeros(256, 31, dtype=torch.int64), torch.zeros(
-        100, 651
-    ).T if full else torch.zeros(651, 100)
-
-
-def with_sites(indices: torch.Tensor, weight: torch.Tensor) -> None:
-    """Launch each kernel of a model with a categorical layer."""
-    from fastrbm._backends.triton.calls import WITH_SITES
-
-    field = WITH_SITES.gather(indices, weight)
-    for layer in (BernoulliUnits(field), CategoricalUnits(field, 4)):
-        WITH_SITES.draw(layer, field, _KEY, 0, 0)
+    """The full form of a gather reads a transposed weight."""
+    if op != "site_gather":
+        return _layered(op, tile, full)
+    weight = torch.zeros(100, 651).T if full else torch.zeros(651, 100)
+    return torch.zeros(256, 31, dtype=torch.int64), weight
 
 
 _MAKERS = {
-    "sites": _sites,
+    "site": _sites,
     "spike": _slabs,
     "masked": _masked,
     "gated": _gated,

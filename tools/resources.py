@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from resource_calls import calls, with_sites
+from resource_calls import calls
 
 from fastrbm._backends.problem import Problem
 from fastrbm._backends.triton import tiles
@@ -33,14 +33,21 @@ CONFIGURATIONS = {
     for op, shipped in tiles.SHIPPED.items()
     for tile in shipped
     if op != "spike_slab_anneal"
-} | {"sites/gathering": ("sites", tiles.GATHERING)}
+}
+# The same for a model with a categorical layer, whose energies only gather.
+SITE_CONFIGURATIONS = {
+    f"site_{op}/{TILE_NAMES[tile]}": (f"site_{op}", tile)
+    for op, shipped in (tiles.WITH_SITES | {"gather": (tiles.GATHERING,)}).items()
+    for tile in shipped
+}
+ALL_CONFIGURATIONS = CONFIGURATIONS | SITE_CONFIGURATIONS
 
 CUDA_KERNELS = {
     "sweepsILNS0_4ModeE0": "sweeps<gibbs>",
     "sweepsILNS0_4ModeE1": "sweeps<mean_field>",
     "sweepsILNS0_4ModeE2": "sweeps<anneal>",
     **{x: x for x in ("tempered_sweeps", "decide_swaps", "move_rows", "energies", "pack_weights")},
-    **{x: x for x in ("invert_made", "sum_rows", "draw_columns")},
+    **{x: x for x in ("invert_made", "sum_rows", "site_sweeps")},
 }
 
 
@@ -105,7 +112,7 @@ def usage(listing: str, ptx: str) -> Iterator[dict[str, Any]]:
 def of_triton(capability: int, only: Collection[str] | None) -> Iterator[dict[str, Any]]:
     import triton
 
-    from fastrbm._backends.triton.calls import Kernels
+    from fastrbm._backends.triton.calls import SITE_ENERGIES, Kernels
 
     triton.runtime.driver.set_active(driver := NoteTaker(capability))
     files: dict[str, dict[str, str]] = {}
@@ -115,14 +122,15 @@ def of_triton(capability: int, only: Collection[str] | None) -> Iterator[dict[st
         files[key] = {Path(path).suffix: path for path in group.values()}
 
     triton.knobs.runtime.kernel_load_start_hook.add(note_files)
-    for name, (op, tile) in CONFIGURATIONS.items():
+    for name, (op, tile) in ALL_CONFIGURATIONS.items():
         for form, arguments in calls(op, tile).items():
             if only and f"{name}/{form}" not in only:
                 continue
             driver.launched.clear()
+            variant = SITE_ENERGIES if op == "site_gather" else Kernels(tile)
             # No kernel runs, so torch must find valid indices in what one would have written.
             with mock.patch.object(Problem, "empty", lambda *given: empty(*given).zero_()):
-                with_sites(*arguments) if op == "sites" else getattr(Kernels(tile), op)(*arguments)
+                getattr(variant, op.removeprefix("site_"))(*arguments)
             for key, metadata in {x.hash: x for x in driver.launched}.items():
                 listing = dump("-res-usage", files[key][".cubin"])
                 (row,) = usage(listing, Path(files[key][".ptx"]).read_text())
@@ -153,7 +161,7 @@ def main() -> None:
     parser.add_argument(
         "--only",
         nargs="+",
-        choices=[f"{name}/{form}" for name in CONFIGURATIONS for form in ("plain", "full")],
+        choices=[f"{name}/{form}" for name in ALL_CONFIGURATIONS for form in ("plain", "full")],
         metavar="OP/TILE/FORM",
         help="the Triton kernels to compile, such as gibbs/square/plain (default: all)",
     )

@@ -6,7 +6,13 @@ from pathlib import Path
 
 import pytest
 from native_tools import ROOT, require, run, unavailable
-from resources import CONFIGURATIONS, CUDA_KERNELS, SHARED_BYTES
+from resources import (
+    ALL_CONFIGURATIONS,
+    CONFIGURATIONS,
+    CUDA_KERNELS,
+    SHARED_BYTES,
+    SITE_CONFIGURATIONS,
+)
 
 pytestmark = pytest.mark.slow
 each_gpu = pytest.mark.parametrize("capability", SHARED_BYTES)
@@ -15,7 +21,15 @@ each_gpu = pytest.mark.parametrize("capability", SHARED_BYTES)
 OLDEST = Path(sys.prefix, "triton-3.6")
 
 ONE_FORM = "spike_slab", "masked_linear", "gated_affine", "made_inverse"
-NO_PRODUCT = "replica_exchange", "gated_affine", "made_inverse", "sites"
+NO_PRODUCT = "replica_exchange", "gated_affine", "made_inverse", "site_gather"
+
+# What is compiled for a categorical layer, by whether Triton is the oldest, and by the GPU.
+SITE_SHARES = {
+    (False, 80): ["site_gibbs/narrow", "site_gather/gathering"],
+    (False, 90): ["site_tempered_gibbs/annealing"],
+    (True, 80): ["site_mean_field/square", "site_gather/gathering"],
+    (True, 90): ["site_anneal/annealing"],
+}
 
 
 @pytest.fixture(params=["current", "3.6"])
@@ -42,14 +56,12 @@ def share_of(oldest, capability):
     return [(name, form) for name, form in share if form == "full" or not name.startswith(ONE_FORM)]
 
 
-@each_gpu
-def test_every_triton_tile_fits_and_uses_the_tensor_cores(triton_path, capability):
-    share = share_of(bool(triton_path), capability)
+def assert_fit(share, triton_path, capability):
     rows = resources("triton", capability, "--only", *map("/".join, share), PYTHONPATH=triton_path)
     assert all(row["compiler"].startswith("Triton 3.6") == bool(triton_path) for row in rows)
     meant = "wgmma.mma_async.sync.aligned.m64" if capability == 90 else "mma.sync.aligned.m16n8k16"
     for name, form in share:
-        op, tile = CONFIGURATIONS[name]
+        op, tile = ALL_CONFIGURATIONS[name]
         own = [row for row in rows if (f"{row['op']}/{row['tile']}", row["form"]) == (name, form)]
         products = [row for row in own if row["matrix_instructions"]]
         assert own and bool(products) == (not op.startswith(NO_PRODUCT)), name
@@ -63,6 +75,20 @@ def test_every_triton_tile_fits_and_uses_the_tensor_cores(triton_path, capabilit
             assert all(x.startswith(meant) and factors in x for x in row["matrix_instructions"]), (
                 row
             )
+
+
+@each_gpu
+def test_every_triton_tile_fits_and_uses_the_tensor_cores(triton_path, capability):
+    oldest = bool(triton_path)
+    with_sites = [(name, "plain") for name in SITE_SHARES[oldest, capability]]
+    assert_fit([*share_of(oldest, capability), *with_sites], triton_path, capability)
+
+
+@pytest.mark.long
+@each_gpu
+def test_every_triton_tile_fits_with_categorical_layers(triton_path, capability):
+    every = [(name, form) for name in SITE_CONFIGURATIONS for form in ("plain", "full")]
+    assert_fit(every, triton_path, capability)
 
 
 @each_gpu

@@ -20,10 +20,8 @@ MODELS = {
 each_model = pytest.mark.parametrize("name", MODELS)
 
 
-def example(name, backend=None):
+def example(name):
     kinds, sizes, q = MODELS[name]
-    if q == 300 and backend == "triton":
-        pytest.skip("the interpreter is slow, and Gibbs sweeps test the same two kernels")
     model = random_model(kinds, sizes, scaled=True, q=q, spread=0.5 if "G" in kinds else 1.0)
     # Each of 300 categories needs its share of the chains.
     return model, oracle.random_layers(kinds, sizes, q=q), CHAINS * (4 if q == 300 else 1)
@@ -47,7 +45,7 @@ def test_chains_follow_the_exact_law_after_two_sweeps(backend, name):
 @each_model
 @pytest.mark.parametrize("clamped", [False, True], ids=["free", "clamped"])
 def test_the_mean_weight_is_the_ratio_of_z(backend, name, clamped):
-    model, base, chains = example(name, backend)
+    model, base, chains = example(name)
     start, betas = random_state(model), [0, 0.25, 0.625, 1]
     clamp = [(torch.arange(n) == 1) & clamped for n in model.sizes]
     first, last = (Enumeration(oracle.tempered(model, base, b), start, clamp) for b in (0, 1))
@@ -59,7 +57,7 @@ def test_the_mean_weight_is_the_ratio_of_z(backend, name, clamped):
 
 @each_model
 def test_tempering_keeps_the_law_of_each_rung_and_swaps_as_it_should(backend, name):
-    (model, base, chains), betas = example(name, backend), [0.125, 1]
+    (model, base, chains), betas = example(name), [0.125, 1]
     rungs = [Enumeration(oracle.tempered(model, base, beta)) for beta in betas]
     # A Gaussian layer's samples lie on the nodes, which is exact enough for its neighbours.
     start = list(map(torch.stack, zip(*(x.sample(chains) for x in rungs), strict=True)))

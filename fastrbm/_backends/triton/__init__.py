@@ -56,12 +56,14 @@ class Family:
 
     def variants(self, op: str, problem: Subject, forced: bool) -> Sequence[Variant]:
         calls = _load()[0]
-        if has_sites(problem):
-            return [calls.WITH_SITES]
+        if has_sites(problem) and op not in tiles.WITH_SITES:
+            return [calls.SITE_ENERGIES]
         if calls.INTERPRETED:
             return [calls.Kernels()]
         shape = outline(problem)
         worth = tiles.worth_trying(op, shape, _shared_bytes(shape.device))
+        if has_sites(problem):
+            worth = [tile for tile in worth if tile in tiles.WITH_SITES[op]]
         return [calls.Kernels(tile) for tile in worth]
 
     def is_unrivalled(self, op: str, problem: Subject) -> bool:

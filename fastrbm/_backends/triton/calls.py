@@ -13,14 +13,15 @@ from fastrbm._backends.slabs import Slabs
 from fastrbm._backends.subjects import Subject, outline
 from fastrbm._backends.triton import energies, flows, tiles
 from fastrbm._backends.triton.kernels import terms
-from fastrbm._backends.triton.sites import SiteKernels
+from fastrbm._backends.triton.mean_field import MeanField
+from fastrbm._backends.triton.sites import gather_rows
 from fastrbm._backends.triton.slabs import SlabSweeps
 from fastrbm._backends.triton.sweeps import Sweeps
 from fastrbm._backends.triton.tempering import Tempering, exchange_replicas
 from fastrbm._backends.triton.workspace import Workspace
 
 INTERPRETED = bool(terms.INTERPRETED)
-WITH_SITES = SiteEnergies("triton", SiteKernels().gather_rows)
+SITE_ENERGIES = SiteEnergies("triton", gather_rows)
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Kernels:
         return Sweeps(self._space(problem), key, steps).run()
 
     def mean_field(self, problem: Problem, steps: int) -> list[Tensor]:
-        return Sweeps(self._space(problem), None, steps).run()
+        return MeanField(self._space(problem), steps).run()
 
     def anneal(self, problem: Problem, key: Tensor, betas: Tensor) -> tuple[list[Tensor], Tensor]:
         sweeps = Sweeps(self._space(problem), key, len(betas) - 1)

@@ -14,9 +14,9 @@ from fastrbm._backends.triton.kernels.energies import (
     weight_gradient,
 )
 from fastrbm._backends.triton.kernels.packing import pack_matrix, pack_visible
-from fastrbm._backends.triton.kernels.terms import Planes
+from fastrbm._backends.triton.kernels.terms import Planes, Product
 from fastrbm._backends.triton.launch import Launch
-from fastrbm._backends.triton.workspace import Workspace, product
+from fastrbm._backends.triton.workspace import Workspace
 from fastrbm._backends.units import named_tensors
 
 
@@ -85,7 +85,7 @@ class Backward:
         space, lower, upper = self.space, self._message(index), self._message(index + 1)
         tile = space.tile._replace(rows=min(space.tile.rows, space.tile.padding))
         out, across = self.problem.empty(space.sizes[index : index + 2]), space.across(index + 1)
-        products = (product(lower.transposed(), upper, space.padded_rows),)
+        products = (Product(lower.transposed(), upper, space.padded_rows),)
         arguments = *out.shape, across, self.problem.terms, products, out, *tile[:3]
         Launch(weight_gradient, space.padded[index] // tile.rows * across, tile, *arguments)()
         return out

@@ -1,6 +1,5 @@
 """The host side of parallel tempering, and of swaps alone."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,10 +8,11 @@ from torch import Tensor
 from fastrbm._backends import faults, operands
 from fastrbm._backends.problem import Exchange, Ladder, Tempered
 from fastrbm._backends.triton.kernels import swaps
+from fastrbm._backends.triton.kernels.fields import Sources
 from fastrbm._backends.triton.kernels.sweeps import weigh_fields
 from fastrbm._backends.triton.kernels.terms import INTERPRETED
 from fastrbm._backends.triton.launch import Launch
-from fastrbm._backends.triton.sweeps import Sweeps
+from fastrbm._backends.triton.sweeps import Launches, Sweeps
 from fastrbm._backends.triton.tiles import STREAMING
 from fastrbm._backends.triton.workspace import Workspace
 
@@ -53,22 +53,13 @@ class Tempering(Sweeps):
         state = [x.view(len(rows), -1).index_select(0, rows).view(x.shape) for x in self.run()]
         return Tempered(state, *tallies)
 
-    def even_half(self) -> list[Callable[[int], None]]:
-        space, tile, layers = self.space, self.space.tile, len(self.space.sizes)
+    def even_half(self) -> Launches:
+        space, layers = self.space, len(self.space.sizes)
         weighings, draws = [], []
         for index in range(0, layers, 2):
-            fields, annealing = self.fields(index), self.annealing[index]
-            weighings.append(
-                Launch(
-                    weigh_fields,
-                    space.programs(index),
-                    tile,
-                    *(space.rows, space.sizes[index], space.across(index), space.problem.terms),
-                    *(self.products(index), fields, space.layer(index), self.clamp(index)),
-                    *(annealing, *tile.constants),
-                )
-            )
-            draws.append(self.update(index, None, fields, annealing._replace(sums=None)))
+            weighings += self._weigh(index)
+            kept, annealing = Sources(self.fields(index)), self.annealing[index]
+            draws += self.update(index, kept, annealing._replace(sums=None))
         swap = _over(
             swaps.swap_slots,
             space.rows,
@@ -77,6 +68,21 @@ class Tempering(Sweeps):
             *(self.ladder.betas, self.ladder.parity, self.replicas, self.records, space.faults),
         )
         return [*weighings, swap, *draws]
+
+    def _weigh(self, index: int) -> Launches:
+        space, sources, annealing = self.space, self.sources(index), self.annealing[index]
+        if index in self.sites:
+            return self.update_sites(index, sources, annealing, None)
+        programs, tile = self.over_fields(index, sources)
+        launch = Launch(
+            weigh_fields,
+            programs,
+            tile,
+            *(space.rows, space.sizes[index], space.across(index), space.problem.terms),
+            *(sources, self.fields(index), space.layer(index), self.clamp(index)),
+            *(annealing, *tile.constants),
+        )
+        return [launch]
 
 
 def exchange_replicas(exchange: Exchange) -> tuple[list[Tensor], Tensor]:

@@ -62,9 +62,11 @@ LONG_ROWS = Tile(4, 128, 16, warps=4, stages=1)
 SHORT_ROWS = Tile(32, 16, 32, warps=4, stages=1)
 # A program takes whole rows, and finds this many units at a time without the tensor cores.
 INVERSE = Tile(4, 2, 256, warps=4, stages=1)
-# With a categorical layer: the sum of gathered rows, and a draw from given logits.
-GATHERING = Tile(4, 64, 16, warps=4, stages=1)
-SITES = Tile(8, 16, 16, warps=4, stages=1)
+# A sum of gathered rows has no use for 64 rows, and short tiles give it more programs.
+GATHERING = Tile(4, 64, 16, warps=4, stages=1, strip=64)
+NARROW_GATHERING = Tile(16, 16, 16, warps=4, stages=1)
+# A program updates this many rows of sites, and takes ``depth`` of their categories at a time.
+SITES = Tile(4, 16, 8, warps=4, stages=1)
 
 # Offsets within a tile of 128 rows are 32-bit.
 _MOST_UNITS = 2**23
@@ -86,6 +88,26 @@ SHIPPED = {
     "gated_affine_gradients": (LONG_ROWS, SHORT_ROWS),
     "made_inverse": (INVERSE,),
 }
+
+# Those for a model with a categorical layer. Its other ops only gather.
+WITH_SITES = {
+    op: tuple(tile for tile in SHIPPED[op] if tile not in (LARGE, CUBLAS))
+    for op in ("gibbs", "anneal", "tempered_gibbs", "mean_field")
+}
+_WITHOUT_PRODUCT = {SQUARE: GATHERING, ANNEALING: GATHERING, NARROW: NARROW_GATHERING}
+
+
+def for_gathers(tile: Tile) -> Tile:
+    """Return the tile, of the same width, for fields that are only gathered."""
+    return _WITHOUT_PRODUCT.get(tile, tile)
+
+
+def for_sites(tile: Tile, sites: int, categories: int) -> Tile:
+    """Return the tile for a categorical layer, beside a shipped tile or else the interpreter's."""
+    if tile in _WITHOUT_PRODUCT:
+        return SITES
+    width, depth = (min(1 << (size - 1).bit_length(), 64) for size in (sites, categories))
+    return SITES._replace(rows=min(tile.rows, 2**20 // (width * depth)), units=width, depth=depth)
 
 
 def has_registers(tile: Tile, shape: Outline) -> bool:

@@ -22,11 +22,6 @@ def _round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
-def product(left: Planes, right: Planes, depth: int) -> Product:
-    # With NumPy 2.4, the interpreter of Triton 3.6 cannot loop to a bound that is not constant.
-    return Product(left, right, tl.constexpr(depth) if INTERPRETED else depth)
-
-
 class Workspace:
     """It has planes for each weight and each message, and for ``spare`` more matrices."""
 
@@ -40,6 +35,7 @@ class Workspace:
         tops = problem.empty((2 * len(self.sizes) + spare, 4), torch.int32).zero_()
         self.only_first, *self._tops = tops.unbind()
         self._weights: dict[int, Planes] = {}
+        self._tables: dict[tuple[int, int], Operand] = {}
 
     def operand(
         self, tensor: Tensor | None, index: int, dtype: torch.dtype = torch.float32
@@ -58,6 +54,9 @@ class Workspace:
     def message(self, index: int, count: int = 3) -> Planes:
         """Return room for what a layer sends to its neighbours: its state times its scale."""
         return self.planes(count, self.padded_rows, self.padded[index])
+
+    def fields(self, index: int) -> Tensor:
+        return self.problem.empty((self.padded_rows, self.padded[index]))
 
     def stream(self, kernel: Any, sizes: tuple[int, int], planes: Planes, *arguments: Any) -> None:
         """Run a kernel that fills all of ``planes``, padding included."""
@@ -85,7 +84,17 @@ class Workspace:
 
     def product(self, source: int, message: Planes, target: int) -> Product:
         weight = self.weight(source) if source < target else self.weight(target).transposed()
-        return product(message, weight, _round_up(self.sizes[source], self.tile.depth))
+        return Product(message, weight, _round_up(self.sizes[source], self.tile.depth))
+
+    def table(self, source: int, target: int) -> Operand:
+        """Return the weights in their own dtype, with a padded row for each unit of ``source``."""
+        if (source, target) not in self._tables:
+            weight = self.problem.weights[min(source, target)]
+            operands.weight_terms(self.problem, weight)  # This checks its dtype and its device.
+            table = weight.new_zeros(self.sizes[source], self.padded[target])
+            table[:, : self.sizes[target]] = weight if source < target else weight.T
+            self._tables[source, target] = operands.matrix(table)
+        return self._tables[source, target]
 
     def neighbours(self, index: int) -> list[int]:
         return [other for other in (index - 1, index + 1) if 0 <= other < len(self.sizes)]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastrbm._backends.operands import Parameters
 from fastrbm._backends.triton.kernels import units
-from fastrbm._backends.triton.kernels.places import Place
+from fastrbm._backends.triton.kernels.places import Place, add_row_sums
 
 
 class Annealing(NamedTuple):
@@ -83,3 +83,24 @@ def gain(
         if held is not None:
             change = tl.where(held, kept + (new.tilt - old.tilt) * x, change)
     return change
+
+
+@triton.jit
+def record_gains(
+    annealing: Annealing,
+    across: tl.tensor,
+    tile: Place,
+    changes: tl.tensor,
+    step: tl.tensor,
+    last_step: tl.tensor,
+    faults: tl.tensor,
+) -> None:
+    """Store a tile's share of each replica's gain, or else add that of each chain to its sum."""
+    if annealing.slots is not None:
+        add_row_sums(annealing.sums, across, in_slots(annealing, tile), changes, None)
+    else:
+        total = add_row_sums(annealing.sums, across, tile, changes, step)
+        if step == last_step:
+            units.report(faults, units.RESULT, 0, total)
+        both = beta_at(annealing, tile, step, 0) + beta_at(annealing, tile, step, 1)
+        units.report(faults, units.BETAS, 0, both)

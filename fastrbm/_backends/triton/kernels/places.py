@@ -39,8 +39,8 @@ def inside(place: Place) -> tl.tensor:
 
 
 @triton.jit
-def read(operand: Operand, place: Place, padding: tl.constexpr) -> tl.tensor:
-    """Return float32 values: a single row of them, if all rows share it."""
+def load(operand: Operand, place: Place) -> tl.tuple:
+    """Return values in their own dtype, and the mask outside which they are undefined."""
     pointers = operand.data + place.units.to(tl.int64) * operand.unit_stride
     mask = place.units < place.n_units
     if operand.row_stride is not None:
@@ -50,7 +50,14 @@ def read(operand: Operand, place: Place, padding: tl.constexpr) -> tl.tensor:
             outer = (place.rows // operand.period).to(tl.int64) * operand.outer_stride
             pointers += outer + (place.rows % operand.period).to(tl.int64) * operand.row_stride
         mask &= place.rows < place.n_rows
-    return tl.where(mask, widen(tl.load(pointers, mask)), padding)
+    return tl.load(pointers, mask), mask
+
+
+@triton.jit
+def read(operand: Operand, place: Place, padding: tl.constexpr) -> tl.tensor:
+    """Return float32 values: a single row of them, if all rows share it."""
+    values, mask = load(operand, place)
+    return tl.where(mask, widen(values), padding)
 
 
 @triton.jit

@@ -7,7 +7,15 @@ import triton.language as tl
 
 from fastrbm._backends.operands import Operand, Parameters
 from fastrbm._backends.triton.kernels import units
-from fastrbm._backends.triton.kernels.annealing import Annealing, beta_at, gain, in_slots, tilted
+from fastrbm._backends.triton.kernels.annealing import (
+    Annealing,
+    beta_at,
+    gain,
+    in_slots,
+    record_gains,
+    tilted,
+)
+from fastrbm._backends.triton.kernels.fields import Sources, summed, terms_unless_held
 from fastrbm._backends.triton.kernels.noise import noise
 from fastrbm._backends.triton.kernels.places import (
     Place,
@@ -21,7 +29,7 @@ from fastrbm._backends.triton.kernels.places import (
     strips,
     write,
 )
-from fastrbm._backends.triton.kernels.terms import Planes, multiply, store_terms
+from fastrbm._backends.triton.kernels.terms import Planes, store_terms
 
 
 class Clamp(NamedTuple):
@@ -98,8 +106,7 @@ def half_sweep(
     across: tl.int32,
     index: tl.int32,
     terms: tl.int32,
-    products: tl.tuple,
-    fields: tl.tensor,
+    sources: Sources,
     layer: Parameters,
     clamp: Clamp,
     annealing: Annealing,
@@ -114,19 +121,15 @@ def half_sweep(
     depth: tl.constexpr,
     strip: tl.constexpr,
 ) -> None:
-    """Draw layer ``index`` from the sum of ``products``, or from ``fields`` if those are given.
+    """Draw layer ``index`` from the sum of ``sources``.
 
     Without a key it takes the means instead. It stores ``count`` terms of what the layer sends, if
     another half-sweep follows, and at the last step the layer itself.
     """
     tile = locate(n_rows, n_units, across, height, width)
-    if key is None and clamp.held.data is not None:
-        # Inference often holds all the visibles, and a tile that is held needs no product.
-        terms = tl.where(tl.min(read(clamp.held, tile, 1.0)) == 0, terms, 0)
-    if fields is None:
-        sums = multiply(products, across, terms, height, width, depth)
-    else:
-        sums = tl.load(fields + tile.rows.to(tl.int64) * message.row_stride + tile.units)
+    if key is None:
+        terms = terms_unless_held(clamp.held, tile, terms)
+    sums = summed(sources, tile, across, terms, depth, False)
 
     kind: tl.constexpr = layer.kind
     group: tl.constexpr = 16 if width == 16 else 64
@@ -171,15 +174,8 @@ def half_sweep(
                 sent = tl.where(inside(place), scale * x, 0.0)
                 store_terms(message, place.rows, place.units, sent, count)
 
-    if annealing.slots is not None:
-        if annealing.sums is not None:
-            add_row_sums(annealing.sums, across, in_slots(annealing, tile), changes, None)
-    elif annealing.betas is not None:
-        total = add_row_sums(annealing.sums, across, tile, changes, step)
-        if step == last_step:
-            units.report(faults, units.RESULT, 0, total)
-        both = beta_at(annealing, tile, step, 0) + beta_at(annealing, tile, step, 1)
-        units.report(faults, units.BETAS, 0, both)
+    if annealing.sums is not None:
+        record_gains(annealing, across, tile, changes, step, last_step, faults)
 
 
 @triton.jit(do_not_specialize=["step", "n_rows", "n_units", "across", "terms"])
@@ -189,7 +185,7 @@ def weigh_fields(
     n_units: tl.int32,
     across: tl.int32,
     terms: tl.int32,
-    products: tl.tuple,
+    sources: Sources,
     fields: tl.tensor,
     layer: Parameters,
     clamp: Clamp,
@@ -201,7 +197,7 @@ def weigh_fields(
 ) -> None:
     """Store an even layer's fields, and its share of each replica's gain at its partner's β."""
     tile = locate(n_rows, n_units, across, height, width)
-    sums = multiply(products, across, terms, height, width, depth)
+    sums = summed(sources, tile, across, terms, depth, False)
     kind: tl.constexpr = layer.kind
     changes = tl.zeros((height, 1), tl.float64)
     for start in tl.range(0, width, strip, num_stages=1, disable_licm=True):

@@ -100,18 +100,75 @@ def total_of(sums: tl.tuple, terms: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def store_terms(
-    planes: Planes, rows: tl.tensor, columns: tl.tensor, x: tl.tensor, count: tl.constexpr
+    planes: Planes,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    x: tl.tensor,
+    count: tl.constexpr,
+    mask: tl.tensor = None,
 ) -> None:
     pointers = planes.data + rows.to(tl.int64) * planes.row_stride + columns
     for order in tl.static_range(count):
         term = narrow(x)
-        tl.store(pointers, term)
+        tl.store(pointers, term, mask)
         if order + 1 < count:
             x -= widen(term)
             pointers += planes.plane_stride
             if order == 0:  # noqa: SIM102
                 if tl.max((x != 0).to(tl.int32)) > 0:
                     tl.store(planes.top, count - 1)
+
+
+@triton.jit
+def add_span(
+    total: tl.tensor,
+    product: Product,
+    begin: tl.tensor,
+    end: tl.tensor,
+    across: tl.tensor,
+    terms: tl.tensor,
+    depth: tl.constexpr,
+) -> tl.tensor:
+    """Add this program's tile of a product, over the inputs from ``begin`` to ``end``.
+
+    Both are multiples of ``depth``. Offsets within a tile are 32-bit.
+    """
+    height: tl.constexpr = total.shape[0]
+    width: tl.constexpr = total.shape[1]
+    left, right = product.left, product.right
+    first_row = (tl.program_id(0) // across).to(tl.int64) * height
+    first_column = (tl.program_id(0) % across).to(tl.int64) * width
+    first_input = tl.zeros((), tl.int64) + begin
+    rows, columns, inner = tl.arange(0, height), tl.arange(0, width), tl.arange(0, depth)
+    in_left = rows[:, None] * left.row_stride + inner[None, :] * left.column_stride
+    in_right = inner[:, None] * right.row_stride + columns[None, :] * right.column_stride
+    right_top = tl.load(right.top)
+    # Tensor cores truncate their sums, so the small terms go first.
+    left_order = tl.minimum(tl.load(left.top), terms - 1)
+    while left_order >= 0:
+        right_order = tl.minimum(right_top, terms - 1 - left_order)
+        while right_order >= 0:
+            a = left.data + left_order.to(tl.int64) * left.plane_stride
+            a += first_row * left.row_stride + first_input * left.column_stride
+            b = right.data + right_order.to(tl.int64) * right.plane_stride
+            b += first_input * right.row_stride + first_column * right.column_stride
+            # Only a `for` is pipelined, and with NumPy 2.4 the interpreter of Triton 3.6 cannot run
+            # one to a bound that is not constant.
+            if INTERPRETED:
+                done = first_input
+                while done < end:
+                    total = dot(tl.load(a + in_left), tl.load(b + in_right), total)
+                    a += depth * left.column_stride
+                    b += depth * right.row_stride
+                    done += depth
+            else:
+                for _ in range(begin, end, depth):
+                    total = dot(tl.load(a + in_left), tl.load(b + in_right), total)
+                    a += depth * left.column_stride
+                    b += depth * right.row_stride
+            right_order -= 1
+        left_order -= 1
+    return total
 
 
 @triton.jit
@@ -123,32 +180,8 @@ def multiply(
     width: tl.constexpr,
     depth: tl.constexpr,
 ) -> tl.tensor:
-    """Return this program's tile of the sum of ``products``. Offsets within a tile are 32-bit."""
+    """Return this program's tile of the sum of ``products``."""
     total = tl.zeros((height, width), tl.float32)
-    first_row = (tl.program_id(0) // across).to(tl.int64) * height
-    first_column = (tl.program_id(0) % across).to(tl.int64) * width
-    rows, columns, inner = tl.arange(0, height), tl.arange(0, width), tl.arange(0, depth)
     for index in tl.static_range(len(products)):
-        left, right = products[index].left, products[index].right
-        in_left = rows[:, None] * left.row_stride + inner[None, :] * left.column_stride
-        in_right = inner[:, None] * right.row_stride + columns[None, :] * right.column_stride
-        right_top = tl.load(right.top)
-        # Tensor cores truncate their sums, so the small terms go first.
-        left_order = tl.minimum(tl.load(left.top), terms - 1)
-        while left_order >= 0:
-            right_order = tl.minimum(right_top, terms - 1 - left_order)
-            while right_order >= 0:
-                a = (
-                    left.data
-                    + left_order.to(tl.int64) * left.plane_stride
-                    + first_row * left.row_stride
-                )
-                b = right.data + right_order.to(tl.int64) * right.plane_stride
-                b += first_column * right.column_stride
-                for _ in range(0, products[index].depth, depth):
-                    total = dot(tl.load(a + in_left), tl.load(b + in_right), total)
-                    a += depth * left.column_stride
-                    b += depth * right.row_stride
-                right_order -= 1
-            left_order -= 1
+        total = add_span(total, products[index], 0, products[index].depth, across, terms, depth)
     return total
