@@ -87,9 +87,9 @@ def test_half_precision_rows_are_gathered_exactly(on_tile, dtype):
 
 def test_whole_chunks_of_categories_may_have_no_mass(on_tile):
     bias = torch.full((2, 25), -math.inf)
-    bias[0, 9] = bias[0, 10] = bias[1, 24] = 0
+    bias[0, [9, 10]] = bias[1, [8, 16, 17, 24]] = 0
     model = [torch.zeros(50, 1)], [ops.Categorical(bias), ops.Bernoulli(0.0)]
-    start = torch.zeros(4, 2, dtype=torch.int64), None
+    start = torch.zeros(16, 2, dtype=torch.int64), None
     with fastrbm.backend("reference"):
         expected = ops.gibbs(start, *model, key=key())
     with on_tile(tiles.NARROW):
