@@ -43,7 +43,7 @@ struct Columns {
   // Selects, where multiplying would let NaN through.
   FASTRBM_INLINE void hide(int32_t key, Floats* row) const {
     if (key <= lowest) return;
-    for (int v = 0; v < kVectors; ++v) {
+    for (int v = 0; v < groups * kGroupVectors; ++v) {
       row[v] = Floats(Ints(row[v]) & (read<Ints>(keys + v * kLanes) >= key));
     }
   }
@@ -63,7 +63,13 @@ void add_terms(const MaskedProduct& job, const Columns& columns, int64_t first, 
   const Range any = seen_by(columns.highest, keys, depth);
   if (any.first == any.end) return;
   alignas(64) Row panel[kTile];
-  pack_matrix(job.right.from(first, 0), depth, job.width, reinterpret_cast<float*>(panel));
+  const Matrix left = job.left.from(0, first), right = job.right.from(first, 0);
+  // A narrow factor that needs neither a mask nor padding is a panel as it lies.
+  const bool in_place =
+      !keys && right.across == 1 && right.down == job.width && job.width < kTile &&
+      job.width % (job.width <= kLanes && kLanes == 16 ? kLanes : kGroupWidth) == 0;
+  if (!in_place) pack_matrix(right, depth, job.width, reinterpret_cast<float*>(panel));
+  const float* packed = in_place ? right.data : reinterpret_cast<const float*>(panel);
   for (int k = any.first; keys && k < any.end; ++k) columns.hide(keys[k], panel[k]);
   Range terms[kColumnGroups], own_rows[kColumnGroups];
   for (int g = 0; g < columns.groups; ++g) {
@@ -71,10 +77,11 @@ void add_terms(const MaskedProduct& job, const Columns& columns, int64_t first, 
     own_rows[g] = seen_by(columns.highest_in[g], job.row_keys, rows.end);
   }
 
-  const Matrix left = job.left.from(0, first), right = job.right;
   const int turns = (rows.end - rows.first) / kProductRows * columns.groups;
-  Lookahead next = {right.data, 4 * (first + kTile) * right.down,
+  Lookahead next = {right.data, 4 * kTile * right.down,
                     4 * (right.across == 1 ? right.down : right.across), kTile / (turns + 1) + 1};
+  // Runs that overlap are one stream, which the hardware fetches itself.
+  if (first + kTile >= job.depth || next.stride < 4 * kTile) next.left = 0;
   for (int row = rows.first; row < rows.end; row += kProductRows) {
     const StridedRows<kProductRows> factors(left, row, rows.end);
     for (int r = 0; left.across == 1 && left.down > kTile && r < kProductRows; ++r) {
@@ -84,8 +91,8 @@ void add_terms(const MaskedProduct& job, const Columns& columns, int64_t first, 
       next.advance();
       if (row + kProductRows <= own_rows[g].first || row >= own_rows[g].end) continue;
       const auto add = [&](auto& total) __attribute__((always_inline)) {
-        factors.add_products(reinterpret_cast<const float*>(panel) + g * kGroupWidth, kTile,
-                             terms[g].first, terms[g].end, total);
+        factors.add_products(packed + g * kGroupWidth, in_place ? job.width : kTile, terms[g].first,
+                             terms[g].end, total);
         FASTRBM_UNROLL
         for (int r = 0; r < kProductRows; ++r) {
           FASTRBM_UNROLL
@@ -108,7 +115,12 @@ void masked_product(const MaskedProduct& job) {
   const Columns columns(job.column_keys, job.width);
   const Range rows = seen_by(columns.highest, job.row_keys, job.rows);
   alignas(64) Row sums[kMaskedRows + kProductRows];
-  __builtin_memset(sums + rows.first, 0, sizeof(Row) * (rows.end - rows.first + kProductRows));
+  for (int r = rows.first; r < rows.end + kProductRows; ++r) {
+    FASTRBM_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      if (v < columns.groups * kGroupVectors) sums[r][v] = Floats{};
+    }
+  }
   for (int64_t first = 0; first < job.depth && rows.first < rows.end; first += kTile) {
     add_terms(job, columns, first, rows, sums);
   }
@@ -123,7 +135,7 @@ void masked_product(const MaskedProduct& job) {
     if (seen) {
       if (job.row_keys) columns.hide(job.row_keys[r], sums[r]);
       for (int v = 0; bias.data && v < vectors; ++v) sums[r][v] += bias[v];
-      activate(job.activation, sums[r], vectors);
+      if (job.activation != Activation::kNone) activate(job.activation, sums[r], vectors);
     }
     write_row(job.out + r * job.out_stride, seen ? sums[r] : zeros, job.width);
   }

@@ -49,12 +49,12 @@ void pack_matrix(const Matrix matrix, int64_t inputs, int width, float* panel) {
   }
   for (; k < inputs; ++k) {
     float* to = panel + k * kTile;
-    for (int j = 0; j < kTile; j += kLanes) write(to + j, Floats{});
-    if (across == 1) {
-      __builtin_memcpy(to, from + k * down, sizeof(float) * width);
-    } else {
-      for (int j = 0; j < width; ++j) to[j] = from[k * down + j * across];
+    FASTRBM_UNROLL
+    for (int j = 0; j < kTile; j += kLanes) {
+      const bool in_line = across == 1 && j < width;
+      write(to + j, in_line ? read_first(from + k * down + j, width - j) : Floats{});
     }
+    for (int j = 0; across != 1 && j < width; ++j) to[j] = from[k * down + j * across];
   }
 }
 

@@ -43,10 +43,14 @@ const float* staged(const float* from, int64_t stride, int width, float* stage) 
 }
 
 // Writes the first `width` floats of a row.
-void write_row(float* to, const Floats* x, int width) {
-  int i = 0;
-  for (; i + kLanes <= width; i += kLanes) write(to + i, x[i / kLanes]);
-  for (; i < width; ++i) to[i] = reinterpret_cast<const float*>(x)[i];
+FASTRBM_INLINE void write_row(float* to, const Floats* x, int width) {
+  // With a loop of variable length, the compiler would call memcpy.
+  FASTRBM_UNROLL
+  for (int v = 0; v < kVectors; ++v) {
+    if ((v + 1) * kLanes <= width) write(to + v * kLanes, x[v]);
+  }
+  const int whole = width / kLanes, rest = width % kLanes;
+  if (whole < kVectors && rest) write_first(to + whole * kLanes, x[whole], rest);
 }
 
 // Presents a tile of a matrix as a Span per row. Missing columns read as zero.

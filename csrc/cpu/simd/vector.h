@@ -159,6 +159,18 @@ FASTRBM_INLINE Floats read_first(const float* from, int64_t count) {
 #endif
 }
 
+// Writes fewer floats than a vector has.
+FASTRBM_INLINE void write_first(float* to, Floats x, int count) {
+#if defined(FASTRBM_AVX512)
+  _mm512_mask_storeu_ps(to, __mmask16((1u << count) - 1), x);
+#else
+  FASTRBM_UNROLL
+  for (int i = 0; i < kLanes - 1; ++i) {
+    if (i < count) to[i] = x[i];
+  }
+#endif
+}
+
 // Keeps the compiler from regrouping a running sum of integers, and with it the loads. Zen 2 reads
 // a table fastest line by line.
 FASTRBM_INLINE Words in_order(Words total) {
