@@ -79,6 +79,12 @@ def _small_problem(problem: Problem, batch: list[int]) -> Problem:
             return x if x is None else uniform(0, 1, *batch, size)
         return uniform(0, categories_of(layer), *batch, size // categories_of(layer)).long()
 
+    def held(columns: int) -> Tensor:
+        """Mean field sums the held ends of a layer once, where they fill whole tiles."""
+        mask = uniform(0, 1, columns) < 0.3
+        mask[: 66 if columns > 80 else columns // 8] = mask[columns - columns // 8 :] = True
+        return mask
+
     most = 1.25 / max(sizes) ** 0.5
     layers = list(map(like, problem.layers, sizes))
     return Problem(
@@ -87,7 +93,7 @@ def _small_problem(problem: Problem, batch: list[int]) -> Problem:
         [uniform(-most, most, *shape).to(problem.weights[0].dtype) for shape in pairwise(sizes)],
         layers,
         [
-            x if x is None else uniform(0, 1, n // categories_of(layer)) < 0.3
+            x if x is None else held(n // categories_of(layer))
             for x, n, layer in zip(problem.clamp, sizes, layers, strict=True)
         ],
         list(map(like, problem.base, sizes)),

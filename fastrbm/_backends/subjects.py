@@ -25,8 +25,8 @@ _FEWEST_UNITS = 70, 37
 # On a GPU, enough to fill a product's pipeline and to overflow the weights' room in shared memory.
 _MOST_UNITS = {"cuda": 600, "cpu": 83}
 
-# Those of a categorical layer.
-_SITES, MOST_CATEGORIES = 19, 5
+# Those of a categorical layer. Triton draws among 8 categories at a time, and these make three.
+_SITES, MOST_CATEGORIES = 19, 17
 
 # An inverse finds its columns one after another, so its miniature has few.
 _COLUMNS = {"cuda": 37, "cpu": 5}
@@ -71,7 +71,9 @@ def outline(subject: Subject) -> Outline:
 @outline.register
 def _of_layers(problem: Problem) -> Outline:
     device, dtype, sizes = problem.device, problem.weights[0].dtype, problem.sizes()
-    form = tuple(flatten(problem.layers)[1]), tuple(x is not None for x in problem.clamp), dtype
+    held = tuple(x is not None for x in problem.clamp)
+    indices = tuple(x is not None and not x.is_floating_point() for x in problem.state)
+    form = tuple(flatten(problem.layers)[1]), held, indices, dtype
     small = _shrunk(sizes, device)
     if problem.has_sites:
         counts = (min(categories_of(layer), MOST_CATEGORIES) for layer in problem.layers)

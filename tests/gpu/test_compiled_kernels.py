@@ -98,7 +98,7 @@ def test_the_cuda_kernels_spill_nothing_and_use_the_tensor_cores(capability):
     assert rows.keys() == set(CUDA_KERNELS.values())
     for kernel, row in rows.items():
         assert row["local_bytes"] == 0, row
-        if "sweeps" in kernel or kernel == "energies":
+        if kernel.startswith(("sweeps", "tempered_sweeps", "energies")):
             assert row["matrix_instructions"] == [
                 "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
             ]

@@ -42,8 +42,11 @@ def test_chains_follow_the_exact_law_after_two_sweeps(backend, name):
     assert wrong.p_value(samples, wrong.law_after(start, 2)) < FALSE_ALARM
 
 
-@each_model
-@pytest.mark.parametrize("clamped", [False, True], ids=["free", "clamped"])
+@pytest.mark.parametrize(
+    ("name", "clamped"),
+    # The clamp holds each layer's second column.
+    [(name, x) for name in MODELS for x in (False, True) if not x or max(MODELS[name][1]) > 1],
+)
 def test_the_mean_weight_is_the_ratio_of_z(backend, name, clamped):
     model, base, chains = example(name)
     start, betas = random_state(model), [0, 0.25, 0.625, 1]
