@@ -22,7 +22,7 @@ constexpr int64_t kPassRows = 256;
 constexpr int64_t kContrastRows = 512;
 
 // Up to this many multiply-adds, the calls of dense products cost more than lists of any length.
-constexpr double kSmallContrast = 1 << 20;
+constexpr double kSmallContrast = 1 << 22;
 
 // A few rows of a larger model than this are faster by a BLAS, which reads long runs.
 constexpr int64_t kWeightsToARow = 1 << 18;
@@ -130,18 +130,25 @@ class Listing {
   std::vector<int64_t> costs_;
 };
 
+// The rows of both phases, as one contiguous matrix.
+Buffer<float> joined(const Contrast& job) {
+  Buffer<float> values((job.phases[0].rows + job.phases[1].rows) * job.visibles);
+  float* to = values.at(0);
+  for (const Batched& phase : job.phases) {
+    for (int64_t r = 0; r < phase.rows; ++r, to += job.visibles) {
+      for (int64_t i = 0; i < job.visibles; ++i) to[i] = phase.values(r, i);
+    }
+  }
+  return values;
+}
+
 // The whole of `descend` for a few rows, which may hold probabilities.
 bool descend_densely(const Contrast& job, const float* shares, const Runtime& runtime) {
   const int64_t rows = job.phases[0].rows + job.phases[1].rows, visibles = job.visibles;
-  const Buffer<float> values(rows * visibles);
-  float* to = values.at(0);
+  const Buffer<float> values = joined(job);
+  const float* all = values.at(0);
   int good = 1;
-  for (const Batched& phase : job.phases) {
-    for (int64_t r = 0; r < phase.rows; ++r, to += visibles) {
-      for (int64_t i = 0; i < visibles; ++i) to[i] = phase.values(r, i);
-      for (int64_t i = 0; i < visibles; ++i) good &= (to[i] >= 0) & (to[i] <= 1);
-    }
-  }
+  for (int64_t i = 0; i < rows * visibles; ++i) good &= (all[i] >= 0) & (all[i] <= 1);
   if (!good) return false;
   runtime.each(divide_up(job.hiddens, kTile), 2.0 * (rows + kUnitCost) * visibles * job.hiddens,
                [&](int64_t tile) {
@@ -170,12 +177,12 @@ bool contrast_once(const Contrast& job, const Contrasted& out, double densest, b
   const SparseBits bits({data, samples}, job.visibles, densest, runtime);
   if (!bits.usable) return false;
   const Kernels& kernels = *runtime.kernels;
-  const int64_t rows = bits.rows, tiles = divide_up(job.hiddens, kTile),
-                workers = runtime.workers();
+  const int64_t tiles = divide_up(job.hiddens, kTile), workers = runtime.workers();
   const auto padded = [&](int64_t row) {
     const int64_t given = job.phases[0].rows;
     return row < given ? row : row - given + divide_up(given, kTile) * kTile;
   };
+  const int64_t rows = padded(data.rows + samples.rows - 1) + 1;
   std::vector<float> factors(rows);
   for (int64_t row = 0; row < data.rows + samples.rows; ++row)
     factors[padded(row)] = -job.shares(0, row);
@@ -184,7 +191,7 @@ bool contrast_once(const Contrast& job, const Contrasted& out, double densest, b
   std::vector<double> energies((tiles + 1) * rows);
   const Listing of_rows(bits.by_row(), kernels), of_units(bits.by_unit(0, rows), kernels);
   runtime.each(workers, of_rows.cost(kTile), [&](int64_t task) {
-    for (auto [row, end] = of_rows.list(task, workers); row < end; ++row) {
+    for (auto [row, end] = of_rows.list(task, workers); row < std::min(end, rows); ++row) {
       energies[tiles * rows + row] = -of_rows.sum(row, job.visible_bias);
     }
     for (auto [unit, end] = of_units.list(task, workers); unit < end; ++unit) {
@@ -276,6 +283,13 @@ bool contrast(const Contrast& job, const Contrasted& out, const Runtime& runtime
   const bool small = double(rows + kUnitCost) * job.visibles * job.hiddens <= kSmallContrast;
   const double densest = small ? 1 : kDensest;
   const int64_t passes = divide_up(rows, kContrastRows);
+  if (rows <= kTile) {
+    // As one phase they need no padding between them.
+    const Buffer<float> values = joined(job);
+    Contrast one = job;
+    one.phases[0] = {{values.at(0), job.visibles, 1}, rows}, one.phases[1].rows = 0;
+    return contrast_once(one, out, densest, false, runtime);
+  }
   if (passes <= 1) return contrast_once(job, out, densest, false, runtime);
   // Each pass takes a part of both phases, so that their gradients cancel before they are added.
   for (int64_t pass = 0; pass < passes; ++pass) {

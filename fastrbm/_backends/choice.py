@@ -24,6 +24,7 @@ _BACKENDS: dict[str, Backend] = {
 }
 _ANY_GPU_KERNEL = Dispatcher("gpu", [FAMILIES["cuda"], FAMILIES["triton"]], ReferenceBackend())
 _forced: ContextVar[Backend | None] = ContextVar("fastrbm_backend", default=None)
+forced = _forced.get
 
 
 def why_off(name: str) -> str | None:
@@ -51,10 +52,6 @@ def backend(name: str, *, instruction_set: str | None = None) -> AbstractContext
         usable = ", ".join(name for name, runs in cpu.INSTRUCTION_SETS.items() if runs)
         raise ValueError(f"instruction_set {instruction_set!r} cannot run here. Use {usable}.")
     return force(cpu.CpuBackend(instruction_set))
-
-
-def forced() -> Backend | None:
-    return _forced.get()
 
 
 @contextmanager

@@ -79,8 +79,10 @@ class RBM(RestrictedModel):
     @property
     def has_own_energy(self) -> bool:
         """Whether no subclass or user has replaced it. This is no part of the public API."""
-        methods = self.free_energy, self.state_energy
-        return [getattr(x, "__func__", x) for x in methods] == [RBM.free_energy, RBM.state_energy]
+        return (
+            getattr(self.free_energy, "__func__", None) is RBM.free_energy
+            and getattr(self.state_energy, "__func__", None) is RBM.state_energy
+        )
 
     def fused_contrast(
         self, data: Tensor, samples: Tensor, shares: Tensor

@@ -1,11 +1,13 @@
 """A binary RBM's contrastive loss and its gradient in one pass of the CPU kernels."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from fastrbm._backends.choice import without_autocast
 from fastrbm._backends.cpu_native import native
@@ -16,6 +18,8 @@ from fastrbm.ops._shortcut import brief_key, direct_backend, ordinary_call, reco
 _LARGEST_FLOAT = torch.finfo(torch.float32).max
 # A matrix product sums so many rows in registers, and with so many weights a second pass is dear.
 _ONE_BLOCK, _UNCACHED = 128, 2**18
+# Up to this many multiply-adds, torch's products beat `free_energy`, which packs the weights.
+_FEW_PRODUCTS = 2**27
 
 
 def fused_contrast(
@@ -42,11 +46,40 @@ def contrast(
         # Activation checkpointing must find the same tensors saved when it runs again.
         and torch._C._autograd._top_saved_tensors_default_hooks(False) is None
         and not torch._C._any_requires_grad(data, samples, shares)
-        and (results := native.contrast(data, samples, parameters, shares, backend.runtime()))
     ):
+        return None
+    results = native.contrast(data, samples, parameters, shares, backend.runtime())
+    if not (results := results or _by_products(data, samples, shares, parameters)):
         return None
     # The caller is free to overwrite a batch before the backward pass.
     return _record(results, data.clone(), samples, shares, *parameters), results[0]
+
+
+def _by_products(
+    data: Tensor, samples: Tensor, shares: Tensor, parameters: Sequence[Tensor]
+) -> list[Tensor] | None:
+    """Return what the kernel would, for a few grey or dense rows."""
+    if shares.shape[0] * parameters[0].numel() > _FEW_PRODUCTS or not all(
+        is_plain(x) and native.is_cpu_float(x) for x in (data, samples, shares, *parameters)
+    ):
+        return None
+    weight, visible_bias, hidden_bias = (x.detach() for x in parameters)
+    if (rows := _joined(data, samples)) is None:
+        return None
+    with without_autocast(weight.device):
+        fields, factors = torch.addmm(hidden_bias, rows, weight), -shares
+        energies = functional.softplus(fields).sum(1).addmv_(rows, visible_bias, beta=-1, alpha=-1)
+        if not math.isfinite(energies.sum()):
+            return None
+        means = fields.sigmoid_().mul_(factors.unsqueeze(1))
+        return [energies, rows.T @ means, factors @ rows, means.sum(0)]
+
+
+def _joined(data: Tensor, samples: Tensor) -> Tensor | None:
+    """Return the rows of both phases, unless a value lies outside [0, 1]."""
+    rows = torch.cat([data, samples])
+    low, high = rows.aminmax()
+    return rows if 0 <= low.item() <= high.item() <= 1 else None
 
 
 class _Contrast(torch.autograd.Function):
@@ -123,9 +156,7 @@ def descend(
         torch._C._increment_version(parameters)
         return state
     weight, visible_bias, hidden_bias = (x.detach() for x in parameters)
-    rows = torch.cat([data.detach(), state[0]])
-    low, high = rows.aminmax()
-    if not 0 <= low.item() <= high.item() <= 1:
+    if (rows := _joined(data.detach(), state[0])) is None:
         return None
     shares, columns = equal_shares(data.shape[0], chains.shape[0]), rows.T
     with without_autocast(weight.device):

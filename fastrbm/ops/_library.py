@@ -7,7 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_torch_function_mode_enabled, _is_tracing, _len_torch_dispatch_stack
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
 from torch._C._autograd import _profiler_enabled
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
@@ -91,9 +96,11 @@ class Op:
 
 def is_watched() -> bool:
     """Whether a compiler, a transform, a mode or the profiler must see each op that runs."""
+    # Calling `is_transformed` would cost a hundredth of a small op.
     return (
         is_compiling()
-        or is_transformed()
+        or _are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
         or _len_torch_dispatch_stack() > 0
         or _is_torch_function_mode_enabled()
         or _is_tracing()
@@ -121,7 +128,7 @@ def _are_plain(arguments: Sequence[Any]) -> bool:
 def is_transformed() -> bool:
     # A registered backward raises under torch.func.grad and gives zeros under jvp, so there the
     # reference runs instead, and torch differentiates it.
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def wants_plain_gradients(grad: torch.Tensor) -> bool:

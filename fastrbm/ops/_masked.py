@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _is_any_autocast_enabled
 
 from fastrbm._backends import choice, flows
 from fastrbm._backends.choice import choose, without_autocast
@@ -23,7 +24,7 @@ from fastrbm.ops._flow_checks import (
     require_matrix,
     require_shape,
 )
-from fastrbm.ops._library import Op, is_transformed, wants_plain_gradients
+from fastrbm.ops._library import Op, is_transformed, is_watched, wants_plain_gradients
 from fastrbm.ops._shortcut import direct_backend, recorder
 
 
@@ -54,15 +55,17 @@ def masked_linear(
         >>> masked_linear(torch.ones(3), torch.ones(3, 3), in_degrees=degrees, out_degrees=degrees)
         tensor([1., 2., 3.])
     """
-    if (
-        type(strict) is bool
-        and (backend := direct_backend())
-        and not torch.is_autocast_enabled("cpu")
-    ):
-        given = x, weight, bias, in_degrees, out_degrees, strict, activation_code(activation)
-        if (output := native.masked_linear(True, *given, backend.runtime())) is not None:
-            if torch.is_grad_enabled() and torch._C._any_requires_grad(x, weight, bias):
-                output = _record(x, weight, bias, (given, output))
+    if type(strict) is bool and (backend := direct_backend()) and not _is_any_autocast_enabled():
+        code, runtime = 0 if activation is None else activation_code(activation), backend.runtime()
+        output = native.masked_linear(
+            True, x, weight, bias, in_degrees, out_degrees, strict, code, runtime
+        )
+        if output is not None:
+            if torch.is_grad_enabled() and (
+                weight.requires_grad or torch._C._any_requires_grad(x, bias)
+            ):
+                call = in_degrees, out_degrees, output, (strict, code, runtime, choice.forced())
+                output = _record(x, weight, bias, call)
             return output  # type: ignore[no-any-return]
     arguments = FlowArguments("weight", weight)
     require_matrix("weight", weight)
@@ -159,17 +162,22 @@ class _Computed(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, call: Any) -> Any:
-        _save(ctx, *call)
-        return call[1]
+        in_degrees, out_degrees, output, ctx.options = call
+        activation = ctx.options[1]
+        ctx.save_for_backward(x, weight, in_degrees, out_degrees, output if activation else None)
+        return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        *layer, output = saved = ctx.saved_tensors
-        needed, backend = ctx.needs_input_grad[:3], direct_backend(ctx.forced)
-        if backend and not wants_plain_gradients(grad):
-            options = ctx.strict, ctx.activation, grad if output is None else output, grad, needed
-            if results := native.masked_linear_gradients(True, *layer, *options, backend.runtime()):
+        x, weight, in_degrees, out_degrees, output = saved = ctx.saved_tensors
+        strict, code, runtime, forced = ctx.options
+        needed = ctx.needs_input_grad[:3]
+        # The native module declines a batch of gradients, which has no memory of its own.
+        if not (torch.is_grad_enabled() or is_watched()):
+            layer, y = (x, weight, in_degrees, out_degrees, strict, code), output if code else grad
+            if results := native.masked_linear_gradients(True, *layer, y, grad, needed, runtime):
                 return *results, None
+        ctx.strict, ctx.activation, ctx.forced = strict, code, forced
         found = iter(_from_saved(ctx, saved, list(needed), grad))
         return *(next(found) if wanted else None for wanted in needed), None
 

@@ -1,5 +1,6 @@
 """Contrastive divergence, plain and persistent."""
 
+from operator import itemgetter
 from typing import Any, cast
 
 import torch
@@ -14,7 +15,7 @@ from fastrbm.models.model import Model
 from fastrbm.models.rbm import RBM
 from fastrbm.models.recurrent import Recurrent
 from fastrbm.ops._contrast import contrast, descend, equal_shares, swept
-from fastrbm.ops._library import is_watched
+from fastrbm.ops._shortcut import direct_backend
 from fastrbm.sampling.gibbs import Gibbs, GibbsInfo
 from fastrbm.sampling.sampler import Sampler, check_sampler
 from fastrbm.sampling.tempering import ParallelTempering
@@ -22,6 +23,8 @@ from fastrbm.training import jumps, population
 from fastrbm.training.phases import Phases, joined
 from fastrbm.views.stack import Partial
 
+_CPU = torch.device("cpu")
+_RBM_PARAMETERS = itemgetter("weight", "visible_bias", "hidden_bias")
 _HINTS = {
     "DistributedDataParallel": " Wrap the loss in DistributedDataParallel, and not the model.",
     "Scaled": " Pass model.base, and call the loss on model.encode(batch).",
@@ -167,17 +170,23 @@ class ContrastiveLoss(nn.Module):
 
     def _direct_operands(self, batch: Any) -> tuple[Any, tuple[Tensor, ...], int, Any] | None:
         """Return the chains, parameters, sweeps and generator, if this is CD or PCD on an RBM."""
-        if is_watched():
+        if direct_backend() is None:
             return None
-        model, sampler, chains = self.model, self.sampler, self.chains
+        # A module finds its parts by `__getattr__`, which is slow beside a small step.
+        model, sampler, chains = self._modules["model"], self.sampler, self.chains
         if not self.persistent:
             chains = None if self.n_chains else (batch,)
         if type(sampler) is not Gibbs or self.reweight or self.jump or not self.training:
             return None
         if chains is None or type(model) is not RBM or not model.has_own_energy:
             return None
-        parameters = model.weight, model.visible_bias, model.hidden_bias
-        generator = self.generator or _ranks.own_stream(parameters[0].device)
+        try:
+            parameters = _RBM_PARAMETERS(model._parameters)
+        except KeyError:
+            return None
+        if not parameters[0].is_cpu:
+            return None
+        generator = self.generator or _ranks.own_stream(_CPU)
         return chains[0], parameters, sampler.steps, generator
 
     def _keep(self, batch: Tensor, state: tuple[Tensor, ...], sweeps: int) -> None:

@@ -119,10 +119,20 @@ def test_what_the_kernel_cannot_serve_is_right_too(case):
     loss = fastrbm.ContrastiveLoss(model, fastrbm.Gibbs())
     value = loss(batch)
     expected, parameters = exact(loss)
-    assert is_fused(value) == (case == "frozen bias")
+    assert is_fused(value) == (case not in ("learned rows", "subclass"))
     (value + expected).backward()
     assert_close([x.grad for x in model.parameters()], [x.grad for x in parameters], **CLOSE)
     assert (batch.grad is not None) == (case == "learned rows")
+
+
+def test_many_dense_rows_go_through_the_free_energy():
+    loss = fastrbm.ContrastiveLoss(sparse_rbm(600, 500), fastrbm.Gibbs())
+    for _ in range(2):
+        value = loss(1 - sparse_rows(230, 600))
+        expected, parameters = exact(loss)
+        assert not is_fused(value)
+        found = torch.autograd.grad(value, [*loss.parameters()])
+        assert_close(found, torch.autograd.grad(expected, parameters), **CLOSE)
 
 
 def test_a_batch_may_be_overwritten_or_come_from_inference_mode():

@@ -99,6 +99,20 @@ def test_ordinary_slabs_and_flows_skip_the_checks_and_change_no_bit(monkeypatch)
     assert_identical(results(), expected)
 
 
+@pytest.mark.parametrize("activation", [None, "tanh"])
+def test_the_shortcuts_of_a_flow_take_a_batch_of_gradients(activation):
+    inputs, degrees = (torch.randn(3, 4), torch.randn(4, 4)), torch.arange(4)
+
+    def step(x, weight):
+        options = {"in_degrees": degrees, "out_degrees": degrees, "activation": activation}
+        return ops.gated_affine(x, ops.masked_linear(x, weight, **options), x)
+
+    together, singly = (
+        torch.autograd.functional.jacobian(step, inputs, vectorize=x) for x in (True, False)
+    )
+    torch.testing.assert_close(together, singly)
+
+
 @pytest.mark.parametrize("op", op_calls.LAYERED)
 @pytest.mark.parametrize("mode", [Dispatched, Called])
 def test_modes_see_each_op(op, mode):
