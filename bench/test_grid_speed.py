@@ -90,6 +90,10 @@ def autograd_step(rows, units):
     return training.FusedStep(*given, fastrbm.Gibbs()), training.PlainAutogradStep(*given)
 
 
+def autograd_against_written_out(rows, units):
+    return autograd_step(rows, units)[0], pcd_step(rows, units)[1]
+
+
 def masked_layer(rows, units):
     job = jobs.masked_linear(None, jobs.Scale(), rows, units)
     return job.fused, job.plain
@@ -113,6 +117,7 @@ OTHERS = {
     "Gibbs, spins, 1 step": lambda rows, n: gibbs(sites.Spins(n, rows)),
     "PCD-1 step": pcd_step,
     "PCD-1 step with autograd": autograd_step,
+    "The same against the written-out update": autograd_against_written_out,
     "`masked_linear` and its backward": masked_layer,
     "`mean_field`, 10 sweeps": mean_field,
     "`spike_slab_gibbs`, 1 step": slab_sweep,

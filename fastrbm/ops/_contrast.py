@@ -64,6 +64,8 @@ def _by_products(
     ):
         return None
     weight, visible_bias, hidden_bias = (x.detach() for x in parameters)
+    if visible_bias.shape != weight.shape[:1] or hidden_bias.shape != weight.shape[1:]:
+        return None
     if (rows := _joined(data, samples)) is None:
         return None
     with without_autocast(weight.device):
