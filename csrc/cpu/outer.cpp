@@ -142,6 +142,33 @@ Buffer<float> joined(const Contrast& job) {
   return values;
 }
 
+// Moves the weights and the hidden bias for one row of each phase. It reads whole rows of weights
+// in order, on one thread, and only those of the units that are on.
+void descend_by_pair(const Contrast& job, const float* values, const float* shares) {
+  const int64_t visibles = job.visibles, hiddens = job.hiddens;
+  float *weight = const_cast<float*>(job.weight.data),
+        *bias = const_cast<float*>(job.hidden_bias.data);
+  std::vector<float> given(bias, bias + hiddens), drawn = given;
+  const auto each_unit = [&](auto visit) {
+    for (int64_t i = 0; i < visibles; ++i) {
+      const float x = values[i], y = values[visibles + i];
+      if (x != 0 || y != 0) visit(x, y, weight + i * hiddens, given.data(), drawn.data());
+    }
+  };
+  each_unit([=](float x, float y, const float* row, float* up, float* down) {
+    for (int64_t j = 0; x != 0 && j < hiddens; ++j) up[j] += x * row[j];
+    for (int64_t j = 0; y != 0 && j < hiddens; ++j) down[j] += y * row[j];
+  });
+  for (int64_t j = 0; j < hiddens; ++j) {
+    given[j] = shares[0] / (1 + std::exp(-given[j]));
+    drawn[j] = shares[1] / (1 + std::exp(-drawn[j]));
+    bias[j] += given[j] + drawn[j];
+  }
+  each_unit([=](float x, float y, float* row, const float* up, const float* down) {
+    for (int64_t j = 0; j < hiddens; ++j) row[j] += x * up[j] + y * down[j];
+  });
+}
+
 // The whole of `descend` for a few rows, which may hold probabilities.
 bool descend_densely(const Contrast& job, const float* shares, const Runtime& runtime) {
   const int64_t rows = job.phases[0].rows + job.phases[1].rows, visibles = job.visibles;
@@ -150,18 +177,23 @@ bool descend_densely(const Contrast& job, const float* shares, const Runtime& ru
   int good = 1;
   for (int64_t i = 0; i < rows * visibles; ++i) good &= (all[i] >= 0) & (all[i] <= 1);
   if (!good) return false;
-  runtime.each(divide_up(job.hiddens, kTile), 2.0 * (rows + kUnitCost) * visibles * job.hiddens,
-               [&](int64_t tile) {
-                 const int64_t column = tile * kTile;
-                 runtime.kernels->descend_tile({{values.at(0), visibles, 1},
-                                                shares,
-                                                int(rows),
-                                                width_at(column, job.hiddens),
-                                                visibles,
-                                                const_cast<float*>(job.weight.data) + column,
-                                                job.hiddens,
-                                                const_cast<float*>(job.hidden_bias.data) + column});
-               });
+  if (rows == 2) {
+    descend_by_pair(job, all, shares);
+  } else {
+    runtime.each(
+        divide_up(job.hiddens, kTile), 2.0 * (rows + kUnitCost) * visibles * job.hiddens,
+        [&](int64_t tile) {
+          const int64_t column = tile * kTile;
+          runtime.kernels->descend_tile({{values.at(0), visibles, 1},
+                                         shares,
+                                         int(rows),
+                                         width_at(column, job.hiddens),
+                                         visibles,
+                                         const_cast<float*>(job.weight.data) + column,
+                                         job.hiddens,
+                                         const_cast<float*>(job.hidden_bias.data) + column});
+        });
+  }
   std::vector<float> steps(visibles);
   for (int64_t r = 0; r < rows; ++r) {
     for (int64_t i = 0; i < visibles; ++i) steps[i] += shares[r] * *values.at(r * visibles + i);
@@ -317,7 +349,8 @@ bool descend(Contrast job, float rate, const Runtime& runtime) {
   const int64_t visibles = job.visibles, hiddens = job.hiddens;
   const bool contiguous = job.weight.across == 1 && job.weight.down == hiddens &&
                           job.visible_bias.across == 1 && job.hidden_bias.across == 1;
-  if (!contiguous || visibles * hiddens > kWeightsToARow * (given + drawn)) return false;
+  const bool large = given + drawn > 2 && visibles * hiddens > kWeightsToARow * (given + drawn);
+  if (!contiguous || large) return false;
   std::vector<float> shares(given + drawn, -rate / drawn);
   std::fill_n(shares.begin(), given, rate / given);
   if (given + drawn <= kDescentRows) return descend_densely(job, shares.data(), runtime);

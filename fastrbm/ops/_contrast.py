@@ -117,11 +117,12 @@ def swept(
     parameters: Sequence[Tensor],
     steps: int,
     generator: torch.Generator | None,
+    threads: int | None = None,
 ) -> tuple[Tensor, ...] | None:
     """Return the new state of a binary RBM's chains, if they and the batch need no conversion."""
     weight, visible_bias, hidden_bias = parameters
     layers = Bernoulli(visible_bias), Bernoulli(hidden_bias)
-    call = ordinary_call(steps, (chains, None), (weight,), layers, None)
+    call = ordinary_call(steps, (chains, None), (weight,), layers, None, None, threads)
     if not (
         call
         and is_plain(data)
@@ -148,10 +149,14 @@ def descend(
     a conversion or an error.
     """
     backend = direct_backend()
+    # Each step rewrites the weights. For one row, threads can lose more by fetching them from each
+    # other's caches than they gain.
+    online = steps == 1 and isinstance(data, Tensor) and data.shape[:1] == chains.shape[:1] == (1,)
+    threads = 1 if online else None
     if not (
         backend
         and rate <= _LARGEST_FLOAT
-        and (state := swept(data, chains, parameters, steps, generator))
+        and (state := swept(data, chains, parameters, steps, generator, threads))
     ):
         return None
     if native.descend(data, state[0], parameters, rate, backend.runtime()):

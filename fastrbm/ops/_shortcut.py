@@ -59,13 +59,21 @@ def recorder(function: Any) -> Callable[..., Any]:
 
 
 def ordinary_call(
-    steps: Any, state: Any, weights: Any, layers: Any, clamp: Any, base: Any = None
+    steps: Any,
+    state: Any,
+    weights: Any,
+    layers: Any,
+    clamp: Any,
+    base: Any = None,
+    threads: int | None = None,
 ) -> Any:
     """Return the native call, or None. Its methods return None if they meet a bad value."""
     backend = direct_backend()
     if backend is None or not _is_count(steps):
         return None
-    return native.ordinary_call(_KINDS, state, weights, layers, clamp, base, backend.runtime())
+    return native.ordinary_call(
+        _KINDS, state, weights, layers, clamp, base, backend.runtime(threads)
+    )
 
 
 def ordinary_slab_call(

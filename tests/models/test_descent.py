@@ -44,6 +44,9 @@ def assert_steps_of_sgd(model, batches, **options):
         ((200, 70), 90, 0.6),
         ((600, 500), 30, 0.6),
         ((9, 5), 90, None),
+        ((70, 131), 1, 0.5),
+        ((800, 700), 1, None),
+        ((1100, 1000), 2, 0.5),
     ],
     ids=str,
 )
@@ -52,7 +55,11 @@ def test_a_binary_rbm_needs_no_autograd(sizes, rows, density, layout, persistent
     model.weight.data = layout(10 * model.weight.data)
     model.visible_bias.data.normal_(-2.5 if density == 0.1 else 0, 0.3)
     batches = map(among_junk, batches if density is None else (batches < density).float())
-    options = {"persistent": True, "n_chains": rows + 2} if persistent else {"persistent": False}
+    options = (
+        {"persistent": True, "n_chains": rows + 2 * (rows > 1)}
+        if persistent
+        else {"persistent": False}
+    )
     # The first call starts persistent chains.
     assert assert_steps_of_sgd(model, batches, **options) == persistent
 
