@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fastrbm import ops
 from fastrbm._backends import formulas
+from fastrbm._backends.gathering import gather_held
 from fastrbm._backends.units import BernoulliUnits, Units, flatten, scaled, unflatten
 from fastrbm._domains import BINARY, REAL, SPIN, Domain
 from fastrbm.ops._checks import Arguments
@@ -166,13 +167,21 @@ class Stack:
         """Return the mean field over the hidden units and the visibles that are not observed."""
         like, clamp = self.weights[0], [observed, *[None] * len(self.weights)]
         prior = self.means(0, [like.new_full((size,), 0.5) for size in self.sizes])[0]
-        if categories := self.domain.categories:
-            observed = observed.expand(visible.shape).repeat_interleave(categories, -1)
-        guess = torch.where(observed, self.domain.units(visible, like.dtype), prior)
-        start = [x.to(guess.dtype) for x in self.posterior(guess, 0)]
-        if categories:
-            start[0] = guess.unflatten(-1, (-1, categories))
-        return ops.mean_field(start, self.weights, self.layers, steps=steps, clamp=clamp)
+        if not (categories := self.domain.categories):
+            start = self.posterior(torch.where(observed, visible.to(like.dtype), prior), 0)
+            start = tuple(x.to(start[0].dtype) for x in start)
+            return ops.mean_field(start, self.weights, self.layers, steps=steps, clamp=clamp)
+        # Known sites gather their rows into the first hidden bias, and then send nothing.
+        observed = observed.expand(visible.shape)
+        bias = self.units()[1].parameters()["bias"] + gather_held(visible, observed, like)
+        layers = [self.layers[0], ops.Bernoulli(bias.to(like.dtype)), *self.layers[2:]]
+        known, by_site = observed.unsqueeze(-1), (-1, categories)
+        guess = torch.where(known, 0, prior.unflatten(-1, by_site))
+        hidden = Stack(self.weights, layers).posterior(guess.flatten(-2), 0)[1:]
+        start = guess, *(x.to(guess.dtype) for x in hidden)
+        free, *means = ops.mean_field(start, self.weights, layers, steps=steps, clamp=clamp)
+        marks = self.domain.units(visible, free.dtype).unflatten(-1, by_site)
+        return torch.where(known, marks, free), *means
 
 
 def _bottom_up(weights: Sequence[Tensor], units: Sequence[Units]) -> list[Tensor]:
