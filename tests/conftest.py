@@ -90,3 +90,16 @@ def set_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def on_tile(gpu_backend, monkeypatch):  # noqa: F811
+    """Give a function from a tile, or None for the interpreter's, to a block that forces it."""
+    gpu_backend("triton")
+    from fastrbm._backends.triton.calls import INTERPRETED, Kernels
+
+    if INTERPRETED:
+        quick_interpreter.install(monkeypatch)
+    monkeypatch.setattr(verification, "disagreement", lambda *arguments: None)
+    monkeypatch.setattr(dispatch, "_passed", set())
+    return lambda tile=None: choice.force(gpu_backend("triton", tile and Kernels(tile)))

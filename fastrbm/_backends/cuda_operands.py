@@ -8,7 +8,7 @@ from torch import Tensor
 from fastrbm._backends import operands
 from fastrbm._backends.operands import ABSENT, Operand
 from fastrbm._backends.problem import Ladder, Problem
-from fastrbm._backends.units import SpinUnits, categories_of
+from fastrbm._backends.units import SpinUnits
 
 Flat = tuple[int, ...]
 
@@ -25,14 +25,8 @@ def stream(device: torch.device) -> int:
     return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
 
 
-def columns(problem: Problem) -> list[int]:
-    """Return the number of each layer's sites, or else of its units."""
-    pairs = zip(problem.sizes(), problem.layers, strict=True)
-    return [size // categories_of(layer) for size, layer in pairs]
-
-
 def held_ends(problem: Problem) -> list[Tensor | None]:
-    return list(map(operands.held_ends, problem.clamp, columns(problem)))
+    return list(map(operands.held_ends, problem.clamp, problem.columns()))
 
 
 class Layers:
@@ -52,7 +46,7 @@ class Layers:
                     else [ABSENT] * 2
                 ),
             ]
-            for i, (size, width) in enumerate(zip(problem.sizes(), columns(problem), strict=True))
+            for i, (size, width) in enumerate(zip(problem.sizes(), problem.columns(), strict=True))
         ]
 
     def flat(self) -> list[tuple[list[Flat], bool, int]]:

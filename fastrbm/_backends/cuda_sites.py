@@ -82,8 +82,7 @@ class SiteSweeps:
 def _start(problem: Problem, means: bool) -> tuple[list[Tensor | None], list[operands.Operand]]:
     """Part the state into floats and indices. Only in mean field may sites start from floats."""
     floats, indices = [], []
-    widths = cuda_operands.columns(problem)
-    for x, layer, width in zip(problem.state, problem.layers, widths, strict=True):
+    for x, layer, width in zip(problem.state, problem.layers, problem.columns(), strict=True):
         picked = categories_of(layer) > 1 and not (
             means and x is not None and x.is_floating_point()
         )

@@ -65,9 +65,13 @@ class Problem:
         """Return the full shape of each layer's units."""
         return [(*self.batch, size) for size in self.sizes()]
 
+    def columns(self) -> list[int]:
+        """Return the number of each layer's sites, or else of its units."""
+        pairs = zip(self.sizes(), self.layers, strict=True)
+        return [size // categories_of(layer) for size, layer in pairs]
+
     def sample_shapes(self) -> list[tuple[int, ...]]:
-        widths = zip(self.sizes(), map(categories_of, self.layers), strict=True)
-        return [(*self.batch, size // categories) for size, categories in widths]
+        return [(*self.batch, width) for width in self.columns()]
 
     @property
     def has_sites(self) -> bool:

@@ -15,7 +15,7 @@ from fastrbm.models.model import Model
 from fastrbm.models.rbm import RBM
 from fastrbm.models.recurrent import Recurrent
 from fastrbm.ops._contrast import contrast, descend, equal_shares, swept
-from fastrbm.ops._shortcut import direct_backend
+from fastrbm.ops._shortcut import ON_CPU, direct_backend
 from fastrbm.sampling.gibbs import Gibbs, GibbsInfo
 from fastrbm.sampling.sampler import Sampler, check_sampler
 from fastrbm.sampling.tempering import ParallelTempering
@@ -23,7 +23,6 @@ from fastrbm.training import jumps, population
 from fastrbm.training.phases import Phases, joined
 from fastrbm.views.stack import Partial
 
-_CPU = torch.device("cpu")
 _RBM_PARAMETERS = itemgetter("weight", "visible_bias", "hidden_bias")
 _HINTS = {
     "DistributedDataParallel": " Wrap the loss in DistributedDataParallel, and not the model.",
@@ -186,7 +185,7 @@ class ContrastiveLoss(nn.Module):
             return None
         if not parameters[0].is_cpu:
             return None
-        generator = self.generator or _ranks.own_stream(_CPU)
+        generator = self.generator or _ranks.own_stream(ON_CPU.device)
         return chains[0], parameters, sampler.steps, generator
 
     def _keep(self, batch: Tensor, state: tuple[Tensor, ...], sweeps: int) -> None:

@@ -2,13 +2,12 @@
 
 import oracle
 import pytest
-import quick_interpreter
 import torch
 from oracle import random_model, random_state, widened
 from torch.testing import assert_close
 
 from fastrbm import ops
-from fastrbm._backends import choice, dispatch, verification
+from fastrbm._backends import dispatch
 from fastrbm._backends.triton import tiles
 
 pytestmark = pytest.mark.kernels
@@ -17,16 +16,8 @@ ROWS, DEPTH = 3, 16
 
 
 @pytest.fixture(autouse=True)
-def small_tiles(gpu_backend, monkeypatch):
-    gpu_backend("triton")
-    from fastrbm._backends.triton.calls import INTERPRETED, Kernels
-
-    if INTERPRETED:
-        quick_interpreter.install(monkeypatch)
-    monkeypatch.setattr(verification, "disagreement", lambda *arguments: None)
-    monkeypatch.setattr(dispatch, "_passed", set())
-    tile = tiles.Tile(16, 64, DEPTH, warps=4, stages=1, strip=64)
-    with choice.force(gpu_backend("triton", Kernels(tile))):
+def small_tiles(on_tile):
+    with on_tile(tiles.Tile(16, 64, DEPTH, warps=4, stages=1, strip=64)):
         yield
 
 

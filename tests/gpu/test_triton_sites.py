@@ -4,30 +4,16 @@ import math
 
 import oracle
 import pytest
-import quick_interpreter
 import torch
 from oracle import key, random_model, random_state, widened
 from torch.testing import assert_close
 
 import fastrbm
 from fastrbm import ops
-from fastrbm._backends import choice, dispatch, faults, verification
+from fastrbm._backends import faults
 from fastrbm._backends.triton import tiles
 
 pytestmark = pytest.mark.kernels
-
-
-@pytest.fixture
-def on_tile(gpu_backend, monkeypatch):
-    """Give a function from a tile, or None for the interpreter's, to a block that forces it."""
-    gpu_backend("triton")
-    from fastrbm._backends.triton.calls import INTERPRETED, Kernels
-
-    if INTERPRETED:
-        quick_interpreter.install(monkeypatch)
-    monkeypatch.setattr(verification, "disagreement", lambda *arguments: None)
-    monkeypatch.setattr(dispatch, "_passed", set())
-    return lambda tile=None: choice.force(gpu_backend("triton", tile and Kernels(tile)))
 
 
 def run(op, state, model, base, clamp):

@@ -62,7 +62,7 @@ class MeanField(Sweeps):
     def _ends(self, index: int) -> Ends:
         problem = self.space.problem
         categories = categories_of(problem.layers[index])
-        columns = self.space.sizes[index] // categories
+        columns = problem.columns()[index]
         return Ends(operands.held_ends(problem.clamp[index], columns), columns, categories)
 
     def _from(self, neighbours: list[int], indexed: list[int], target: int) -> Sources:

@@ -32,7 +32,7 @@ class Sites:
     def __init__(self, space: Workspace, index: int, *, indexed: bool) -> None:
         problem, self.space, self.index = space.problem, space, index
         self.categories = categories_of(problem.layers[index])
-        self.count = space.sizes[index] // self.categories
+        self.count = problem.columns()[index]
         self.tile = tiles.for_sites(space.tile, self.count, self.categories)
         self.across = -(-self.count // self.tile.units)
         self.held = operands.operand(problem.clamp[index], problem, self.count, torch.bool)
