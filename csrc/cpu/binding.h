@@ -28,6 +28,17 @@ using RuntimeArguments = std::tuple<std::string, Address, int, int, int>;
 // Taking the GIL can cost a whole switch interval, so signals are not looked for more often.
 constexpr std::chrono::milliseconds kSignalInterval{50};
 
+struct SignalPoll {
+  std::chrono::steady_clock::time_point last = std::chrono::steady_clock::now();
+
+  void operator()() {
+    if (std::chrono::steady_clock::now() - last < kSignalInterval) return;
+    py::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+    last = std::chrono::steady_clock::now();
+  }
+};
+
 inline Runtime runtime_of(const RuntimeArguments& settings) {
   Runtime runtime;
   const auto& [name, parallel_for, threads, method, split] = settings;
@@ -39,12 +50,7 @@ inline Runtime runtime_of(const RuntimeArguments& settings) {
   runtime.threads = std::max(threads, 1);
   runtime.method = Method(method);
   runtime.split = Split(split);
-  runtime.poll = [last = std::chrono::steady_clock::now()]() mutable {
-    if (std::chrono::steady_clock::now() - last < kSignalInterval) return;
-    py::gil_scoped_acquire gil;
-    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-    last = std::chrono::steady_clock::now();
-  };
+  runtime.poll = SignalPoll();
   return runtime;
 }
 

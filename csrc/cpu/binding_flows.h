@@ -12,8 +12,8 @@ class MaskedCall : Intake {
  public:
   // `own`: the arguments are a user's, as Intake describes.
   MaskedCall(bool own, py::handle x, py::handle weight, py::handle in_degrees,
-             py::handle out_degrees, bool strict, int activation, const RuntimeArguments& settings)
-      : Intake(own ? py::object(py::none()) : py::tuple(), settings),
+             py::handle out_degrees, bool strict, int activation, const Runtime& runtime)
+      : Intake(own, runtime),
         x_(checked(x, kFloat32)),
         weight_(checked(weight, kFloat32)),
         ins_(checked(in_degrees, kInt64)),
@@ -45,23 +45,28 @@ class MaskedCall : Intake {
     return results[0];
   }
 
-  // In x, the weight and the bias, with None for each that is not needed.
-  py::object gradients(py::handle given_output, py::handle given_grad, std::array<bool, 3> needed) {
-    const Strided output = checked(given_output, kFloat32), grad = checked(given_grad, kFloat32);
+  // In x, the weight and the bias, with None for each that is not needed, and for any further one.
+  py::object gradients(py::handle given_output, py::handle given_grad, const Items& needed) {
+    const Strided grad = checked(given_grad, kFloat32);
+    const Strided output =
+        layer_.activation == Activation::kNone ? grad : checked(given_output, kFloat32);
     for (const Strided* y : {&output, &grad}) {
       require(y->has_shape({layer_.rows, layer_.outputs}), "a gradient does not fit");
     }
+    require(needed.size() >= 3, "expected three flags");
     py::list results;
-    const auto room = [&](bool wanted, const Batch::Sizes& shape) {
+    const auto room = [&](py::handle flag, std::initializer_list<int64_t> shape) {
+      const bool wanted = flag.cast<bool>();
       if (!wanted) results.append(py::none());
       return wanted ? add<float>(results, shape) : nullptr;
     };
     const MaskedGradients out = {room(needed[0], {layer_.rows, layer_.inputs}),
                                  room(needed[1], {layer_.outputs, layer_.inputs}),
                                  room(needed[2], {layer_.outputs})};
-    return run(results, [&] {
+    for (size_t i = 3; i < needed.size(); ++i) results.append(py::none());
+    return py::tuple(run(results, [&] {
       masked_linear_gradients(layer_, output.matrix(), grad.matrix(), out, runtime_);
-    });
+    }));
   }
 
  private:
@@ -73,8 +78,8 @@ class MaskedCall : Intake {
 class GatedCall : Intake {
  public:
   GatedCall(bool own, py::handle x, py::handle shift, py::handle logit, bool inverse,
-            const RuntimeArguments& settings)
-      : Intake(own ? py::object(py::none()) : py::tuple(), settings),
+            const Runtime& runtime)
+      : Intake(own, runtime),
         x_(checked(x, kFloat32)),
         shift_(checked(shift, kFloat32)),
         logit_(checked(logit, kFloat32)) {
@@ -115,42 +120,37 @@ using MadeArguments = std::tuple<int64_t, MatrixArguments, MatrixArguments, Addr
 
 inline void bind_flows(py::module_& module) {
   using py::handle;
-  // Each returns None if it declines a user's `own` arguments.
-  module.def("masked_linear", [](bool own, handle x, handle weight, handle bias, handle in_degrees,
-                                 handle out_degrees, bool strict, int activation,
-                                 const RuntimeArguments& settings) {
-    const auto take = [&]() -> py::object {
+  // Each ends with the `way` of `either_way`.
+  module.def("masked_linear", [](handle x, handle weight, handle bias, handle in_degrees,
+                                 handle out_degrees, bool strict, int activation, handle way) {
+    return either_way(way, [&](bool own, const Runtime& runtime) -> py::object {
       if (own && !is_cpu_float(weight)) return py::none();
-      return MaskedCall(own, x, weight, in_degrees, out_degrees, strict, activation, settings)
+      return MaskedCall(own, x, weight, in_degrees, out_degrees, strict, activation, runtime)
           .forward(bias);
-    };
-    return own ? if_ordinary<py::object>(py::none(), take) : take();
+    });
   });
-  module.def("masked_linear_gradients", [](bool own, handle x, handle weight, handle in_degrees,
-                                           handle out_degrees, bool strict, int activation,
-                                           handle output, handle grad, std::array<bool, 3> needed,
-                                           const RuntimeArguments& settings) {
-    const auto take = [&] {
-      return MaskedCall(own, x, weight, in_degrees, out_degrees, strict, activation, settings)
-          .gradients(output, grad, needed);
-    };
-    return own ? if_ordinary<py::object>(py::none(), take) : take();
+  // `saved`: x, the weight, both degrees and the output, which only an activation needs.
+  module.def("masked_linear_gradients", [](handle saved, handle grad, handle needed, bool strict,
+                                           int activation, handle way) {
+    return either_way(way, [&](bool own, const Runtime& runtime) {
+      const Items given(saved);
+      require(given.size() == 5, "expected five tensors");
+      return MaskedCall(own, given[0], given[1], given[2], given[3], strict, activation, runtime)
+          .gradients(given[4], grad, Items(needed));
+    });
   });
-  module.def("gated_affine", [](bool own, handle x, handle shift, handle logit, bool inverse,
-                                const RuntimeArguments& settings) {
-    const auto take = [&]() -> py::object {
+  module.def("gated_affine", [](handle x, handle shift, handle logit, bool inverse, handle way) {
+    return either_way(way, [&](bool own, const Runtime& runtime) -> py::object {
       if (own && !is_cpu_float(x)) return py::none();
-      return GatedCall(own, x, shift, logit, inverse, settings).forward();
-    };
-    return own ? if_ordinary<py::object>(py::none(), take) : take();
+      return GatedCall(own, x, shift, logit, inverse, runtime).forward();
+    });
   });
-  module.def("gated_affine_gradients", [](bool own, handle x, handle shift, handle logit,
-                                          bool inverse, handle grad_y, handle grad_log_det,
-                                          const RuntimeArguments& settings) {
-    const auto take = [&] {
-      return GatedCall(own, x, shift, logit, inverse, settings).gradients(grad_y, grad_log_det);
-    };
-    return own ? if_ordinary<py::object>(py::none(), take) : take();
+  module.def("gated_affine_gradients", [](handle x, handle shift, handle logit,
+                                          bool inverse, handle grad_y, handle grad_log_det, handle way) {
+    return either_way(way, [&](bool own, const Runtime& runtime) -> py::object {
+      if (own && !is_cpu_float(x)) return py::none();
+      return GatedCall(own, x, shift, logit, inverse, runtime).gradients(grad_y, grad_log_det);
+    });
   });
   module.def(
       "made_inverse",

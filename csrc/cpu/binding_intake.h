@@ -5,7 +5,7 @@
 #include <forward_list>
 #include <limits>
 
-#include "cpu/binding_tensors.h"
+#include "cpu/binding_gate.h"
 
 namespace fastrbm::cpu {
 
@@ -16,25 +16,11 @@ inline bool is_cpu_float(py::handle x) {
          torch.dtype.of(x).is(torch.float32);
 }
 
-// Returns take(), or `declined` if it refuses a user's own arguments: those need the op's checks.
-template <class Result, class Take>
-Result if_ordinary(Result declined, const Take& take) {
-  try {
-    return take();
-  } catch (const std::invalid_argument&) {
-  } catch (const py::error_already_set& error) {
-    // DLPack cannot describe a sparse, nested or meta tensor.
-    if (!error.matches(PyExc_Exception)) throw;
-  }
-  return declined;
-}
-
-// If `batch` is None, the arguments are a user's own, and must pass every check of the op with
+// Arguments that are a user's `own` must pass every check of the op with
 // nothing to convert. Whatever does not fit throws std::invalid_argument.
 class Intake {
  protected:
-  Intake(py::handle batch, const RuntimeArguments& settings)
-      : runtime_(runtime_of(settings)), unchecked_(batch.is_none()) {}
+  Intake(bool own, const Runtime& runtime) : runtime_(runtime), unchecked_(own) {}
 
   static Key key(int64_t seed, int64_t offset) { return {uint64_t(seed), uint64_t(offset)}; }
 
@@ -95,10 +81,18 @@ class Intake {
 
   // Appends a new tensor, and returns its memory.
   template <class T>
-  T* add(py::list& results, const Batch::Sizes& shape, py::handle dtype = {}) const {
+  T* add(py::list& results, Integers shape, py::handle dtype = {}) const {
     const py::object tensor = new_empty(like_, shape, dtype);
     results.append(tensor);
     return static_cast<T*>(data_of(tensor));
+  }
+  template <class T>
+  T* add(py::list& results, std::initializer_list<int64_t> shape) const {
+    return add<T>(results, Integers{shape.begin(), shape.size()});
+  }
+  template <class T>
+  T* add(py::list& results, const Batch::Sizes& shape, py::handle dtype = {}) const {
+    return add<T>(results, Integers{shape.data(), shape.size()}, dtype);
   }
 
   // Returns the results, or None if the work met a bad value.

@@ -14,8 +14,8 @@ class Call : Intake {
   // So may `batch`: the arguments are then a user's own for a sweep, and must pass every check of
   // the op with nothing to convert. Throws std::invalid_argument.
   Call(py::handle kinds, py::handle batch, py::handle state, py::handle weights, py::handle layers,
-       py::handle clamp, py::handle base, const RuntimeArguments& settings)
-      : Intake(batch, settings) {
+       py::handle clamp, py::handle base, const Runtime& runtime)
+      : Intake(batch.is_none(), runtime) {
     const Items matrices(weights), states(state), units(layers), classes(kinds);
     const size_t count = matrices.size() + 1;
     const std::optional<Items> masks = optional_items(clamp), bases = optional_items(base);
@@ -95,7 +95,7 @@ class Call : Intake {
                            static_cast<const int64_t*>(headings.data),
                            add<int64_t>(results, pairs, torch_.int64),
                            add<int64_t>(results, shape_, torch_.int64),
-                           add<int64_t>(results, {shape_.begin() + 1, shape_.end()}, torch_.int64)};
+                           add<int64_t>(results, Integers{shape_.data() + 1, shape_.size() - 1}, torch_.int64)};
     return run(results,
                [&] { cpu::tempered_gibbs(problem_, key(seed, offset), steps, ladder, runtime_); });
   }
@@ -229,22 +229,26 @@ class Call : Intake {
   Problem problem_ = {};
 };
 
-// Returns the call for a user's own arguments, or null if they need the op's checks.
-inline std::unique_ptr<Call> ordinary_call(py::handle kinds, py::handle state, py::handle weights,
-                                           py::handle layers, py::handle clamp, py::handle base,
-                                           const RuntimeArguments& settings) {
-  return if_ordinary<std::unique_ptr<Call>>(nullptr, [&]() -> std::unique_ptr<Call> {
+// Returns the call for a user's own arguments, or None. `threads` of 0 are torch's.
+inline py::object ordinary_call(py::handle steps, py::handle state, py::handle weights,
+                                py::handle layers, py::handle clamp, py::handle base, int threads,
+                                py::handle forced) {
+  return if_ordinary(forced, [&](Runtime runtime) -> py::object {
     const Items matrices(weights);
-    if (!matrices.size() || !is_cpu_float(matrices[0])) return nullptr;
-    return std::make_unique<Call>(kinds, py::none(), state, weights, layers, clamp, base, settings);
+    if (!is_count(steps) || !matrices.size() || !is_cpu_float(matrices[0])) return py::none();
+    if (threads > 0) runtime.threads = threads;
+    return py::cast(std::make_unique<Call>(Gate::get().kinds, py::none(), state, weights, layers,
+                                           clamp, base, runtime));
   });
 }
 
 inline void bind_layers(py::module_& module) {
   using py::handle;
   py::class_<Call>(module, "Call")
-      .def(py::init<handle, handle, handle, handle, handle, handle, handle,
-                    const RuntimeArguments&>())
+      .def(py::init([](handle kinds, handle batch, handle state, handle weights, handle layers,
+                       handle clamp, handle base, const RuntimeArguments& settings) {
+        return new Call(kinds, batch, state, weights, layers, clamp, base, runtime_of(settings));
+      }))
       .def("gibbs", &Call::gibbs)
       .def("anneal", &Call::anneal)
       .def("tempered_gibbs", &Call::tempered_gibbs)

@@ -10,8 +10,8 @@ namespace fastrbm::cpu {
 class ContrastCall : Intake {
  public:
   ContrastCall(py::handle data, py::handle samples, py::handle parameters,
-               const RuntimeArguments& settings)
-      : Intake(py::none(), settings) {
+               const Runtime& runtime)
+      : Intake(true, runtime) {
     const Items model(parameters);
     require(model.size() == 3, "expected a weight and two biases");
     for (const py::handle x : {model[0], model[1], model[2], data, samples})
@@ -71,15 +71,16 @@ inline void bind_outer(py::module_& module) {
       Unlocked());
   using py::handle;
   module.def("contrast", [](handle data, handle samples, handle parameters, handle shares,
-                            const RuntimeArguments& settings) {
-    return if_ordinary<py::object>(py::none(), [&] {
-      return ContrastCall(data, samples, parameters, settings).contrast(shares);
+                            handle forced) {
+    return if_ordinary(forced, [&](const Runtime& runtime) {
+      return ContrastCall(data, samples, parameters, runtime).contrast(shares);
     });
   });
   module.def("descend", [](handle data, handle samples, handle parameters, float rate,
-                           const RuntimeArguments& settings) {
-    return if_ordinary(
-        false, [&] { return ContrastCall(data, samples, parameters, settings).descend(rate); });
+                           handle forced) {
+    return if_ordinary(forced, [&](const Runtime& runtime) {
+      return py::bool_(ContrastCall(data, samples, parameters, runtime).descend(rate));
+    });
   });
 }
 

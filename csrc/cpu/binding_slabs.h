@@ -10,8 +10,8 @@ class SlabCall : Intake {
  public:
   // `units` has the attributes of an ops.SpikeSlab. `beta` is None, a float or a column.
   SlabCall(py::handle batch, py::handle visible, py::handle weight, py::handle units,
-           py::handle clamp, py::object beta, const RuntimeArguments& settings)
-      : Intake(batch, settings), weight_(checked(weight, kFloat32)) {
+           py::handle clamp, py::object beta, const Runtime& runtime)
+      : Intake(batch.is_none(), runtime), weight_(checked(weight, kFloat32)) {
     like_ = py::reinterpret_borrow<py::object>(weight);
     require(weight_.shape.size() == 2, "the weight is no matrix");
     const int64_t visibles = weight_.shape[0], hiddens = weight_.shape[1];
@@ -76,16 +76,19 @@ class SlabCall : Intake {
 
 inline void bind_slabs(py::module_& module) {
   using py::handle;
-  using Pointer = std::unique_ptr<SlabCall>;
   py::class_<SlabCall>(module, "SlabCall")
-      .def(py::init<handle, handle, handle, handle, handle, py::object, const RuntimeArguments&>())
+      .def(py::init([](handle batch, handle visible, handle weight, handle units, handle clamp,
+                       py::object beta, const RuntimeArguments& settings) {
+        return new SlabCall(batch, visible, weight, units, clamp, beta, runtime_of(settings));
+      }))
       .def("gibbs", &SlabCall::gibbs)
       .def("anneal", &SlabCall::anneal);
-  module.def("ordinary_slab_call", [](handle visible, handle weight, handle units, handle clamp,
-                                      py::object beta, const RuntimeArguments& settings) {
-    return if_ordinary<Pointer>(nullptr, [&]() -> Pointer {
-      if (!is_cpu_float(weight)) return nullptr;
-      return std::make_unique<SlabCall>(py::none(), visible, weight, units, clamp, beta, settings);
+  module.def("ordinary_slab_call", [](handle steps, handle visible, handle weight, handle units,
+                                      handle clamp, py::object beta, handle forced) {
+    return if_ordinary(forced, [&](const Runtime& runtime) -> py::object {
+      if (!is_count(steps) || !is_cpu_float(weight)) return py::none();
+      return py::cast(
+          std::make_unique<SlabCall>(py::none(), visible, weight, units, clamp, beta, runtime));
     });
   });
 }

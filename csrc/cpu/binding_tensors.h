@@ -24,8 +24,10 @@ class Name {
   py::object of(py::handle owner) const {
     return owned(PyObject_GetAttr(owner.ptr(), name_.ptr()));
   }
-  py::object called_on(py::handle owner) const {
-    return owned(PyObject_CallMethodNoArgs(owner.ptr(), name_.ptr()));
+  template <class... Handles>
+  py::object called_on(py::handle owner, const Handles&... arguments) const {
+    PyObject* const all[] = {owner.ptr(), arguments.ptr()...};
+    return owned(PyObject_VectorcallMethod(name_.ptr(), all, std::size(all), nullptr));
   }
 
  private:
@@ -68,7 +70,7 @@ struct Torch {
   Name data_ptr{"data_ptr"}, dtype{"dtype"}, is_cpu{"is_cpu"}, is_neg{"is_neg"};
   Name new_empty{"new_empty"}, bias{"bias"}, mean{"mean"}, scale{"scale"}, variance{"variance"};
   Name precision{"precision"}, spike_bias{"spike_bias"}, slab_mean{"slab_mean"};
-  Name modulation{"modulation"}, categories{"categories"};
+  Name modulation{"modulation"}, categories{"categories"}, new_like{"new"};
 
   static const Torch& get() {
     PYBIND11_CONSTINIT static py::gil_safe_call_once_and_store<Torch> storage;
@@ -159,14 +161,18 @@ struct Strided {
 };
 
 // A contiguous tensor on the device of `like`, and by default of its dtype.
-inline py::object new_empty(py::handle like, const Batch::Sizes& shape, py::handle dtype = {}) {
+inline py::object new_empty(py::handle like, Integers shape, py::handle dtype = {}) {
+  const Torch& torch = Torch::get();
+  // This older form skips a round through the dispatcher.
+  if (shape.size() == 2 && !dtype)
+    return torch.new_like.called_on(like, py::int_(shape[0]), py::int_(shape[1]));
   py::tuple sizes(shape.size());
   for (size_t i = 0; i < shape.size(); ++i)
     PyTuple_SET_ITEM(sizes.ptr(), i, py::int_(shape[i]).release().ptr());
   // Torch parses separate sizes in half the time of a tuple.
-  if (shape.empty()) sizes = py::make_tuple(sizes);
+  if (!shape.size()) sizes = py::make_tuple(sizes);
   const py::object options = dtype ? py::object(py::dict(py::arg("dtype") = dtype)) : py::object();
-  return owned(PyObject_Call(Torch::get().new_empty.of(like).ptr(), sizes.ptr(), options.ptr()));
+  return owned(PyObject_Call(torch.new_empty.of(like).ptr(), sizes.ptr(), options.ptr()));
 }
 
 }  // namespace fastrbm::cpu

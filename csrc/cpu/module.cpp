@@ -22,6 +22,8 @@ PYBIND11_MODULE(_cpu, module) {
   });
 
   module.def("is_cpu_float", is_cpu_float);
+  module.def("install_gate", Gate::install);
+  module.def("is_open", [](py::handle forced) { return Gate::get().runtime(forced).has_value(); });
 
   bind_flows(module);
   bind_layers(module);

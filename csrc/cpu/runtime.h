@@ -83,7 +83,7 @@ struct Runtime {
       each(std::min(end - first, workers()), cost, [&](int64_t worker) {
         for (int64_t i; (i = next++) < end;) task(i, worker);
       });
-      poll();
+      if (cost >= kLeastParallelCost) poll();
     }
   }
 

@@ -169,11 +169,11 @@ class CpuBackend:
     def made_inverse(self, network: Autoregression) -> Tensor:
         return cpu_flows.made_inverse(network, self.runtime())
 
-    def runtime(self, threads: int | None = None) -> Runtime:
+    def runtime(self) -> Runtime:
         return (
             self.instruction_set,
             parallel_for_address(),
-            threads or torch.get_num_threads(),
+            torch.get_num_threads(),
             _METHODS[self.method],
             _SPLITS[self.split],
         )

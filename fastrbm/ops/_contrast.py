@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fastrbm._backends.choice import without_autocast
+from fastrbm._backends.choice import forced, without_autocast
 from fastrbm._backends.cpu_native import native
 from fastrbm.ops._layers import Bernoulli, Layer
 from fastrbm.ops._library import is_plain, is_watched, wants_plain_gradients
-from fastrbm.ops._shortcut import brief_key, direct_backend, ordinary_call, recorder
+from fastrbm.ops._shortcut import brief_key, is_open, ordinary_call, recorder
 
 _LARGEST_FLOAT = torch.finfo(torch.float32).max
 # A matrix product sums so many rows in registers, and with so many weights a second pass is dear.
@@ -37,9 +37,8 @@ def contrast(
     data: Tensor, samples: Tensor, shares: Tensor, parameters: Sequence[Tensor]
 ) -> tuple[Tensor, Tensor] | None:
     """As `fused_contrast`, from a weight and two biases."""
-    backend = direct_backend()
     if not (
-        backend
+        is_open()
         and native.is_cpu_float(parameters[0])
         and torch.is_grad_enabled()
         and parameters[0].requires_grad
@@ -48,7 +47,7 @@ def contrast(
         and not torch._C._any_requires_grad(data, samples, shares)
     ):
         return None
-    results = native.contrast(data, samples, parameters, shares, backend.runtime())
+    results = native.contrast(data, samples, parameters, shares, forced())
     if not (results := results or _by_products(data, samples, shares, parameters)):
         return None
     # The caller is free to overwrite a batch before the backward pass.
@@ -117,7 +116,7 @@ def swept(
     parameters: Sequence[Tensor],
     steps: int,
     generator: torch.Generator | None,
-    threads: int | None = None,
+    threads: int = 0,
 ) -> tuple[Tensor, ...] | None:
     """Return the new state of a binary RBM's chains, if they and the batch need no conversion."""
     weight, visible_bias, hidden_bias = parameters
@@ -148,18 +147,16 @@ def descend(
     Returns the new state, or else None with the parameters as they were: the arguments then need
     a conversion or an error.
     """
-    backend = direct_backend()
     # Each step rewrites the weights. For one row, threads can lose more by fetching them from each
     # other's caches than they gain.
     online = steps == 1 and isinstance(data, Tensor) and data.shape[:1] == chains.shape[:1] == (1,)
-    threads = 1 if online else None
+    threads = 1 if online else 0
     if not (
-        backend
-        and rate <= _LARGEST_FLOAT
+        rate <= _LARGEST_FLOAT
         and (state := swept(data, chains, parameters, steps, generator, threads))
     ):
         return None
-    if native.descend(data, state[0], parameters, rate, backend.runtime()):
+    if native.descend(data, state[0], parameters, rate, forced()):
         torch._C._increment_version(parameters)
         return state
     weight, visible_bias, hidden_bias = (x.detach() for x in parameters)

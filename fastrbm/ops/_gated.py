@@ -13,7 +13,7 @@ from fastrbm._backends.flows import Gated
 from fastrbm.ops._crossing import MISFIT
 from fastrbm.ops._flow_checks import FlowArguments, as_batch, as_rows, cast
 from fastrbm.ops._library import Op, is_transformed, wants_plain_gradients
-from fastrbm.ops._shortcut import direct_backend, recorder
+from fastrbm.ops._shortcut import is_barred, recorder
 
 
 def gated_affine(
@@ -32,9 +32,9 @@ def gated_affine(
         >>> gated_affine(torch.tensor([2.0, 4.0]), torch.ones(2), torch.zeros(2))
         (tensor([1.5000, 2.5000]), tensor(-1.3863))
     """
-    if type(inverse) is bool and (backend := direct_backend()):
+    if type(inverse) is bool and not is_barred():
         given = x, shift, gate_logit, inverse
-        if results := native.gated_affine(True, *given, backend.runtime()):
+        if results := native.gated_affine(*given, choice.forced()):
             if torch.is_grad_enabled() and torch._C._any_requires_grad(x, shift, gate_logit):
                 results = _record(x, shift, gate_logit, (given, results))
             return results  # type: ignore[no-any-return]
@@ -114,8 +114,7 @@ def _all_gradients(ctx: Any, grad_y: Tensor, grad_log_det: Tensor) -> Any:
     arguments = x, shift, gate_logit, ctx.inverse, grad_y, grad_log_det
     if wants_plain_gradients(grad_y) or wants_plain_gradients(grad_log_det):
         return flows.gated_affine_gradients(Gated(*arguments[:4]), grad_y, grad_log_det)
-    backend = direct_backend(ctx.forced)
-    if backend and (results := native.gated_affine_gradients(True, *arguments, backend.runtime())):
+    if not is_barred() and (results := native.gated_affine_gradients(*arguments, ctx.forced)):
         return results
     with choice.force(ctx.forced):
         return _GRADIENTS(*arguments)

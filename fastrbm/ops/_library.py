@@ -2,23 +2,25 @@
 
 from collections.abc import Callable, Sequence
 from functools import reduce
-from operator import or_
+from operator import call, or_
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import (
-    _are_functorch_transforms_active,
-    _is_torch_function_mode_enabled,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-)
-from torch._C._autograd import _profiler_enabled
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 # A plain Library costs a quarter of what torch.library.custom_op does on each call.
 LIBRARY = torch.library.Library("fastrbm", "DEF")
+
+# Each returns a true value while a transform, a mode, the tracer or the profiler is active.
+WATCHERS = (
+    torch._C._are_functorch_transforms_active,
+    torch._C._len_torch_dispatch_stack,
+    torch._C._is_torch_function_mode_enabled,
+    torch._C._is_tracing,
+    torch._C._autograd._profiler_enabled,
+)
 
 # Any other key marks a tensor whose memory does not simply hold its values.
 _PLAIN_KEYS = reduce(
@@ -96,16 +98,7 @@ class Op:
 
 def is_watched() -> bool:
     """Whether a compiler, a transform, a mode or the profiler must see each op that runs."""
-    # Calling `is_transformed` would cost a hundredth of a small op.
-    return (
-        is_compiling()
-        or _are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or _len_torch_dispatch_stack() > 0
-        or _is_torch_function_mode_enabled()
-        or _is_tracing()
-        or _profiler_enabled()
-    )
+    return is_compiling() or forward_ad._current_level >= 0 or any(map(call, WATCHERS))
 
 
 def is_plain(x: Any) -> bool:
@@ -128,7 +121,7 @@ def _are_plain(arguments: Sequence[Any]) -> bool:
 def is_transformed() -> bool:
     # A registered backward raises under torch.func.grad and gives zeros under jvp, so there the
     # reference runs instead, and torch differentiates it.
-    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def wants_plain_gradients(grad: torch.Tensor) -> bool:

@@ -5,8 +5,8 @@ from itertools import compress
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch._C import _is_any_autocast_enabled
+from torch import Tensor, is_grad_enabled
+from torch._C import _any_requires_grad, _is_any_autocast_enabled
 
 from fastrbm._backends import choice, flows
 from fastrbm._backends.choice import choose, without_autocast
@@ -24,8 +24,8 @@ from fastrbm.ops._flow_checks import (
     require_matrix,
     require_shape,
 )
-from fastrbm.ops._library import Op, is_transformed, is_watched, wants_plain_gradients
-from fastrbm.ops._shortcut import direct_backend, recorder
+from fastrbm.ops._library import Op, is_transformed, wants_plain_gradients
+from fastrbm.ops._shortcut import is_barred, recorder
 
 
 def masked_linear(
@@ -55,17 +55,13 @@ def masked_linear(
         >>> masked_linear(torch.ones(3), torch.ones(3, 3), in_degrees=degrees, out_degrees=degrees)
         tensor([1., 2., 3.])
     """
-    if type(strict) is bool and (backend := direct_backend()) and not _is_any_autocast_enabled():
-        code, runtime = 0 if activation is None else activation_code(activation), backend.runtime()
-        output = native.masked_linear(
-            True, x, weight, bias, in_degrees, out_degrees, strict, code, runtime
-        )
+    if type(strict) is bool and not (is_barred() or _is_any_autocast_enabled()):
+        code, forced = 0 if activation is None else activation_code(activation), choice.forced()
+        output = native.masked_linear(x, weight, bias, in_degrees, out_degrees, strict, code, forced)
         if output is not None:
-            if torch.is_grad_enabled() and (
-                weight.requires_grad or torch._C._any_requires_grad(x, bias)
-            ):
-                call = in_degrees, out_degrees, output, (strict, code, runtime, choice.forced())
-                output = _record(x, weight, bias, call)
+            if is_grad_enabled() and (weight.requires_grad or _any_requires_grad(x, bias)):
+                saved = x, weight, in_degrees, out_degrees, output if code else None
+                output = _record(x, weight, bias, (saved, (strict, code, forced), output))
             return output  # type: ignore[no-any-return]
     arguments = FlowArguments("weight", weight)
     require_matrix("weight", weight)
@@ -162,24 +158,20 @@ class _Computed(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, call: Any) -> Any:
-        in_degrees, out_degrees, output, ctx.options = call
-        activation = ctx.options[1]
-        ctx.save_for_backward(x, weight, in_degrees, out_degrees, output if activation else None)
+        ctx.to_save, ctx.options, output = call
         return output
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, in_degrees, out_degrees, output = saved = ctx.saved_tensors
-        strict, code, runtime, forced = ctx.options
-        needed = ctx.needs_input_grad[:3]
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        saved, (strict, code, forced), needed = ctx.saved_tensors, ctx.options, ctx.needs_input_grad
         # The native module declines a batch of gradients, which has no memory of its own.
-        if not (torch.is_grad_enabled() or is_watched()):
-            layer, y = (x, weight, in_degrees, out_degrees, strict, code), output if code else grad
-            if results := native.masked_linear_gradients(True, *layer, y, grad, needed, runtime):
-                return *results, None
-        ctx.strict, ctx.activation, ctx.forced = strict, code, forced
-        found = iter(_from_saved(ctx, saved, list(needed), grad))
-        return *(next(found) if wanted else None for wanted in needed), None
+        if not (is_grad_enabled() or is_barred()) and (
+            results := native.masked_linear_gradients(saved, grad, needed, strict, code, forced)
+        ):
+            return results
+        ctx.strict, ctx.activation, ctx.forced = ctx.options
+        found = iter(_from_saved(ctx, saved, list(needed[:3]), grad))
+        return tuple(next(found) if wanted else None for wanted in needed)
 
 
 _record = recorder(_Computed)

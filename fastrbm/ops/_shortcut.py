@@ -11,17 +11,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastrbm._backends import choice, cpu
-from fastrbm._backends.cpu_native import native
+from fastrbm._backends import cpu
+from fastrbm._backends.choice import forced
+from fastrbm._backends.cpu_native import Runtime, native
 from fastrbm._backends.problem import Backend
 from fastrbm.ops._checks import Placement
 from fastrbm.ops._layers import Bernoulli, Categorical, Gaussian, SpikeSlab, Spin
-from fastrbm.ops._library import is_plain, is_watched
+from fastrbm.ops._library import WATCHERS, is_plain
 from fastrbm.ops._random import KEY_BOUND, resolve_key
 
 ON_CPU = Placement("the weight", torch.empty(0, device="cpu"))
-_KINDS = Bernoulli, Gaussian, Spin, Categorical
-_DEFAULT = cpu.CpuBackend()
+
+
+def _settings_of(backend: Backend) -> Runtime | None:
+    return backend.runtime() if type(backend) is cpu.CpuBackend else None
+
+
+if native:
+    _KINDS = Bernoulli, Gaussian, Spin, Categorical
+    native.install_gate(WATCHERS, _settings_of, cpu.CpuBackend(), _KINDS)
+
+# Whether the native module must not even be asked. Dynamo cannot follow a call into it.
+is_barred: Callable[[], bool] = torch.compiler.is_dynamo_compiling if native else lambda: True
 
 
 class _Scratch(threading.local):
@@ -40,12 +51,9 @@ def brief_key(generator: torch.Generator | None, key: Tensor | None) -> Tensor:
     return resolve_key(ON_CPU, generator, key)
 
 
-def direct_backend(forced: Backend | None = None) -> cpu.CpuBackend | None:
-    """Return the CPU backend, if a call may go straight to it. ``forced`` was a forward pass's."""
-    if is_watched() or cpu.UNAVAILABLE:
-        return None
-    backend = forced or choice.forced() or _DEFAULT
-    return backend if type(backend) is cpu.CpuBackend else None
+def is_open() -> bool:
+    """Whether a call may go straight to the CPU kernels. They ask this themselves too."""
+    return not is_barred() and native.is_open(forced())
 
 
 def recorder(function: Any) -> Callable[..., Any]:
@@ -65,38 +73,30 @@ def ordinary_call(
     layers: Any,
     clamp: Any,
     base: Any = None,
-    threads: int | None = None,
+    threads: int = 0,
 ) -> Any:
     """Return the native call, or None. Its methods return None if they meet a bad value."""
-    backend = direct_backend()
-    if backend is None or not _is_count(steps):
+    if is_barred():
         return None
-    return native.ordinary_call(
-        _KINDS, state, weights, layers, clamp, base, backend.runtime(threads)
-    )
+    return native.ordinary_call(steps, state, weights, layers, clamp, base, threads, forced())
 
 
 def ordinary_slab_call(
     steps: Any, visible: Any, weight: Any, units: Any, clamp: Any = None, beta: Any = None
 ) -> Any:
     """As `ordinary_call`, for a spike-and-slab RBM."""
-    backend = direct_backend()
-    if backend is None or not _is_count(steps) or type(units) is not SpikeSlab:
+    if not is_open() or type(units) is not SpikeSlab:
         return None
     if isinstance(beta, Tensor):
         if not is_plain(beta):
             return None
         beta = beta.detach().unsqueeze(-1)
-    return native.ordinary_slab_call(visible, weight, units, clamp, beta, backend.runtime())
-
-
-def _is_count(steps: Any) -> bool:
-    return type(steps) is int and 0 < steps < 2**63
+    return native.ordinary_slab_call(steps, visible, weight, units, clamp, beta, forced())
 
 
 def is_ordinary(x: Any, dtype: torch.dtype) -> bool:
     """Whether the native module can read this as a contiguous array."""
-    return not is_watched() and is_plain(x) and x.dtype == dtype and x.is_cpu and x.is_contiguous()
+    return is_open() and is_plain(x) and x.dtype == dtype and x.is_cpu and x.is_contiguous()
 
 
 def steps_along(betas: Any) -> int:

@@ -15,7 +15,7 @@ from fastrbm.models.model import Model
 from fastrbm.models.rbm import RBM
 from fastrbm.models.recurrent import Recurrent
 from fastrbm.ops._contrast import contrast, descend, equal_shares, swept
-from fastrbm.ops._shortcut import ON_CPU, direct_backend
+from fastrbm.ops._shortcut import ON_CPU, is_open
 from fastrbm.sampling.gibbs import Gibbs, GibbsInfo
 from fastrbm.sampling.sampler import Sampler, check_sampler
 from fastrbm.sampling.tempering import ParallelTempering
@@ -169,7 +169,7 @@ class ContrastiveLoss(nn.Module):
 
     def _direct_operands(self, batch: Any) -> tuple[Any, tuple[Tensor, ...], int, Any] | None:
         """Return the chains, parameters, sweeps and generator, if this is CD or PCD on an RBM."""
-        if direct_backend() is None:
+        if not is_open():
             return None
         # A module finds its parts by `__getattr__`, which is slow beside a small step.
         model, sampler, chains = self._modules["model"], self.sampler, self.chains

@@ -55,90 +55,166 @@ FASTRBM_INLINE void prefetch_run(const float* from, int64_t offset) {
   prefetch(from, 4 * (offset + kTile - 1));
 }
 
-// Adds at most 64 terms, from `first` on, to the sums of `rows`.
-void add_terms(const MaskedProduct& job, const Columns& columns, int64_t first, Range rows,
-               Row* sums) {
-  const int depth = int(smaller(kTile, job.depth - first));
-  const int32_t* keys = job.term_keys ? job.term_keys + first : nullptr;
-  const Range any = seen_by(columns.highest, keys, depth);
-  if (any.first == any.end) return;
-  alignas(64) Row panel[kTile];
-  const Matrix left = job.left.from(0, first), right = job.right.from(first, 0);
-  // A narrow factor that needs neither a mask nor padding is a panel as it lies.
-  const bool in_place =
-      !keys && right.across == 1 && right.down == job.width && job.width < kTile &&
-      job.width % (job.width <= kLanes && kLanes == 16 ? kLanes : kGroupWidth) == 0;
-  if (!in_place) pack_matrix(right, depth, job.width, reinterpret_cast<float*>(panel));
-  const float* packed = in_place ? right.data : reinterpret_cast<const float*>(panel);
-  for (int k = any.first; keys && k < any.end; ++k) columns.hide(keys[k], panel[k]);
-  Range terms[kColumnGroups], own_rows[kColumnGroups];
-  for (int g = 0; g < columns.groups; ++g) {
-    terms[g] = seen_by(columns.highest_in[g], keys, depth);
-    own_rows[g] = seen_by(columns.highest_in[g], job.row_keys, rows.end);
+// At most 64 terms of a product, from `first` on, with the right factor packed and masked.
+class Terms {
+ public:
+  FASTRBM_INLINE Terms(const MaskedProduct& job, const Columns& columns, int64_t first, Range rows)
+      : left_(job.left.from(0, first)), rows_(rows), groups_(columns.groups), width_(job.width) {
+    const int depth = int(smaller(kTile, job.depth - first));
+    const int32_t* keys = job.term_keys ? job.term_keys + first : nullptr;
+    any_ = seen_by(columns.highest, keys, depth);
+    if (are_none()) return;
+    const Matrix right = job.right.from(first, 0);
+    // A narrow factor that needs neither a mask nor padding is a panel as it lies.
+    const bool in_place = !keys && right.across == 1 && right.down == width_ && width_ < kTile &&
+                          rows.end - rows.first > 1 &&
+                          width_ % (width_ <= kLanes && kLanes == 16 ? kLanes : kGroupWidth) == 0;
+    if (!in_place) pack_matrix(right, depth, width_, reinterpret_cast<float*>(panel_));
+    packed_ = in_place ? right.data : reinterpret_cast<const float*>(panel_);
+    pitch_ = in_place ? width_ : kTile;
+    for (int k = any_.first; keys && k < any_.end; ++k) columns.hide(keys[k], panel_[k]);
+    for (int g = 0; g < groups_; ++g) {
+      terms_[g] = seen_by(columns.highest_in[g], keys, depth);
+      own_rows_[g] = seen_by(columns.highest_in[g], job.row_keys, rows.end);
+    }
+    const int turns = (rows.end - rows.first) / kProductRows * groups_;
+    next_ = {right.data, 4 * kTile * right.down, 4 * (right.across == 1 ? right.down : right.across),
+             kTile / (turns + 1) + 1};
+    // Runs that overlap are one stream, which the hardware fetches itself.
+    if (first + kTile >= job.depth || next_.stride < 4 * kTile) next_.left = 0;
   }
 
-  const int turns = (rows.end - rows.first) / kProductRows * columns.groups;
-  Lookahead next = {right.data, 4 * kTile * right.down,
-                    4 * (right.across == 1 ? right.down : right.across), kTile / (turns + 1) + 1};
-  // Runs that overlap are one stream, which the hardware fetches itself.
-  if (first + kTile >= job.depth || next.stride < 4 * kTile) next.left = 0;
-  for (int row = rows.first; row < rows.end; row += kProductRows) {
-    const StridedRows<kProductRows> factors(left, row, rows.end);
-    for (int r = 0; left.across == 1 && left.down > kTile && r < kProductRows; ++r) {
-      prefetch_run(left.data, (row + kProductRows + r) * left.down);
+  FASTRBM_INLINE bool are_none() const { return any_.first == any_.end; }
+
+  // Adds them to the sums of the kProductRows rows from `row` on, or else sets those sums to them.
+  template <bool Adds>
+  FASTRBM_INLINE void apply(int row, Row* sums) {
+    const StridedRows<kProductRows> factors(left_, row, rows_.end);
+    for (int r = 0; left_.across == 1 && left_.down > kTile && r < kProductRows; ++r) {
+      prefetch_run(left_.data, (row + kProductRows + r) * left_.down);
     }
-    for (int g = 0; g < columns.groups; ++g) {
-      next.advance();
-      if (row + kProductRows <= own_rows[g].first || row >= own_rows[g].end) continue;
-      const auto add = [&](auto& total) __attribute__((always_inline)) {
-        factors.add_products(packed + g * kGroupWidth, in_place ? job.width : kTile, terms[g].first,
-                             terms[g].end, total);
-        FASTRBM_UNROLL
-        for (int r = 0; r < kProductRows; ++r) {
-          FASTRBM_UNROLL
-          for (unsigned v = 0; v < sizeof total[0] / sizeof(Floats); ++v)
-            sums[row + r][g * kGroupVectors + v] += total[r][v];
-        }
-      };
-      if (kLanes == 16 && job.width <= kLanes) {
-        Floats total[kProductRows][1] = {};
-        add(total);
+    for (int g = 0; g < groups_; ++g) {
+      next_.advance();
+      const bool unseen = row + kProductRows <= own_rows_[g].first || row >= own_rows_[g].end;
+      if (Adds && unseen) continue;
+      const Range terms = unseen ? Range{} : terms_[g];
+      if (kLanes == 16 && width_ <= kLanes) {
+        multiply<Adds, 1>(factors, terms, 0, sums);
       } else {
-        Floats total[kProductRows][kGroupVectors] = {};
-        add(total);
+        multiply<Adds, kGroupVectors>(factors, terms, g * kGroupVectors, sums);
       }
     }
   }
+
+  // Adds them to the sums of the only row, which has registers for all of its columns.
+  FASTRBM_INLINE void apply_to_one(Row* sums) {
+    const StridedRows<1> factors(left_, rows_.first, rows_.end);
+    for (int v = 0; v < groups_ * kGroupVectors; v += vectors_for(1)) {
+      next_.advance();
+      multiply<true, vectors_for(1)>(factors, any_, v, sums);
+    }
+  }
+
+ private:
+  template <bool Adds, int Vectors, int Rows>
+  FASTRBM_INLINE void multiply(const StridedRows<Rows>& factors, Range terms, int first_vector,
+                               Row* sums) const {
+    Floats total[Rows][Vectors] = {};
+    factors.add_products(packed_ + first_vector * kLanes, pitch_, terms.first, terms.end, total);
+    FASTRBM_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      FASTRBM_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        Floats& sum = sums[r][first_vector + v];
+        sum = Adds ? sum + total[r][v] : total[r][v];
+      }
+    }
+  }
+
+  alignas(64) Row panel_[kTile];
+  const Matrix left_;
+  const Range rows_;
+  const int groups_, width_;
+  const float* packed_;
+  int pitch_;
+  Range any_, terms_[kColumnGroups], own_rows_[kColumnGroups];
+  Lookahead next_;
+};
+
+// Turns sums into rows of the result.
+class Finisher {
+ public:
+  FASTRBM_INLINE Finisher(const MaskedProduct& job, const Columns& columns)
+      : job_(job), columns_(columns), biases_(job.bias, job.width) {
+    if (job.bias.data) bias_ = biases_(0);
+  }
+
+  FASTRBM_INLINE void finish(int first, int end, Row* sums) const {
+    const int width = job_.width, vectors = (width + kLanes - 1) / kLanes, count = end - first;
+    for (int r = 0; job_.row_keys && r < count; ++r) columns_.hide(job_.row_keys[first + r], sums[r]);
+    for (int r = 0; bias_.data && r < count; ++r) {
+      for (int v = 0; v < vectors; ++v) sums[r][v] += bias_[v];
+    }
+    for (int r = 0; job_.activation != Activation::kNone && r < count; ++r) {
+      activate(job_.activation, sums[r], vectors);
+    }
+    const int64_t stride = job_.out_stride;
+    float* out = job_.out + first * stride;
+    for (int r = 0; r < count; ++r, out += stride) {
+      if (stride > kTile) prefetch_run(out, 8 * stride);
+      write_row(out, sums[r], width);
+    }
+  }
+
+  FASTRBM_INLINE void clear(int first, int end) const {
+    const Row zeros = {};
+    for (int r = first; r < end; ++r) write_row(job_.out + r * job_.out_stride, zeros, job_.width);
+  }
+
+ private:
+  const MaskedProduct& job_;
+  const Columns& columns_;
+  MatrixReader biases_;
+  Span bias_ = {};
+};
+
+// With one panel of terms, each few rows are finished while they are in the first-level cache.
+// False if the mask leaves no terms.
+bool multiply_shallow(const MaskedProduct& job, const Columns& columns, Range rows,
+                      const Finisher& finisher) {
+  Terms terms(job, columns, 0, rows);
+  for (int row = rows.first; row < rows.end && !terms.are_none(); row += kProductRows) {
+    alignas(64) Row sums[kProductRows];
+    terms.apply<false>(row, sums);
+    finisher.finish(row, int(smaller(row + kProductRows, rows.end)), sums);
+  }
+  return !terms.are_none();
 }
 
 void masked_product(const MaskedProduct& job) {
   const Columns columns(job.column_keys, job.width);
   const Range rows = seen_by(columns.highest, job.row_keys, job.rows);
+  const int count = rows.end - rows.first;
+  const Finisher finisher(job, columns);
+  finisher.clear(0, rows.first), finisher.clear(rows.end, job.rows);
+  if (count == 0) return;
+  if (count > 1 && job.depth <= kTile && multiply_shallow(job, columns, rows, finisher)) return;
+
   alignas(64) Row sums[kMaskedRows + kProductRows];
-  for (int r = rows.first; r < rows.end + kProductRows; ++r) {
+  for (int r = 0; r < (count == 1 ? 1 : count + kProductRows); ++r) {
     FASTRBM_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      if (v < columns.groups * kGroupVectors) sums[r][v] = Floats{};
+      if (count == 1 || v < columns.groups * kGroupVectors) sums[r][v] = Floats{};
     }
   }
-  for (int64_t first = 0; first < job.depth && rows.first < rows.end; first += kTile) {
-    add_terms(job, columns, first, rows, sums);
+  for (int64_t first = 0; first < job.depth; first += kTile) {
+    Terms terms(job, columns, first, rows);
+    if (terms.are_none()) continue;
+    if (count == 1) terms.apply_to_one(sums);
+    for (int r = 0; count > 1 && r < count; r += kProductRows)
+      terms.apply<true>(rows.first + r, sums + r);
   }
-
-  MatrixReader biases(job.bias, job.width);
-  const Span bias = job.bias.data ? biases(0) : Span{};
-  const int vectors = (job.width + kLanes - 1) / kLanes;
-  const Row zeros = {};
-  for (int r = 0; r < job.rows; ++r) {
-    const bool seen = r >= rows.first && r < rows.end;
-    if (job.out_stride > kTile) prefetch_run(job.out, (r + 8) * job.out_stride);
-    if (seen) {
-      if (job.row_keys) columns.hide(job.row_keys[r], sums[r]);
-      for (int v = 0; bias.data && v < vectors; ++v) sums[r][v] += bias[v];
-      if (job.activation != Activation::kNone) activate(job.activation, sums[r], vectors);
-    }
-    write_row(job.out + r * job.out_stride, seen ? sums[r] : zeros, job.width);
-  }
+  finisher.finish(rows.first, rows.end, sums);
 }
 
 void apply_slopes(const Slopes& job) {
