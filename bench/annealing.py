@@ -22,9 +22,9 @@ def plain_log_weights(workload, base, betas):
         logits = after * field
         change = (softplus(logits) - softplus(before * field)).sum(1)
         log_weights += torch.addmv(change, visible, gain, alpha=after - before)
-        hidden = torch.bernoulli(torch.sigmoid(logits))
+        hidden = workload.draw(logits)
         bias = torch.add(base, gain, alpha=after)
-        visible = torch.bernoulli(torch.sigmoid(torch.addmm(bias, hidden, weight.T, alpha=after)))
+        visible = workload.draw(torch.addmm(bias, hidden, weight.T, alpha=after))
     return log_weights
 
 

@@ -1,5 +1,7 @@
 """Ways to run a workload. Each returns a call to time, or None if it has no such model."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
@@ -13,14 +15,7 @@ def compiled(workload):
 
 
 def in_place(workload):
-    if workload.variance is not None:
-        return None
-
-    def sweep(visible):
-        hidden = fire(torch.addmm(workload.hidden_bias, visible, workload.weight))
-        return fire(torch.addmm(workload.visible_bias, hidden, workload.weight.T))
-
-    return repeated(sweep, workload.start, workload.steps)
+    return replace(workload, draw=fire).run_plain_torch
 
 
 def scikit_learn(workload):

@@ -3,12 +3,14 @@
 import torch
 
 from fastrbm import ops
+from fastrbm.benchmark.workloads import bernoulli, fire
 
 
 class OneHot:
     """A random model whose fields are of order 1, so that nearly every site changes in a sweep."""
 
-    def __init__(self, sites, categories, n_hidden, chains, steps):
+    def __init__(self, sites, categories, n_hidden, chains, steps, draw=bernoulli):
+        self.draw = draw
         self.weight = torch.randn(sites * categories, n_hidden) / max(sites, n_hidden) ** 0.5
         self.bias, self.hidden_bias = torch.randn(sites, categories) / 2, torch.zeros(n_hidden)
         self.start, self.steps = torch.randint(categories, (chains, sites)), steps
@@ -20,9 +22,7 @@ class OneHot:
     def probabilities(self, indices):
         visible = self.bias.new_zeros(*indices.shape, self.bias.shape[1])
         visible.scatter_(2, indices.unsqueeze(2), 1)
-        hidden = torch.bernoulli(
-            torch.addmm(self.hidden_bias, visible.flatten(1), self.weight).sigmoid_()
-        )
+        hidden = self.draw(torch.addmm(self.hidden_bias, visible.flatten(1), self.weight))
         return torch.addmm(self.bias.flatten(), hidden, self.weight.T).view_as(visible).softmax(2)
 
     def by_running_sums(self, indices):
@@ -52,6 +52,6 @@ class Spins:
         return ops.gibbs((self.start, None), [self.weight], layers)[0]
 
     def run_plain_torch(self):
-        hidden = torch.bernoulli(torch.addmm(self.bias, self.start, self.weight).sigmoid_())
+        hidden = fire(torch.addmm(self.bias, self.start, self.weight))
         logits = torch.addmm(self.bias, hidden, self.weight.T, beta=2, alpha=2)
-        return torch.bernoulli(logits.sigmoid_()).mul_(2).sub_(1)
+        return fire(logits).mul_(2).sub_(1)

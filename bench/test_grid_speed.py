@@ -1,4 +1,7 @@
-"""The samplers against plain torch over many shapes, to find any where they lose."""
+"""The samplers against plain torch over many shapes, to find any where they lose.
+
+Plain torch draws in place here, which is its fastest way.
+"""
 
 from dataclasses import replace
 
@@ -14,7 +17,7 @@ from test_spike_slab_speed import Chains
 import fastrbm
 from fastrbm import ops
 from fastrbm.benchmark.timing import BASELINE, interleave
-from fastrbm.benchmark.workloads import MeanFieldWorkload, Stack, TemperingWorkload, Workload
+from fastrbm.benchmark.workloads import MeanFieldWorkload, Stack, TemperingWorkload, Workload, fire
 
 SHAPES = (
     *((16, 16), (100, 37), (1000, 16), (16, 4096), (4096, 16)),
@@ -63,7 +66,7 @@ def test_shape(shape, tables):
         for kind, (calls, gaussian, steps) in KINDS.items():
             if steps == 1 or steps * work < LONG_CALL:
                 model = models[gaussian]
-                workload = replace(model, start=model.start[:chains], steps=steps)
+                workload = replace(model, start=model.start[:chains], steps=steps, draw=fire)
                 ratios[kind] = ratio(*calls(workload), long=work > LONG_CALL)
         least = min(ratios, key=ratios.get)
         row[f"{chains:,}"], worst[least, chains] = page.number(ratios[least]), ratios[least]
@@ -82,7 +85,9 @@ def to_train(rows, units):
 
 def pcd_step(rows, units):
     given = to_train(rows, units)
-    return training.DescentStep(*given, fastrbm.Gibbs()), training.PlainRBMStep(*given, 1)
+    return training.DescentStep(*given, fastrbm.Gibbs()), training.PlainRBMStep(
+        *given, 1, draw=fire
+    )
 
 
 def autograd_step(rows, units):
@@ -101,7 +106,7 @@ def masked_layer(rows, units):
 
 def mean_field(rows, units):
     stack = Stack.random([units] * 3)
-    return gibbs(MeanFieldWorkload(stack, stack.random_state(rows), 10))
+    return gibbs(MeanFieldWorkload(stack, stack.random_state(rows), 3))
 
 
 def slab_sweep(rows, units):
@@ -112,23 +117,24 @@ def slab_sweep(rows, units):
 
 OTHERS = {
     "Gibbs, sites of 4 categories, 1 step": lambda rows, n: gibbs(
-        sites.OneHot(n // 4, 4, n, rows, 1)
+        sites.OneHot(n // 4, 4, n, rows, 1, fire)
     ),
     "Gibbs, spins, 1 step": lambda rows, n: gibbs(sites.Spins(n, rows)),
     "PCD-1 step": pcd_step,
     "PCD-1 step with autograd": autograd_step,
     "The same against the written-out update": autograd_against_written_out,
     "`masked_linear` and its backward": masked_layer,
-    "`mean_field`, 10 sweeps": mean_field,
+    "`mean_field`, 3 sweeps": mean_field,
     "`spike_slab_gibbs`, 1 step": slab_sweep,
 }
 
 
-@pytest.mark.parametrize(("name", "units"), [(name, n) for name in OTHERS for n in (16, 250, 1500)])
+@pytest.mark.parametrize("units", [16, 100, 700, 4096])
+@pytest.mark.parametrize("name", OTHERS)
 def test_other_work(name, units, tables):
     row = {"Work": name, "Units a layer": f"{units:,}"}
-    for rows in (1, 17, 255, 1024, 4096):
+    for rows in (1, 3, 17, 64, 255, 1024, 4096):
         fused, plain = OTHERS[name](rows, units)
         assert fused().isfinite().all() and plain().isfinite().all()
-        row[f"{rows:,}"] = page.number(ratio(fused, plain, long=False))
+        row[f"{rows:,}"] = page.number(ratio(fused, plain, long=rows * units**2 > LONG_CALL / 8))
     tables["other-grid"].append(row)

@@ -1,5 +1,6 @@
 """Spike-and-slab sweeps and annealing, against a loop in plain torch that works in place."""
 
+import functools
 from itertools import pairwise
 
 import pytest
@@ -17,13 +18,21 @@ SIZES = {
 }
 
 
+@functools.cache
+def spectral_norm(*shape):
+    """Return that of the matrix that `Chains` draws. A large one takes many seconds."""
+    return torch.linalg.matrix_norm(
+        torch.randn(shape, generator=torch.Generator().manual_seed(0)), 2
+    )
+
+
 class Chains:
     """A random model that has a distribution. About half of its spikes are on."""
 
     def __init__(self, n_visible, n_hidden, chains):
         torch.manual_seed(0)
         weight = torch.randn(n_visible, n_hidden)
-        self.weight = 0.8 * weight / torch.linalg.matrix_norm(weight, 2)
+        self.weight = 0.8 * weight / spectral_norm(n_visible, n_hidden)
         self.units = ops.SpikeSlab(
             1 + torch.rand(n_visible),
             torch.randn(n_hidden),

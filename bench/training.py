@@ -12,7 +12,14 @@ import torch
 from torch.nn import functional
 
 import fastrbm
-from fastrbm.benchmark.workloads import MeanFieldWorkload, Stack, TemperingWorkload, Workload
+from fastrbm.benchmark.workloads import (
+    MeanFieldWorkload,
+    Stack,
+    TemperingWorkload,
+    Workload,
+    bernoulli,
+    fire,
+)
 
 
 class Step:
@@ -53,10 +60,10 @@ class DescentStep(Step):
 class PlainRBMStep(Step):
     """PCD."""
 
-    def __init__(self, model, batches, rate, sweeps, *, compiled=False):
+    def __init__(self, model, batches, rate, sweeps, *, compiled=False, draw=bernoulli):
         super().__init__(model, batches, rate)
         tensors = (x.detach() for x in self.model.parameters())
-        self.rbm, self.chains = Workload(*tensors, batches[0], sweeps), batches[0]
+        self.rbm, self.chains = Workload(*tensors, batches[0], sweeps, draw=draw), batches[0]
         self.sweep, self.update = (
             torch.compile(part, fullgraph=True) if compiled else part
             for part in (self.rbm.plain_sweep, self._update)
@@ -82,7 +89,7 @@ class PlainAutogradStep(AutogradStep):
     def __init__(self, model, batches, rate):
         super().__init__(model, batches, rate)
         self.parameters, self.chains = list(self.model.parameters()), batches[0]
-        self.rbm = Workload(*(x.detach() for x in self.parameters), self.chains, 1)
+        self.rbm = Workload(*(x.detach() for x in self.parameters), self.chains, 1, draw=fire)
         self.shares = torch.tensor([-1, 1]).repeat_interleave(len(self.chains)) / len(self.chains)
         self.optimiser = torch.optim.SGD(self.parameters, rate, fused=True)
 

@@ -145,8 +145,8 @@ inline void bind_flows(py::module_& module) {
       return GatedCall(own, x, shift, logit, inverse, runtime).forward();
     });
   });
-  module.def("gated_affine_gradients", [](handle x, handle shift, handle logit,
-                                          bool inverse, handle grad_y, handle grad_log_det, handle way) {
+  module.def("gated_affine_gradients", [](handle x, handle shift, handle logit, bool inverse,
+                                          handle grad_y, handle grad_log_det, handle way) {
     return either_way(way, [&](bool own, const Runtime& runtime) -> py::object {
       if (own && !is_cpu_float(x)) return py::none();
       return GatedCall(own, x, shift, logit, inverse, runtime).gradients(grad_y, grad_log_det);

@@ -26,7 +26,8 @@ class Gate {
   std::optional<Runtime> runtime(py::handle forced) const {
     if (level_.of(forward_ad_).cast<int>() >= 0) return std::nullopt;
     for (size_t i = 0; i < watchers_.size(); ++i) {
-      if (PyObject_IsTrue(owned(PyObject_CallNoArgs(watchers_[i].ptr())).ptr())) return std::nullopt;
+      if (PyObject_IsTrue(owned(PyObject_CallNoArgs(watchers_[i].ptr())).ptr()))
+        return std::nullopt;
     }
     if (forced.is_none()) {
       Runtime runtime = usual_;

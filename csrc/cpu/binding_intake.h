@@ -4,8 +4,10 @@
 #include <cmath>
 #include <forward_list>
 #include <limits>
+#include <numeric>
 
 #include "cpu/binding_gate.h"
+#include "cpu/buffer.h"
 
 namespace fastrbm::cpu {
 
@@ -84,7 +86,10 @@ class Intake {
   T* add(py::list& results, Integers shape, py::handle dtype = {}) const {
     const py::object tensor = new_empty(like_, shape, dtype);
     results.append(tensor);
-    return static_cast<T*>(data_of(tensor));
+    void* data = data_of(tensor);
+    prefer_huge_pages(data, std::accumulate(shape.values, shape.values + shape.size(), sizeof(T),
+                                            std::multiplies<size_t>()));
+    return static_cast<T*>(data);
   }
   template <class T>
   T* add(py::list& results, std::initializer_list<int64_t> shape) const {

@@ -89,13 +89,14 @@ class Call : Intake {
     Batch::Sizes pairs = shape_;
     --pairs[0];
     py::list results = new_state();
-    const Ladder ladder = {shape_[0],
-                           static_cast<const float*>(betas.data),
-                           parity,
-                           static_cast<const int64_t*>(headings.data),
-                           add<int64_t>(results, pairs, torch_.int64),
-                           add<int64_t>(results, shape_, torch_.int64),
-                           add<int64_t>(results, Integers{shape_.data() + 1, shape_.size() - 1}, torch_.int64)};
+    const Ladder ladder = {
+        shape_[0],
+        static_cast<const float*>(betas.data),
+        parity,
+        static_cast<const int64_t*>(headings.data),
+        add<int64_t>(results, pairs, torch_.int64),
+        add<int64_t>(results, shape_, torch_.int64),
+        add<int64_t>(results, Integers{shape_.data() + 1, shape_.size() - 1}, torch_.int64)};
     return run(results,
                [&] { cpu::tempered_gibbs(problem_, key(seed, offset), steps, ladder, runtime_); });
   }

@@ -9,8 +9,7 @@ namespace fastrbm::cpu {
 // The rows of both phases and a binary RBM, as a user gives them.
 class ContrastCall : Intake {
  public:
-  ContrastCall(py::handle data, py::handle samples, py::handle parameters,
-               const Runtime& runtime)
+  ContrastCall(py::handle data, py::handle samples, py::handle parameters, const Runtime& runtime)
       : Intake(true, runtime) {
     const Items model(parameters);
     require(model.size() == 3, "expected a weight and two biases");
@@ -33,7 +32,8 @@ class ContrastCall : Intake {
             {}};
   }
 
-  // The energies and the three gradients, or None if the kernel declines.
+  // The energies, the three gradients and the sum of the energies times their shares. None if the
+  // kernel declines.
   py::object contrast(py::handle given_shares) {
     const Strided shares = checked(given_shares, kFloat32);
     const int64_t rows = job_.phases[0].rows + job_.phases[1].rows;
@@ -45,7 +45,12 @@ class ContrastCall : Intake {
         add<float>(results, {job_.visibles}), add<float>(results, {job_.hiddens})};
     bool done;
     run(results, [&] { done = cpu::contrast(job_, out, runtime_); });
-    return done ? py::object(results) : py::none();
+    if (!done) return py::none();
+    double loss = 0;
+    for (int64_t row = 0; row < rows; ++row)
+      loss += double(out.energies[row]) * job_.shares(0, row);
+    *add<float>(results, Integers{}) = loss;
+    return std::move(results);
   }
 
   bool descend(float rate) {
@@ -70,15 +75,16 @@ inline void bind_outer(py::module_& module) {
       },
       Unlocked());
   using py::handle;
-  module.def("contrast", [](handle data, handle samples, handle parameters, handle shares,
-                            handle forced) {
-    return if_ordinary(forced, [&](const Runtime& runtime) {
-      return ContrastCall(data, samples, parameters, runtime).contrast(shares);
-    });
-  });
-  module.def("descend", [](handle data, handle samples, handle parameters, float rate,
+  module.def("contrast",
+             [](handle data, handle samples, handle parameters, handle shares, handle forced) {
+               return if_ordinary(forced, [&](const Runtime& runtime) {
+                 return ContrastCall(data, samples, parameters, runtime).contrast(shares);
+               });
+             });
+  module.def("descend", [](handle data, handle samples, handle parameters, float rate, int threads,
                            handle forced) {
-    return if_ordinary(forced, [&](const Runtime& runtime) {
+    return if_ordinary(forced, [&](Runtime runtime) {
+      if (threads > 0) runtime.threads = threads;
       return py::bool_(ContrastCall(data, samples, parameters, runtime).descend(rate));
     });
   });

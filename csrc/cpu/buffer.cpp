@@ -67,12 +67,17 @@ bool is_kept(size_t bytes) { return bytes <= kMostKept / 2; }
 
 }  // namespace
 
+void prefer_huge_pages([[maybe_unused]] void* block, [[maybe_unused]] size_t bytes) noexcept {
+#if defined(MADV_HUGEPAGE)
+  if (is_huge(bytes) && std::align(kHugePage, kHugePage, block, bytes))
+    madvise(block, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+#endif
+}
+
 void* acquire(size_t bytes) noexcept {
   if (void* kept = is_kept(bytes) ? shelf.take(bytes) : nullptr) return kept;
   void* data = ::operator new(bytes, alignment_of(bytes), std::nothrow);
-#if defined(MADV_HUGEPAGE)
-  if (data && is_huge(bytes)) madvise(data, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
-#endif
+  if (data) prefer_huge_pages(data, bytes);
   return data;
 }
 

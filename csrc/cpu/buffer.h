@@ -12,6 +12,10 @@ namespace fastrbm::cpu {
 void* acquire(size_t bytes) noexcept;
 void release(void* block, size_t bytes) noexcept;
 
+// Asks for huge pages under a large block that is about to be filled. Fresh small ones take longer
+// to map than to fill.
+void prefer_huge_pages(void* block, size_t bytes) noexcept;
+
 template <class T>
 class Buffer {
  public:

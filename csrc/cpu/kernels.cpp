@@ -1,7 +1,6 @@
 // Compiled once for each instruction set. The table below is its only external symbol.
 #include "cpu/simd/bernoulli.h"
 #include "cpu/simd/categorical.h"
-#include "cpu/simd/descent.h"
 #include "cpu/simd/gated.h"
 #include "cpu/simd/gaussian.h"
 #include "cpu/simd/in_place.h"
@@ -16,6 +15,7 @@
 #include "cpu/simd/score.h"
 #include "cpu/simd/slabs.h"
 #include "cpu/simd/tables.h"
+#include "cpu/simd/thin.h"
 
 namespace fastrbm::cpu::FASTRBM_ISA {
 
@@ -31,7 +31,7 @@ extern const Kernels kKernels;
 const Kernels kKernels = {
     survey,         load,          pack_floats,     pack_integers,   count_changes, list_changes,
     sum_by_lists,   sum_by_tables, sum_by_products, sum_in_place,    are_in_range,  draw,
-    relax,          score,         update_sites,    read_bits,       add_outer,     descend_tile,
+    relax,          score,         update_sites,    read_bits,       add_outer,     multiply_thin,
     masked_product, apply_slopes,  gated_affine,    gated_gradients, invert_band,   load_visibles,
     draw_slabs,     draw_visibles};
 

@@ -154,18 +154,15 @@ struct OuterSum {
   bool adds;  // to what `out` holds
 };
 
-constexpr int kDescentRows = 48;
-
-// A step of at most 64 hidden units of a binary RBM, down the sum of a few rows' free energies
-// times their shares.
-struct Descent {
-  Matrix visible;
-  const float* shares;
-  int rows, width;
-  int64_t visibles;
-  float* weight;
-  int64_t pitch;
-  float* bias;
+// A product of few terms, written or added to a contiguous matrix.
+struct ThinProduct {
+  Matrix left;  // (rows, depth)
+  int rows;
+  int64_t depth;
+  const float* right;  // [tile][depth][64]
+  int64_t columns;
+  float* out;
+  bool adds;
 };
 
 // In flow_jobs.h.
@@ -216,7 +213,7 @@ struct Kernels {
   // the number of ones, or -1 if there is any other value.
   int64_t (*read_bits)(Matrix, int rows, int columns, uint64_t* by_row, uint64_t* by_column);
   void (*add_outer)(const OuterSum&);
-  void (*descend_tile)(const Descent&);
+  void (*multiply_thin)(const ThinProduct&);
 
   void (*masked_product)(const MaskedProduct&);
   void (*apply_slopes)(const Slopes&);

@@ -10,9 +10,6 @@
 
 namespace fastrbm::cpu {
 
-// A matrix of this many weights (16 MiB) is read from memory, and is dear to pack.
-constexpr double kUncachedWeights = 1 << 22;
-
 enum class Task { kGibbs, kAnneal, kTemper, kMeanField, kEnergy, kFreeEnergy };
 
 // How a layer's state reaches its neighbours.

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cpu/buffer.h"
+#include "cpu/few_rows.h"
 
 namespace fastrbm::cpu {
 namespace {
@@ -24,10 +25,17 @@ constexpr int64_t kContrastRows = 512;
 // Up to this many multiply-adds, the calls of dense products cost more than lists of any length.
 constexpr double kSmallContrast = 1 << 22;
 
-// A few rows of a larger model than this are faster by a BLAS, which reads long runs.
-constexpr int64_t kWeightsToARow = 1 << 18;
+// Up to this many rows, packing the weights costs more than lists can save.
+constexpr int64_t kUnlistedRows = 32;
 
-int width_at(int64_t first, int64_t size) { return int(std::min<int64_t>(kTile, size - first)); }
+// Beyond this many rows, a product with weights that fit in no cache repays packing them.
+constexpr int64_t kFewUncachedRows = 48;
+
+// As kUnlistedRows for a step in place, where lists also need a pass to subtract their gradient.
+constexpr int64_t kDescentRows = 48;
+
+// A step on a larger model than this is faster by a BLAS, which needs no room for the gradient.
+constexpr int64_t kWeightsToARow = 1 << 18;
 
 // Zeros and ones as bits, both ways round. Each batch starts at a multiple of 64 rows.
 class SparseBits {
@@ -130,78 +138,6 @@ class Listing {
   std::vector<int64_t> costs_;
 };
 
-// The rows of both phases, as one contiguous matrix.
-Buffer<float> joined(const Contrast& job) {
-  Buffer<float> values((job.phases[0].rows + job.phases[1].rows) * job.visibles);
-  float* to = values.at(0);
-  for (const Batched& phase : job.phases) {
-    for (int64_t r = 0; r < phase.rows; ++r, to += job.visibles) {
-      for (int64_t i = 0; i < job.visibles; ++i) to[i] = phase.values(r, i);
-    }
-  }
-  return values;
-}
-
-// Moves the weights and the hidden bias for one row of each phase. It reads whole rows of weights
-// in order, on one thread, and only those of the units that are on.
-void descend_by_pair(const Contrast& job, const float* values, const float* shares) {
-  const int64_t visibles = job.visibles, hiddens = job.hiddens;
-  float *weight = const_cast<float*>(job.weight.data),
-        *bias = const_cast<float*>(job.hidden_bias.data);
-  std::vector<float> given(bias, bias + hiddens), drawn = given;
-  const auto each_unit = [&](auto visit) {
-    for (int64_t i = 0; i < visibles; ++i) {
-      const float x = values[i], y = values[visibles + i];
-      if (x != 0 || y != 0) visit(x, y, weight + i * hiddens, given.data(), drawn.data());
-    }
-  };
-  each_unit([=](float x, float y, const float* row, float* up, float* down) {
-    for (int64_t j = 0; x != 0 && j < hiddens; ++j) up[j] += x * row[j];
-    for (int64_t j = 0; y != 0 && j < hiddens; ++j) down[j] += y * row[j];
-  });
-  for (int64_t j = 0; j < hiddens; ++j) {
-    given[j] = shares[0] / (1 + std::exp(-given[j]));
-    drawn[j] = shares[1] / (1 + std::exp(-drawn[j]));
-    bias[j] += given[j] + drawn[j];
-  }
-  each_unit([=](float x, float y, float* row, const float* up, const float* down) {
-    for (int64_t j = 0; j < hiddens; ++j) row[j] += x * up[j] + y * down[j];
-  });
-}
-
-// The whole of `descend` for a few rows, which may hold probabilities.
-bool descend_densely(const Contrast& job, const float* shares, const Runtime& runtime) {
-  const int64_t rows = job.phases[0].rows + job.phases[1].rows, visibles = job.visibles;
-  const Buffer<float> values = joined(job);
-  const float* all = values.at(0);
-  int good = 1;
-  for (int64_t i = 0; i < rows * visibles; ++i) good &= (all[i] >= 0) & (all[i] <= 1);
-  if (!good) return false;
-  if (rows == 2) {
-    descend_by_pair(job, all, shares);
-  } else {
-    runtime.each(
-        divide_up(job.hiddens, kTile), 2.0 * (rows + kUnitCost) * visibles * job.hiddens,
-        [&](int64_t tile) {
-          const int64_t column = tile * kTile;
-          runtime.kernels->descend_tile({{values.at(0), visibles, 1},
-                                         shares,
-                                         int(rows),
-                                         width_at(column, job.hiddens),
-                                         visibles,
-                                         const_cast<float*>(job.weight.data) + column,
-                                         job.hiddens,
-                                         const_cast<float*>(job.hidden_bias.data) + column});
-        });
-  }
-  std::vector<float> steps(visibles);
-  for (int64_t r = 0; r < rows; ++r) {
-    for (int64_t i = 0; i < visibles; ++i) steps[i] += shares[r] * *values.at(r * visibles + i);
-  }
-  for (int64_t i = 0; i < visibles; ++i) const_cast<float*>(job.visible_bias.data)[i] += steps[i];
-  return true;
-}
-
 // One pass of a contrast. If it `adds`, the gradients hold those of the passes before it.
 bool contrast_once(const Contrast& job, const Contrasted& out, double densest, bool adds,
                    const Runtime& runtime) {
@@ -251,11 +187,7 @@ bool contrast_once(const Contrast& job, const Contrasted& out, double densest, b
                        sums,
                        kTile,
                        false});
-    Layer layer;
-    layer.units = width, layer.out = means;
-    layer.location = {job.hidden_bias.from(0, column).data, job.hidden_bias.across};
-    const Inflow below = {sums, nullptr, {}};
-    kernels.score({{&layer, 0, 0, rows}, &below, true, &energies[tile * rows]});
+    score_tile(job, tile, rows, sums, means, &energies[tile * rows], kernels);
     kernels.add_outer({of_units.lists,
                        0,
                        job.visibles,
@@ -287,6 +219,15 @@ bool contrast_once(const Contrast& job, const Contrasted& out, double densest, b
 
 }  // namespace
 
+void score_tile(const Contrast& job, int64_t tile, int64_t rows, const float* sums, float* means,
+                double* energies, const Kernels& kernels) {
+  Layer layer;
+  layer.units = width_at(tile * kTile, job.hiddens), layer.out = means;
+  layer.location = {job.hidden_bias.from(0, tile * kTile).data, job.hidden_bias.across};
+  const Inflow below = {sums, nullptr, {}};
+  kernels.score({{&layer, 0, 0, rows}, &below, true, energies});
+}
+
 bool sum_outer_products(const OuterProducts& terms, float* out, const Runtime& runtime) {
   const SparseBits bits({{terms.left, terms.rows}}, terms.left_units, kDensest, runtime);
   if (!bits.usable) return false;
@@ -312,15 +253,13 @@ bool sum_outer_products(const OuterProducts& terms, float* out, const Runtime& r
 
 bool contrast(const Contrast& job, const Contrasted& out, const Runtime& runtime) {
   const int64_t rows = job.phases[0].rows + job.phases[1].rows;
-  const bool small = double(rows + kUnitCost) * job.visibles * job.hiddens <= kSmallContrast;
+  const int64_t weights = job.visibles * job.hiddens;
+  const bool small = double(rows + kUnitCost) * weights <= kSmallContrast;
   const double densest = small ? 1 : kDensest;
   const int64_t passes = divide_up(rows, kContrastRows);
-  if (rows <= kTile) {
-    // As one phase they need no padding between them.
-    const Buffer<float> values = joined(job);
-    Contrast one = job;
-    one.phases[0] = {{values.at(0), job.visibles, 1}, rows}, one.phases[1].rows = 0;
-    return contrast_once(one, out, densest, false, runtime);
+  if (rows <= (weights < kUncachedWeights ? kFewRows : kFewUncachedRows)) {
+    return (rows > kUnlistedRows && !small && contrast_once(job, out, kDensest, false, runtime)) ||
+           contrast_of_few(job, out, runtime);
   }
   if (passes <= 1) return contrast_once(job, out, densest, false, runtime);
   // Each pass takes a part of both phases, so that their gradients cancel before they are added.
@@ -349,12 +288,12 @@ bool descend(Contrast job, float rate, const Runtime& runtime) {
   const int64_t visibles = job.visibles, hiddens = job.hiddens;
   const bool contiguous = job.weight.across == 1 && job.weight.down == hiddens &&
                           job.visible_bias.across == 1 && job.hidden_bias.across == 1;
-  const bool large = given + drawn > 2 && visibles * hiddens > kWeightsToARow * (given + drawn);
-  if (!contiguous || large) return false;
+  if (!contiguous) return false;
   std::vector<float> shares(given + drawn, -rate / drawn);
   std::fill_n(shares.begin(), given, rate / given);
-  if (given + drawn <= kDescentRows) return descend_densely(job, shares.data(), runtime);
   job.shares = {shares.data(), 0, 1};
+  if (given + drawn <= kDescentRows) return descend_by_few(job, runtime);
+  if (visibles * hiddens > kWeightsToARow * (given + drawn)) return false;
   const Buffer<float> energies(given + drawn), moves((visibles + 1) * hiddens + visibles);
   const Contrasted out = {energies.at(0), moves.at(0), moves.at((visibles + 1) * hiddens),
                           moves.at(visibles * hiddens)};

@@ -33,6 +33,11 @@ struct Contrasted {
   float *energies, *weight, *visible_bias, *hidden_bias;
 };
 
+// From a tile's sums, [row][64], writes its means without padding and adds its part of the
+// energies.
+void score_tile(const Contrast& job, int64_t tile, int64_t rows, const float* sums, float* means,
+                double* energies, const Kernels& kernels);
+
 // Takes each tile of hidden units from its sums to its gradient without leaving the cache. It also
 // declines if an energy is not finite.
 bool contrast(const Contrast& job, const Contrasted& out, const Runtime& runtime);

@@ -91,10 +91,16 @@ struct Runtime {
   static constexpr int kMostThreads = 256;
 };
 
+// A matrix of this many weights (16 MiB) is read from memory, and is dear to pack.
+constexpr double kUncachedWeights = 1 << 22;
+
 // What reading or drawing one unit costs, in multiply-adds.
 constexpr double kReadCost = 16, kDrawCost = 128;
 
 inline int64_t divide_up(int64_t count, int64_t size) { return (count + size - 1) / size; }
+inline int width_at(int64_t first, int64_t size) {
+  return int(std::min<int64_t>(kTile, size - first));
+}
 inline int64_t tiles_of(const Layer& layer) { return divide_up(layer.units, kTile); }
 // A group is 64 sites of a categorical layer, which fill whole tiles. In any other it is a tile.
 inline int64_t groups_of(const Layer& layer) { return divide_up(layer.sites(), kTile); }

@@ -1,7 +1,7 @@
 """Jobs to time, as fastrbm does them and as users write them in plain torch."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -13,9 +13,22 @@ from torch.nn.functional import softplus
 from fastrbm import ops
 
 
+def bernoulli(logits: Tensor) -> Tensor:
+    """Draw bits as most users and libraries do."""
+    return torch.bernoulli(torch.sigmoid(logits))
+
+
+def fire(logits: Tensor) -> Tensor:
+    """Draw bits in place. On the CPU this is faster than ``torch.bernoulli``."""
+    return torch.rand_like(logits).lt_(logits.sigmoid_())
+
+
 @dataclass(frozen=True)
 class Workload:
-    """``steps`` Gibbs sweeps of an RBM from ``start``; a variance makes its visibles Gaussian."""
+    """``steps`` Gibbs sweeps of an RBM from ``start``; a variance makes its visibles Gaussian.
+
+    Plain torch turns logits into bits with ``draw``.
+    """
 
     weight: Tensor
     visible_bias: Tensor
@@ -23,6 +36,7 @@ class Workload:
     start: Tensor
     steps: int
     variance: Tensor | None = None
+    draw: Callable[[Tensor], Tensor] = bernoulli
     layers: Sequence[ops.Bernoulli | ops.Gaussian] = dataclasses.field(init=False)
     deviation: Tensor | None = dataclasses.field(init=False)
 
@@ -61,10 +75,10 @@ class Workload:
 
     def plain_sweep(self, visible: Tensor) -> Tensor:
         inputs = visible if self.variance is None else visible / self.variance
-        hidden = torch.bernoulli(torch.sigmoid(torch.addmm(self.hidden_bias, inputs, self.weight)))
+        hidden = self.draw(torch.addmm(self.hidden_bias, inputs, self.weight))
         field = torch.addmm(self.visible_bias, hidden, self.weight.T)
         if self.deviation is None:
-            return torch.bernoulli(torch.sigmoid(field))
+            return self.draw(field)
         return torch.addcmul(field, self.deviation, torch.randn_like(field))
 
     def run_plain_torch(self) -> Tensor:
@@ -126,11 +140,6 @@ class Stack:
         if i < len(self.weights):
             bias = torch.addmm(bias, inputs[i + 1], self.weights[i].T)
         return bias
-
-
-def fire(logits: Tensor) -> Tensor:
-    """Draw bits in place. On the CPU this is faster than ``torch.bernoulli``."""
-    return torch.rand_like(logits).lt_(logits.sigmoid_())
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from fastrbm._backends.choice import forced, without_autocast
 from fastrbm._backends.cpu_native import native
 from fastrbm.ops._layers import Bernoulli, Layer
 from fastrbm.ops._library import is_plain, is_watched, wants_plain_gradients
-from fastrbm.ops._shortcut import brief_key, is_open, ordinary_call, recorder
+from fastrbm.ops._shortcut import brief_key, is_barred, is_open, ordinary_call, recorder
 
 _LARGEST_FLOAT = torch.finfo(torch.float32).max
 # A matrix product sums so many rows in registers, and with so many weights a second pass is dear.
@@ -38,7 +38,7 @@ def contrast(
 ) -> tuple[Tensor, Tensor] | None:
     """As `fused_contrast`, from a weight and two biases."""
     if not (
-        is_open()
+        not is_barred()
         and native.is_cpu_float(parameters[0])
         and torch.is_grad_enabled()
         and parameters[0].requires_grad
@@ -57,9 +57,13 @@ def contrast(
 def _by_products(
     data: Tensor, samples: Tensor, shares: Tensor, parameters: Sequence[Tensor]
 ) -> list[Tensor] | None:
-    """Return what the kernel would, for a few grey or dense rows."""
-    if shares.shape[0] * parameters[0].numel() > _FEW_PRODUCTS or not all(
-        is_plain(x) and native.is_cpu_float(x) for x in (data, samples, shares, *parameters)
+    """Return what the kernel would, for grey or dense rows."""
+    if not (
+        is_open()
+        and shares.shape[0] * parameters[0].numel() <= _FEW_PRODUCTS
+        and all(
+            is_plain(x) and native.is_cpu_float(x) for x in (data, samples, shares, *parameters)
+        )
     ):
         return None
     weight, visible_bias, hidden_bias = (x.detach() for x in parameters)
@@ -73,7 +77,7 @@ def _by_products(
         if not math.isfinite(energies.sum()):
             return None
         means = fields.sigmoid_().mul_(factors.unsqueeze(1))
-        return [energies, rows.T @ means, factors @ rows, means.sum(0)]
+        return [energies, rows.T @ means, factors @ rows, means.sum(0), energies.dot(shares)]
 
 
 def _joined(data: Tensor, samples: Tensor) -> Tensor | None:
@@ -86,9 +90,8 @@ def _joined(data: Tensor, samples: Tensor) -> Tensor | None:
 class _Contrast(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, results: list[Tensor], *tensors: Tensor) -> Tensor:
-        energies, *ctx.gradients = results
-        ctx.save_for_backward(*tensors)
-        return energies.dot(tensors[2])
+        ctx.to_save, ctx.gradients = tensors, results[1:4]
+        return results[4]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -126,8 +129,9 @@ def swept(
         call
         and is_plain(data)
         and native.is_cpu_float(data)
-        and data.shape[1:] == chains.shape[1:] == weight.shape[:1]
-        and data.shape[0]
+        and data.ndim == chains.ndim == 2
+        and (shape := data.shape)[0]
+        and shape[1] == weight.shape[0]
     ):
         return None
     state = call.gibbs(*brief_key(generator, None).tolist(), steps)
@@ -156,7 +160,7 @@ def descend(
         and (state := swept(data, chains, parameters, steps, generator, threads))
     ):
         return None
-    if native.descend(data, state[0], parameters, rate, forced()):
+    if native.descend(data, state[0], parameters, rate, threads, forced()):
         torch._C._increment_version(parameters)
         return state
     weight, visible_bias, hidden_bias = (x.detach() for x in parameters)

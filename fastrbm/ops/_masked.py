@@ -57,7 +57,9 @@ def masked_linear(
     """
     if type(strict) is bool and not (is_barred() or _is_any_autocast_enabled()):
         code, forced = 0 if activation is None else activation_code(activation), choice.forced()
-        output = native.masked_linear(x, weight, bias, in_degrees, out_degrees, strict, code, forced)
+        output = native.masked_linear(
+            x, weight, bias, in_degrees, out_degrees, strict, code, forced
+        )
         if output is not None:
             if is_grad_enabled() and (weight.requires_grad or _any_requires_grad(x, bias)):
                 saved = x, weight, in_degrees, out_degrees, output if code else None

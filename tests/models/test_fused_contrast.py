@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import fastrbm
+from fastrbm.ops import _contrast
 
 CLOSE = {"rtol": 1e-5, "atol": 1e-5, "check_dtype": False}
 
@@ -70,6 +71,33 @@ def test_it_has_the_value_and_the_gradient_of_float64(backend, sizes, rows, chai
     assert chains == 1 or loss.phases.log_weights.std() > 0.01
 
 
+@pytest.mark.parametrize("layout", [torch.clone, transposed])
+@pytest.mark.parametrize("grey", [False, True])
+@pytest.mark.parametrize(
+    ("sizes", "rows", "chains"),
+    [
+        ((1, 1), 1, 1),
+        ((131, 70), 1, 1),
+        ((7, 331), 60, 68),
+        ((400, 333), 3, 8),
+        ((300, 400), 20, 21),
+    ],
+    ids=str,
+)
+def test_a_few_rows_need_none_of_torchs_products(monkeypatch, sizes, rows, chains, grey, layout):
+    monkeypatch.setattr(_contrast, "_by_products", None)
+    model = sparse_rbm(*sizes)
+    model.weight.data = layout(model.weight.data)
+    loss = fastrbm.ContrastiveLoss(model, fastrbm.Gibbs(), n_chains=chains)
+    for _ in range(2):
+        value = loss(among_junk((torch.rand if grey else sparse_rows)(rows, sizes[0])))
+        expected, parameters = exact(loss)
+        assert is_fused(value)
+        assert_close(value, expected, **CLOSE | {"atol": 1e-4})
+        found = torch.autograd.grad(value, [*model.parameters()])
+        assert_close(found, torch.autograd.grad(expected, parameters), **CLOSE)
+
+
 def test_it_can_be_differentiated_again_and_twice():
     model = sparse_rbm()
     loss, parameters = fastrbm.ContrastiveLoss(model, fastrbm.Gibbs()), [*model.parameters()]
@@ -90,8 +118,9 @@ def test_it_can_be_differentiated_again_and_twice():
     assert_close(curvature(found, parameters), curvature(first, wide), **CLOSE)
 
 
-def test_threads_change_no_bit(set_threads):
-    model, batch, results = sparse_rbm(300, 200), sparse_rows(350, 300), []
+@pytest.mark.parametrize("rows", [6, 350])
+def test_threads_change_no_bit(set_threads, rows):
+    model, batch, results = sparse_rbm(300, 200), sparse_rows(rows, 300), []
     for threads in (1, 2, 5):
         set_threads(threads)
         torch.manual_seed(1)

@@ -78,8 +78,8 @@ class Terms {
       own_rows_[g] = seen_by(columns.highest_in[g], job.row_keys, rows.end);
     }
     const int turns = (rows.end - rows.first) / kProductRows * groups_;
-    next_ = {right.data, 4 * kTile * right.down, 4 * (right.across == 1 ? right.down : right.across),
-             kTile / (turns + 1) + 1};
+    next_ = {right.data, 4 * kTile * right.down,
+             4 * (right.across == 1 ? right.down : right.across), kTile / (turns + 1) + 1};
     // Runs that overlap are one stream, which the hardware fetches itself.
     if (first + kTile >= job.depth || next_.stride < 4 * kTile) next_.left = 0;
   }
@@ -151,7 +151,8 @@ class Finisher {
 
   FASTRBM_INLINE void finish(int first, int end, Row* sums) const {
     const int width = job_.width, vectors = (width + kLanes - 1) / kLanes, count = end - first;
-    for (int r = 0; job_.row_keys && r < count; ++r) columns_.hide(job_.row_keys[first + r], sums[r]);
+    for (int r = 0; job_.row_keys && r < count; ++r)
+      columns_.hide(job_.row_keys[first + r], sums[r]);
     for (int r = 0; bias_.data && r < count; ++r) {
       for (int v = 0; v < vectors; ++v) sums[r][v] += bias_[v];
     }
