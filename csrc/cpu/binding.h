@@ -22,8 +22,8 @@ using Unlocked = py::call_guard<py::gil_scoped_release>;
 using Address = uintptr_t;
 // address, and the strides of the rows and the columns
 using MatrixArguments = std::tuple<Address, int64_t, int64_t>;
-// instruction set, torch_parallel_for, threads, method, split
-using RuntimeArguments = std::tuple<std::string, Address, int, int, int>;
+// instruction set, torch_parallel_for, threads, method, split, grid
+using RuntimeArguments = std::tuple<std::string, Address, int, int, int, int>;
 
 // Taking the GIL can cost a whole switch interval, so signals are not looked for more often.
 constexpr std::chrono::milliseconds kSignalInterval{50};
@@ -41,7 +41,7 @@ struct SignalPoll {
 
 inline Runtime runtime_of(const RuntimeArguments& settings) {
   Runtime runtime;
-  const auto& [name, parallel_for, threads, method, split] = settings;
+  const auto& [name, parallel_for, threads, method, split, grid] = settings;
   for (const InstructionSet& set : instruction_sets()) {
     if (set.supported && name == set.name) runtime.kernels = set.kernels;
   }
@@ -50,6 +50,7 @@ inline Runtime runtime_of(const RuntimeArguments& settings) {
   runtime.threads = std::max(threads, 1);
   runtime.method = Method(method);
   runtime.split = Split(split);
+  runtime.grid = Grid(grid);
   runtime.poll = SignalPoll();
   return runtime;
 }

@@ -184,7 +184,7 @@ void Block::sum_in_place(int index, int64_t first_tile, int64_t end_tile, const 
 bool Block::sum_bits(int index, int64_t tile, int64_t sweep) {
   const Edge& edge = network_.edges[index];
   const Source from = source(edge.source, sweep);
-  uint32_t* panel = edge.integers.at(tile * from.units * kTile);
+  uint32_t* panel = edge.integers.at(tile * edge.panel_size);
   Buffer<uint32_t> own;
   if (!panel) {
     if (!network_.must_pack) own = Buffer<uint32_t>(from.units * kTile, std::nothrow);
@@ -201,8 +201,9 @@ bool Block::sum_bits(int index, int64_t tile, int64_t sweep) {
   const State& state = states_[edge.source];
   const Rows listed = {state.order.at(0), state.listed};
   const Rows tabled = {state.order.at(state.listed), rows_ - state.listed};
-  if (tabled.count > 0) kernels_.sum_by_tables(from, tabled, width, panel, sums);
-  if (listed.count > 0) kernels_.sum_by_lists(from, listed, lists(edge.source), width, panel, sums);
+  const Panel weights = {panel, width, network_.grid(edge, tile) != nullptr};
+  if (tabled.count > 0) kernels_.sum_by_tables(from, tabled, weights, sums);
+  if (listed.count > 0) kernels_.sum_by_lists(from, listed, lists(edge.source), weights, sums);
   return true;
 }
 
@@ -212,8 +213,11 @@ Inflow Block::inflow(int index, int64_t tile, int64_t sweep) const {
   if (!sums) sums = links_[index].settled_sums.at(tile * rows_ * kTile);
   if (form(edge.source, sweep) == Form::kValues) return {sums, nullptr, {}};
   const Operand<float>& scale = layers_[edge.source].scale;
+  const Source from = source(edge.source, sweep);
+  const Coarse coarse = {network_.grid(edge, tile), edge.integers.at(tile * edge.panel_size),
+                         from.bits, from.units, rows_};
   return {sums, edge.quantum.at(tile * kTile), scale.n_axes ? scale : Operand<float>{},
-          edge.origin.at(tile * kTile)};
+          edge.origin.at(tile * kTile), coarse};
 }
 
 // False if the network must be packed first.

@@ -88,12 +88,35 @@ struct InPlace {
   bool screens = false;  // also see if the weights `are_in_range`, while they are in the cache
 };
 
+// For each column of a panel that `coarsen` has split, in units of its quantum: the exact sum is
+// within `radius` of `centre` plus `step` times the coarse one.
+struct CoarseGrid {
+  alignas(64) float step[kTile], centre[kTile], radius[kTile];
+  bool in_use = false;
+};
+
+// What it takes to make a coarse sum exact.
+struct Coarse {
+  const CoarseGrid* grid;  // null: the sums are exact
+  const uint32_t* panel;
+  const uint64_t* bits;  // [tile][row], of the source
+  int64_t units, rows;
+};
+
+// A panel of integers, of which the columns from `width` on are zeros.
+struct Panel {
+  const uint32_t* words;
+  int width;
+  bool is_coarse;
+};
+
 // What one neighbour sends to a patch: [row][64] floats, or integers in units of `quantum`.
 struct Inflow {
   const void* sums;
   const float* quantum;             // [64]; null if the sums are floats
   Operand<float> row_scale;         // the neighbour's scale, where it is still to be applied
   const int32_t* origin = nullptr;  // [64]: for spins, the integer that stands for a field of 0
+  Coarse coarse = {};               // only into a uniform layer of bits with no other inflow
 };
 
 // Where a patch's new state goes. Each may be null.
@@ -186,6 +209,10 @@ struct Kernels {
   // A panel is [source unit][64]. `pack_integers` fails if its grid would be too coarse.
   void (*pack_floats)(const Strip&, int64_t first_input, int64_t inputs, float* panel);
   bool (*pack_integers)(const Strip&, int64_t rows, uint32_t* panel, float* quantum);
+  // Splits such a panel in place if that pays, or if it `always` can. The panel's source units are
+  // padded to tiles, and `scratch` is half as large.
+  void (*coarsen)(const Strip&, const float* quantum, bool always, uint32_t* panel,
+                  uint32_t* scratch, CoarseGrid&);
 
   // The length that a row's list would have.
   int64_t (*count_changes)(const Source&, int64_t row);
@@ -193,9 +220,8 @@ struct Kernels {
 
   // Four ways to a tile's sums, [row][64]. The first two give identical integers, and
   // may leave out the columns from `width` on, which must start as zeros.
-  void (*sum_by_lists)(const Source&, Rows, const Lists&, int width, const uint32_t* panel,
-                       uint32_t* sums);
-  void (*sum_by_tables)(const Source&, Rows, int width, const uint32_t* panel, uint32_t* sums);
+  void (*sum_by_lists)(const Source&, Rows, const Lists&, Panel, uint32_t* sums);
+  void (*sum_by_tables)(const Source&, Rows, Panel, uint32_t* sums);
   void (*sum_by_products)(const Source&, const Product&, float* sums);
   bool (*sum_in_place)(const Source&, const InPlace&, float* sums);  // false if screened out
   // Whether `count` runs of `length` weights are all finite and not negative.

@@ -10,6 +10,10 @@ constexpr int64_t kSurveyRows = 64;
 // Smaller panels are packed in a few microseconds, which more rows times steps than this repay.
 constexpr double kSmallPanels = 1 << 13, kSmallSweeps = 4;
 
+// Coarse sums repay their packing from this many source units, and rows times steps.
+constexpr int64_t kCoarseUnits = 128;
+constexpr double kCoarseSweeps = 1000;
+
 // The most rows for which reading in place is faster. For bits, the most rows, steps, and rows
 // times steps.
 struct Few {
@@ -41,7 +45,12 @@ bool stays_in_place(const Problem& problem, int source, bool real, int64_t steps
 
 Network::Network(const Problem& problem, Task task, int64_t steps, const Runtime& runtime,
                  const Ladder* ladder)
-    : problem(problem), task(task), runtime(runtime), ladder(ladder), nodes(problem.n_layers) {
+    : problem(problem),
+      task(task),
+      runtime(runtime),
+      ladder(ladder),
+      nodes(problem.n_layers),
+      steps_(steps) {
   std::vector<unsigned> findings(problem.n_layers);
   for (int l = 0; l < problem.n_layers; ++l) findings[l] = survey(l);
   edges.reserve(2 * problem.n_layers);
@@ -59,7 +68,9 @@ Network::Network(const Problem& problem, Task task, int64_t steps, const Runtime
                        {},
                        {},
                        Buffer<float>(padded),
-                       spins ? Buffer<int32_t>(padded) : Buffer<int32_t>()});
+                       spins ? Buffer<int32_t>(padded) : Buffer<int32_t>(),
+                       0,
+                       {}});
 
       // A scale that varies by row and by unit fits neither before the sum nor after it.
       const Layer& layer = problem.layers[source];
@@ -139,25 +150,51 @@ Strip Network::strip(const Edge& edge, int64_t tile) const {
           edge.origin.at(tile * kTile)};
 }
 
+// Only a draw can tell whether a coarse sum suffices. An even layer's also give its log-weights.
+bool Network::takes_coarse_sums(const Edge& edge) const {
+  const Layer &source = problem.layers[edge.source], &target = problem.layers[edge.target];
+  const bool only_drawn = task == Task::kGibbs || (sweeping() && edge.target % 2);
+  const bool pays = source.units >= kCoarseUnits && double(steps_) * problem.rows >= kCoarseSweeps;
+  return (runtime.grid == Grid::kAutomatic ? pays : runtime.grid == Grid::kCoarse) && only_drawn &&
+         source.kind == Kind::kBernoulli && !source.scale.n_axes &&
+         (target.kind == Kind::kBernoulli || target.kind == Kind::kSpin) && target.is_uniform() &&
+         nodes[edge.target].incoming.size() == 1;
+}
+
+// False if a grid of integers would lose precision.
+bool Network::pack_bits(Edge& edge) {
+  const Layer& source = problem.layers[edge.source];
+  const int64_t tiles = tiles_of(problem.layers[edge.target]);
+  const bool splits = takes_coarse_sums(edge);
+  const int64_t size = edge.panel_size = (splits ? tiles_of(source) * kTile : source.units) * kTile;
+  edge.integers = Buffer<uint32_t>(tiles * size);
+  edge.grids.resize(splits ? tiles : 0);
+  std::atomic<bool> precise{true};
+  runtime.each(tiles, kReadCost * tiles * size, [&](int64_t tile) {
+    const Strip own = strip(edge, tile);
+    uint32_t* panel = edge.integers.at(tile * size);
+    float* quantum = edge.quantum.at(tile * kTile);
+    if (!runtime.kernels->pack_integers(own, problem.rows, panel, quantum)) {
+      precise = false;
+    } else if (splits) {
+      const Buffer<uint32_t> scratch(size / 2, std::nothrow);
+      if (!scratch.at(0)) return;
+      runtime.kernels->coarsen(own, quantum, runtime.grid == Grid::kCoarse, panel, scratch.at(0),
+                               edge.grids[tile]);
+    }
+  });
+  runtime.poll();
+  return precise;
+}
+
 void Network::pack_from(int source) {
   Node& node = nodes[source];
-  const int64_t panel = problem.layers[source].units * kTile;
-  std::atomic<bool> too_coarse{false};
+  bool imprecise = false;
   for (Edge& edge : edges) {
-    if (edge.source != source || !node.uses(Form::kBits)) continue;
-    const int64_t tiles = tiles_of(problem.layers[edge.target]);
-    edge.integers = Buffer<uint32_t>(tiles * panel);
-    runtime.each(tiles, kReadCost * tiles * panel, [&](int64_t tile) {
-      if (!runtime.kernels->pack_integers(strip(edge, tile), problem.rows,
-                                          edge.integers.at(tile * panel),
-                                          edge.quantum.at(tile * kTile))) {
-        too_coarse = true;
-      }
-    });
-    runtime.poll();
+    if (edge.source == source && node.uses(Form::kBits) && !pack_bits(edge)) imprecise = true;
   }
   for (Form* form : {&node.given, &node.drawn}) {
-    if (too_coarse && *form == Form::kBits) *form = Form::kValues;
+    if (imprecise && *form == Form::kBits) *form = Form::kValues;
   }
   // Settled units are summed over once, and nothing is summed into them: neither needs a panel.
   const int64_t inputs = problem.layers[source].units - node.settled;
@@ -166,7 +203,7 @@ void Network::pack_from(int source) {
       continue;
     const int64_t skipped = nodes[edge.target].settled / kTile;
     const int64_t tiles = tiles_of(problem.layers[edge.target]) - skipped;
-    if (too_coarse) edge.integers = {};
+    if (imprecise) edge.integers = {};
     edge.floats = Buffer<float>(tiles * inputs * kTile);
     runtime.each(tiles, kReadCost * tiles * inputs * kTile, [&](int64_t i) {
       runtime.kernels->pack_floats(strip(edge, skipped + i), node.settled, inputs,

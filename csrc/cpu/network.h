@@ -21,8 +21,10 @@ struct Edge {
   int source, target;
   Buffer<float> floats;
   Buffer<uint32_t> integers;
-  Buffer<float> quantum;   // [target tile][64]
-  Buffer<int32_t> origin;  // likewise, from spins
+  Buffer<float> quantum;          // [target tile][64]
+  Buffer<int32_t> origin;         // likewise, from spins
+  int64_t panel_size = 0;         // of `integers`
+  std::vector<CoarseGrid> grids;  // [target tile]; empty if all sums are exact
 };
 
 struct Node {
@@ -75,10 +77,18 @@ class Network {
   Strip strip(const Edge& edge, int64_t tile) const;
   // From the source's first unit that is not settled; null if the edge has no panels.
   const float* float_panel(const Edge& edge, int64_t tile) const;
+  // Null if the tile's sums are exact.
+  const CoarseGrid* grid(const Edge& edge, int64_t tile) const {
+    return edge.grids.empty() || !edge.grids[tile].in_use ? nullptr : &edge.grids[tile];
+  }
 
  private:
   unsigned survey(int layer);
   void pack_from(int source);
+  bool pack_bits(Edge& edge);
+  bool takes_coarse_sums(const Edge& edge) const;
+
+  const int64_t steps_;
 };
 
 }  // namespace fastrbm::cpu

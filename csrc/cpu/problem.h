@@ -64,6 +64,10 @@ struct Layer {
 
   FASTRBM_INLINE bool has_indices() const { return kind == Kind::kCategorical && !state.data; }
   FASTRBM_INLINE int64_t sites() const { return units / categories; }
+  // Whether all rows share the parameters, and no unit is clamped.
+  FASTRBM_INLINE bool is_uniform() const {
+    return !clamp.data && !location.n_axes && !scale.n_axes && !base_location.n_axes;
+  }
   // The value of a Bernoulli unit or a spin that is off.
   FASTRBM_INLINE float low() const { return kind == Kind::kSpin ? -1.0f : 0.0f; }
 };

@@ -22,8 +22,10 @@ using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain,
                                 void (*body)(int64_t begin, int64_t end, void* context),
                                 void* context);
 
-// How sums over binary layers are formed, and what threads divide. Tests force each choice.
+// How sums over binary layers are formed, on which grid, and what threads divide. Tests force each
+// choice.
 enum class Method { kAutomatic, kLists, kTables };
+enum class Grid { kAutomatic, kFine, kCoarse };
 enum class Split { kAutomatic, kRows, kTiles };
 
 // Multiply-adds on one thread between two polls.
@@ -35,6 +37,7 @@ struct Runtime {
   int threads = 1;
   Method method = Method::kAutomatic;
   Split split = Split::kAutomatic;
+  Grid grid = Grid::kAutomatic;
   // Called on the caller's thread between short stretches of work. It throws to stop the call.
   std::function<void()> poll = [] {};
 

@@ -34,6 +34,7 @@ _KINDS = BernoulliUnits, GaussianUnits, SpinUnits, CategoricalUnits
 # As in csrc/cpu/runtime.h.
 _METHODS = {"automatic": 0, "lists": 1, "tables": 2}
 _SPLITS = {"automatic": 0, "rows": 1, "tiles": 2}
+_GRIDS = {"automatic": 0, "fine": 1, "coarse": 2}
 
 
 @functools.cache
@@ -71,12 +72,13 @@ def _checked(
 
 @dataclass(frozen=True)
 class CpuBackend:
-    """Tests force ``method`` and ``split``, which change the speed and never the result."""
+    """Tests force ``method``, ``split`` and ``grid``, which change the speed and no result."""
 
     name = "cpu"
     instruction_set: str = BEST
     method: Literal["automatic", "lists", "tables"] = "automatic"
     split: Literal["automatic", "rows", "tiles"] = "automatic"
+    grid: Literal["automatic", "fine", "coarse"] = "automatic"
 
     def refusal(self, device: torch.device, dtype: torch.dtype) -> str | None:
         if device.type != "cpu":
@@ -176,6 +178,7 @@ class CpuBackend:
             torch.get_num_threads(),
             _METHODS[self.method],
             _SPLITS[self.split],
+            _GRIDS[self.grid],
         )
 
     def _call(self, problem: Problem) -> Any:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# The instruction set, the address of torch_parallel_for, the threads, the method and the split.
-Runtime = tuple[str, int, int, int, int]
+# The instruction set, the address of torch_parallel_for, the threads, method, split and grid.
+Runtime = tuple[str, int, int, int, int, int]
 
 
 def _load() -> tuple[Any, str | None]:

@@ -4,6 +4,7 @@
 // holds few of those. So a band of rows goes through one short stage at a time.
 #pragma once
 
+#include "cpu/simd/coarse.h"
 #include "cpu/simd/draw.h"
 
 namespace fastrbm::cpu::FASTRBM_ISA {
@@ -23,11 +24,11 @@ class BernoulliBand {
     const Layer& layer = view_.layer;
     const Inflow& inflow = job.inflows[0];
     simple_ = job.n_inflows == 1 && inflow.quantum && !inflow.origin && !inflow.row_scale.data &&
-              !layer.clamp.data && !layer.location.n_axes && !layer.scale.n_axes &&
-              !layer.base_location.n_axes;
+              layer.is_uniform();
     // The quantum is a power of two, so folding the scale into it rounds nothing.
     for (int v = 0; simple_ && v < kVectors; ++v)
-      gains_[v] = Span{inflow.quantum}[v] * view_.scale(0)[v];
+      gains_[v] = fine_gain(v), biases_[v] = view_.location(0)[v];
+    if (inflow.coarse.grid) take_coarse_sums(*inflow.coarse.grid);
   }
 
   // False if a free unit had no distribution.
@@ -49,21 +50,38 @@ class BernoulliBand {
     return HasBase ? seat_of(job_, first_ + i) : Seat{first_ + i, first_ + i, first_ + i, 1, 1};
   }
 
+  FASTRBM_INLINE Floats fine_gain(int v) {
+    return Span{job_.inflows[0].quantum}[v] * view_.scale(0)[v];
+  }
+
+  void take_coarse_sums(const CoarseGrid& grid) {
+    for (int v = 0; v < kVectors; ++v) {
+      const Floats gain = abs(gains_[v]), bias = abs(biases_[v]);
+      // Either way to a logit rounds a few numbers of this size. A sum's part is below 4096, so
+      // beside a larger bias both ways give a certain unit.
+      const Floats size = 0x1p31f * gain + (HasBase ? bias + abs(view_.base_location(0)[v])
+                                                    : min(bias, splat(8192.0f)));
+      const Floats error = gain * Span{grid.radius}[v] + 0x1p-20f * size;
+      margins_[v] = exp_unlimited((spins_ ? error + error : error) + 1e-5f);
+      biases_[v] = fma(gains_[v], Span{grid.centre}[v], biases_[v]);
+      gains_[v] *= Span{grid.step}[v];
+    }
+  }
+
   FASTRBM_INLINE void find_logits(bool draws) {
     for (int i = 0; i < rows_; ++i) {
       const Seat own = seat(i);
       if constexpr (HasBase) prefetch_sums(job_, first_ + i + kBandRows);
-      const Span bias = view_.location(own.row);
       Row logits;
       if (simple_) {
         const Span sums{static_cast<const float*>(job_.inflows[0].sums) + own.replica * kTile};
         FASTRBM_UNROLL
         for (int v = 0; v < kVectors; ++v)
-          logits[v] = fma(gains_[v], to_floats(Ints(sums[v])), bias[v]);
+          logits[v] = fma(gains_[v], to_floats(Ints(sums[v])), biases_[v]);
         held_[i] = 0;
       } else {
         view_.gather(job_.inflows, job_.n_inflows, own, logits);
-        const Span scale = view_.scale(own.row);
+        const Span bias = view_.location(own.row), scale = view_.scale(own.row);
         FASTRBM_UNROLL
         for (int v = 0; v < kVectors; ++v) logits[v] = fma(scale[v], logits[v], bias[v]);
         held_[i] = view_.held(own.row);
@@ -104,6 +122,10 @@ class BernoulliBand {
       FASTRBM_UNROLL
       for (int i = 0; i < kNoiseRows; ++i) {
         const Floats* odds = odds_ + (first + i) * vectors_;
+        if (job_.inflows[0].coarse.grid) {
+          if (first + i < rows_) on_[first + i] = fire_or_settle(first + i, words[i], odds);
+          continue;
+        }
         uint64_t on = 0;
         FASTRBM_UNROLL
         for (int v = 0; v < kVectors; ++v) {
@@ -113,6 +135,39 @@ class BernoulliBand {
         on_[first + i] = on;
       }
     }
+  }
+
+  // Draws a row from odds that are right only to within the margins.
+  FASTRBM_INLINE uint64_t fire_or_settle(int i, const Words (&words)[kVectors],
+                                         const Floats* odds) {
+    uint64_t on = 0, maybe = 0;
+    FASTRBM_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const FiringTest<Floats> test = firing_test(to_floats(Ints(words[v] >> 8)), odds[v]);
+      on |= bits_below(test.lhs * margins_[v], test.rhs) << (v * kLanes);
+      maybe |= bits_below(test.lhs, test.rhs * margins_[v]) << (v * kLanes);
+    }
+    for (uint64_t left = maybe & ~on & view_.valid; left; left &= left - 1) {
+      const int column = __builtin_ctzll(left);
+      on |= uint64_t(fires(seat(i), column, words[column / kLanes])) << column;
+    }
+    return on;
+  }
+
+  // Draws one unit from its exact sum, by the very operations that exact sums go through.
+  bool fires(const Seat& own, int column, Words words) {
+    const Inflow& inflow = job_.inflows[0];
+    const uint32_t coarse = static_cast<const uint32_t*>(inflow.sums)[own.replica * kTile + column];
+    const Ints sum = Ints{} + exact_sum(inflow.coarse, own.replica, column, coarse);
+    const int v = column / kLanes;
+    Floats logit = fma(fine_gain(v), to_floats(sum), view_.location(0)[v]);
+    if constexpr (HasBase) {
+      const Floats base = view_.base_location(0)[v];
+      logit = fma(splat(drawn_beta(job_, own)), logit - base, base);
+    }
+    const Floats odds = exp(limited(-(spins_ ? logit + logit : logit)));
+    const FiringTest<Floats> test = firing_test(to_floats(Ints(words >> 8)), odds);
+    return bits_below(test.lhs, test.rhs) >> column % kLanes & 1;
   }
 
   // Finds the change in the log-partition functions of an even layer.
@@ -175,10 +230,11 @@ class BernoulliBand {
   PatchView view_;
   const int vectors_;  // that hold units
   const bool spins_;
-  bool simple_;  // the logits are `gains_` times the integer sums, plus one bias
+  bool simple_;  // the logits are `gains_` times the integer sums, plus `biases_`
   int64_t first_;
   int rows_;
-  Row gains_;
+  Row gains_, biases_;
+  Row margins_;            // factors on the odds of coarse sums
   Row slopes_[kBandRows];  // of the logits in beta
   Floats odds_[(kBandRows + 1) * kVectors + kInStep], changes_[kBandRows], check_ = {};
   uint64_t held_[kBandRows], on_[kBandRows];

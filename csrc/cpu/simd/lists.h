@@ -1,7 +1,7 @@
 // Sums over a sparse or slowly changing binary layer: add only the panel rows that matter.
 #pragma once
 
-#include "cpu/simd/vector.h"
+#include "cpu/simd/coarse.h"
 
 namespace fastrbm::cpu::FASTRBM_ISA {
 namespace {
@@ -118,23 +118,64 @@ FASTRBM_INLINE void apply_changes(Changes changes, const uint32_t* added, const 
   for (int v = 0; v < Vectors; ++v) write(sums + v * kLanes, total[v]);
 }
 
-void sum_by_lists(const Source& source, Rows listed, const Lists& lists, int width,
-                  const uint32_t* panel, uint32_t* sums) {
+// The same from a coarse panel, for twice as many vectors of columns. The words' totals may wrap,
+// as the low halves are found from them and the high halves' own totals.
+template <int Vectors>
+FASTRBM_INLINE void apply_coarse_changes(Changes changes, const uint32_t* added,
+                                         const uint32_t* panel, uint32_t* sums) {
+  static_assert(kLooseTerms == 4);
+  const uint32_t* removed = added + changes.added;
+  const auto weights = [panel](uint32_t index, int v) {
+    return read<Words>(panel + int64_t(index) * kPitch<true> + v * kLanes);
+  };
+  Words whole[Vectors] = {}, high[Vectors] = {};
+  const auto add = [&](auto terms) __attribute__((always_inline)) {
+    FASTRBM_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      const Words pair = terms(v);
+      whole[v] += pair, high[v] += high_of(pair);
+    }
+  };
+  const auto two = [&](const uint32_t* at, int v) { return weights(at[0], v) + weights(at[1], v); };
+  int64_t i = 0;
+  for (const int64_t pairs = smaller(changes.added, changes.removed); i + 2 <= pairs; i += 2)
+    add([&](int v) { return two(added + i, v) - two(removed + i, v); });
+  int64_t j = i;
+  for (; i + 4 <= changes.added; i += 4)
+    add([&](int v) { return two(added + i, v) + two(added + i + 2, v); });
+  for (; i < changes.added; ++i) add([&](int v) { return weights(added[i], v); });
+  for (; j < changes.removed; ++j) add([&](int v) { return -weights(removed[j], v); });
+  FASTRBM_UNROLL
+  for (int v = 0; v < Vectors; ++v) {
+    uint32_t *lower = sums + 2 * v * kLanes, *upper = lower + kLanes;
+    write(lower, whole[v] - (high[v] << 16) + (changes.from_zero ? Words{} : read<Words>(lower)));
+    write(upper, high[v] + (changes.from_zero ? Words{} : read<Words>(upper)));
+  }
+}
+
+void sum_by_lists(const Source& source, Rows listed, const Lists& lists, Panel panel,
+                  uint32_t* sums) {
   // Lists read a panel in no order that the hardware can foresee. So each row fetches a share of
   // the next tile's panel, where two panels fit in L2 and there are rows enough to use them.
-  const int64_t bytes = source.units * kTile * 4;
+  const int64_t bytes = source.units * 4 * (panel.is_coarse ? kPitch<true> : kTile);
+  const int64_t next = panel.is_coarse ? half_of(source.units) * 8 * kTile : bytes;
   const bool fetches = bytes <= 256 * 1024 && source.units <= 8 * listed.count;
   const int64_t share = fetches ? bytes / 64 / listed.count + 1 : 0;
+  const int width = panel.width;
   for (int64_t i = 0; i < listed.count; ++i) {
     const int64_t row = listed.index[i];
-    for (int64_t line = 0; line < share; ++line) prefetch(panel, bytes + 64 * (i * share + line));
+    for (int64_t line = 0; line < share; ++line)
+      prefetch(panel.words, next + 64 * (i * share + line));
     const uint32_t* list = lists.indices + row * lists.capacity;
+    const Changes changes = lists.changes[row];
     for (int column = 0; column < width; column += kListVectors * kLanes) {
       uint32_t* own = sums + row * kTile + column;
-      if (width <= kTile / 2 && kListVectors * kLanes == kTile) {
-        apply_changes<kListVectors / 2>(lists.changes[row], list, panel, own);
+      if (panel.is_coarse) {
+        apply_coarse_changes<kListVectors / 2>(changes, list, panel.words + column / 2, own);
+      } else if (width <= kTile / 2 && kListVectors * kLanes == kTile) {
+        apply_changes<kListVectors / 2>(changes, list, panel.words, own);
       } else {
-        apply_changes<kListVectors>(lists.changes[row], list, panel + column, own);
+        apply_changes<kListVectors>(changes, list, panel.words + column, own);
       }
     }
   }

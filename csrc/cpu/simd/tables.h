@@ -2,7 +2,7 @@
 // subsets of a few panel rows, and a chain then costs one addition for each such group.
 #pragma once
 
-#include "cpu/simd/vector.h"
+#include "cpu/simd/coarse.h"
 
 namespace fastrbm::cpu::FASTRBM_ISA {
 namespace {
@@ -11,11 +11,13 @@ namespace {
 // their tables fit, so the running sums are loaded and stored more often.
 constexpr int kGroupBits = 4, kGroups = kLanes == 16 ? 16 : 8, kTableVectors = 32 / kGroups;
 constexpr int kTabledUnits = kGroups * kGroupBits;
+static_assert(kTabledUnits == kAlignedTerms);
 
 using Table = Words[1 << kGroupBits][kTableVectors];
 constexpr uint64_t kEntryBytes = kTableVectors * sizeof(Words);
 
 // `count` panel rows exist from `weights` on; no bit selects the others.
+template <bool IsCoarse>
 FASTRBM_INLINE void tabulate(const uint32_t* weights, int64_t count, Table& table) {
   FASTRBM_UNROLL
   for (int v = 0; v < kTableVectors; ++v) {
@@ -23,7 +25,8 @@ FASTRBM_INLINE void tabulate(const uint32_t* weights, int64_t count, Table& tabl
     sums[0] = Words{};
     FASTRBM_UNROLL
     for (int bit = 0; bit < kGroupBits; ++bit) {
-      const Words row = bit < count ? read<Words>(weights + bit * kTile + v * kLanes) : Words{};
+      const Words row =
+          bit < count ? read<Words>(weights + bit * kPitch<IsCoarse> + v * kLanes) : Words{};
       FASTRBM_UNROLL
       for (int i = 0; i < 1 << bit; ++i) sums[(1 << bit) + i] = sums[i] + row;
     }
@@ -33,7 +36,7 @@ FASTRBM_INLINE void tabulate(const uint32_t* weights, int64_t count, Table& tabl
 }
 
 // Adds the entries of the first `Groups` tables that each row's bits pick.
-template <int Groups>
+template <bool IsCoarse, int Groups>
 FASTRBM_INLINE void look_up(const Table (&tables)[kGroups], const uint64_t* bits, int shift,
                             Rows rows, const uint32_t* ahead, bool from_zero, uint32_t* all_sums) {
   // Each row's bits are read a turn ahead, as all of its look-ups wait for them.
@@ -47,7 +50,7 @@ FASTRBM_INLINE void look_up(const Table (&tables)[kGroups], const uint64_t* bits
     row = rows.index[smaller(i + 1, rows.count - 1)];
     next = bits[row] >> shift;
     Words total[kTableVectors] = {};
-    if (!from_zero) {
+    if (!IsCoarse && !from_zero) {
       FASTRBM_UNROLL
       for (int v = 0; v < kTableVectors; ++v) total[v] = read<Words>(sums + v * kLanes);
     }
@@ -64,38 +67,51 @@ FASTRBM_INLINE void look_up(const Table (&tables)[kGroups], const uint64_t* bits
       }
     }
     FASTRBM_UNROLL
-    for (int v = 0; v < kTableVectors; ++v) write(sums + v * kLanes, total[v]);
+    for (int v = 0; v < kTableVectors; ++v) {
+      if constexpr (IsCoarse) {
+        uint32_t *low = sums + 2 * v * kLanes, *high = low + kLanes;
+        write(low, low_of(total[v]) + (from_zero ? Words{} : read<Words>(low)));
+        write(high, high_of(total[v]) + (from_zero ? Words{} : read<Words>(high)));
+      } else {
+        write(sums + v * kLanes, total[v]);
+      }
+    }
   }
 }
 
-template <int Groups>
-FASTRBM_INLINE void add_by_tables(const Source& source, Rows rows, int width, int64_t first,
-                                  const uint32_t* panel, uint32_t* sums) {
+template <bool IsCoarse, int Groups>
+FASTRBM_INLINE void add_by_tables(const Source& source, Rows rows, Panel panel, int64_t first,
+                                  uint32_t* sums) {
+  constexpr int pitch = kPitch<IsCoarse>, columns_to_a_word = kTile / pitch;
   alignas(64) Table tables[kGroups];
-  for (int column = 0; column < width; column += kTableVectors * kLanes) {
+  for (int word = 0; word * columns_to_a_word < panel.width; word += kTableVectors * kLanes) {
     for (int group = 0; group < Groups; ++group) {
       const int64_t unit = smaller(first + group * kGroupBits, source.units - 1);
-      tabulate(panel + unit * kTile + column, source.units - unit, tables[group]);
+      tabulate<IsCoarse>(panel.words + unit * pitch + word, source.units - unit, tables[group]);
     }
     const uint32_t* ahead =
-        panel + (first + Groups * kGroupBits) * kTile + column * Groups * kGroupBits;
-    look_up<Groups>(tables, source.bits + first / kTile * source.rows, int(first % kTile), rows,
-                    ahead, first == 0, sums + column);
+        panel.words + (first + Groups * kGroupBits) * pitch + word * Groups * kGroupBits;
+    look_up<IsCoarse, Groups>(tables, source.bits + first / kTile * source.rows, int(first % kTile),
+                              rows, ahead, first == 0, sums + word * columns_to_a_word);
   }
 }
 
-void sum_by_tables(const Source& source, Rows rows, int width, const uint32_t* panel,
-                   uint32_t* sums) {
+template <bool IsCoarse>
+void sum_all_by_tables(const Source& source, Rows rows, Panel panel, uint32_t* sums) {
   for (int64_t first = 0; first < source.units; first += kTabledUnits) {
     const int64_t left = source.units - first;
     if (left > kTabledUnits / 2) {
-      add_by_tables<kGroups>(source, rows, width, first, panel, sums);
+      add_by_tables<IsCoarse, kGroups>(source, rows, panel, first, sums);
     } else if (left > kTabledUnits / 4) {
-      add_by_tables<kGroups / 2>(source, rows, width, first, panel, sums);
+      add_by_tables<IsCoarse, kGroups / 2>(source, rows, panel, first, sums);
     } else {
-      add_by_tables<kGroups / 4>(source, rows, width, first, panel, sums);
+      add_by_tables<IsCoarse, kGroups / 4>(source, rows, panel, first, sums);
     }
   }
+}
+
+void sum_by_tables(const Source& source, Rows rows, Panel panel, uint32_t* sums) {
+  (panel.is_coarse ? sum_all_by_tables<true> : sum_all_by_tables<false>)(source, rows, panel, sums);
 }
 
 }  // namespace

@@ -171,6 +171,18 @@ FASTRBM_INLINE void write_first(float* to, Floats x, int count) {
 #endif
 }
 
+// In each lane, the products of the signed low halves and of the high ones, added.
+FASTRBM_INLINE Words multiply_halves(Words a, Words b) {
+#if defined(FASTRBM_AVX512)
+  return Words(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#elif defined(FASTRBM_AVX2)
+  return Words(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#else
+  return Words((Ints(a << 16) >> 16) * (Ints(b << 16) >> 16)) +
+         Words((Ints(a) >> 16) * (Ints(b) >> 16));
+#endif
+}
+
 // Keeps the compiler from regrouping a running sum of integers, and with it the loads. Zen 2 reads
 // a table fastest line by line.
 FASTRBM_INLINE Words in_order(Words total) {
