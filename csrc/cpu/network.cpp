@@ -11,8 +11,8 @@ constexpr int64_t kSurveyRows = 64;
 constexpr double kSmallPanels = 1 << 13, kSmallSweeps = 4;
 
 // Coarse sums repay their packing from this many source units, and rows times steps.
-constexpr int64_t kCoarseUnits = 128;
-constexpr double kCoarseSweeps = 1000;
+constexpr int64_t kCoarseUnits = 96;
+constexpr double kCoarseSweeps = 128;
 
 // The most rows for which reading in place is faster. For bits, the most rows, steps, and rows
 // times steps.

@@ -44,7 +44,7 @@ inline void outer_products_match_the_oracle(Report& report, const cpu::Runtime& 
 
 inline void contrasts_match_the_oracle(Report& report, const cpu::Runtime& runtime) {
   const int64_t shapes[][4] = {
-      {1, 1, 7, 1}, {65, 3, 65, 17}, {128, 130, 200, 130}, {1100, 2, 71, 66}};
+      {1, 1, 7, 1}, {3, 8, 331, 203}, {65, 3, 65, 17}, {128, 130, 200, 130}, {1100, 2, 71, 66}};
   Random random(4);
   int turn = 0;
   for (const auto& shape : shapes) {

@@ -1,4 +1,4 @@
-// Methods, splits and threads change no bit of a result, and a poll can stop a call.
+// Methods, grids, splits and threads change no bit of a result, and a poll can stop a call.
 #pragma once
 
 #include <thread>
@@ -56,9 +56,10 @@ inline void the_runtime_changes_no_bit(Report& report, const cpu::Runtime& runti
         cpu::Runtime other = with_threads(runtime, threads[i / 9]);
         other.method = cpu::Method(method);
         other.split = cpu::Split(split);
+        other.grid = i % 2 ? cpu::Grid::kCoarse : cpu::Grid::kFine;
         report.expect(same_bits(serial, call(op, model, other, {5, 6}, betas)),
-                      "method %d, split %d and %d threads change the result", method, split,
-                      other.threads);
+                      "method %d, split %d, grid %d and %d threads change the result", method,
+                      split, int(other.grid), other.threads);
       }
       report.expect(parallel_calls > 0, "no thread was used");
     }

@@ -155,7 +155,7 @@ class BernoulliBand {
   }
 
   // Draws one unit from its exact sum, by the very operations that exact sums go through.
-  bool fires(const Seat& own, int column, Words words) {
+  __attribute__((noinline)) bool fires(const Seat& own, int column, Words words) {
     const Inflow& inflow = job_.inflows[0];
     const uint32_t coarse = static_cast<const uint32_t*>(inflow.sums)[own.replica * kTile + column];
     const Ints sum = Ints{} + exact_sum(inflow.coarse, own.replica, column, coarse);

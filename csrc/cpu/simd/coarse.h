@@ -15,14 +15,16 @@ namespace {
 
 // Any subset of an aligned run of this many coarse weights sums within 16 bits, and so do any
 // kLooseTerms of them, whatever their signs.
-constexpr int kAlignedTerms = kLanes == 16 ? 64 : 32, kLooseTerms = 4;
+constexpr int kAlignedTerms = 64, kLooseTerms = 4;
 
 // The words of a source unit in a panel.
 template <bool IsCoarse>
 constexpr int kPitch = IsCoarse ? kTile / 2 : kTile;
 
-FASTRBM_INLINE Words low_of(Words pair) { return Words(Ints(pair << 16) >> 16); }
-FASTRBM_INLINE Words high_of(Words pair) { return Words(Ints(pair + 0x8000u) >> 16); }
+// With this added, a low half is not negative, and so borrows nothing from the high one.
+constexpr uint32_t kLowOffset = 0x8000;
+
+FASTRBM_INLINE Words high_of(Words pair) { return Words(Ints(pair + kLowOffset) >> 16); }
 
 // The residuals follow the coarse weights, as [column][32 source units][16]. Each word holds those
 // of two units that lie 16 apart.
@@ -46,7 +48,7 @@ void find_steps(const uint32_t* panel, int64_t units, Row& steps) {
 }
 
 // Whether the steps leave residuals of 16 bits, and unless `always`, whether the draws that stay in
-// doubt cost less than half of what the coarse sums save.
+// doubt cost less than half of what the coarse sums save. They save nothing in a narrow tile.
 bool steps_serve(const Strip& strip, const Row& steps, const float* quantum, bool always) {
   Row gains;
   largest_gains(strip, 1, gains);
@@ -59,7 +61,8 @@ bool steps_serve(const Strip& strip, const Row& steps, const float* quantum, boo
   // total from its centre. The doubtful share of a column's draws is that radius times the share
   // that flips. In cycles, a doubt costs 80 and an eighth for each unit; a flip saves 4.
   const float units = strip.source->units, radii = sum_lanes(per_unit) * units / 8;
-  return always || radii * (80 + units / 8) < 2 * units;
+  const bool wide = width_of(*strip.target, strip.tile) > kTile / 2;
+  return always || (wide && radii * (80 + units / 8) < 2 * units);
 }
 
 // Splits 32 source units, of which `count` exist.

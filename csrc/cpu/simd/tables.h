@@ -9,7 +9,7 @@ namespace {
 
 // The tables take at most 32 KiB, and so stay in L1. Larger groups save additions, but fewer of
 // their tables fit, so the running sums are loaded and stored more often.
-constexpr int kGroupBits = 4, kGroups = kLanes == 16 ? 16 : 8, kTableVectors = 32 / kGroups;
+constexpr int kGroupBits = 4, kGroups = 16, kTableVectors = kLanes == 16 ? 2 : 4;
 constexpr int kTabledUnits = kGroups * kGroupBits;
 static_assert(kTabledUnits == kAlignedTerms);
 
@@ -18,11 +18,11 @@ constexpr uint64_t kEntryBytes = kTableVectors * sizeof(Words);
 
 // `count` panel rows exist from `weights` on; no bit selects the others.
 template <bool IsCoarse>
-FASTRBM_INLINE void tabulate(const uint32_t* weights, int64_t count, Table& table) {
+FASTRBM_INLINE void tabulate(const uint32_t* weights, int64_t count, uint32_t start, Table& table) {
   FASTRBM_UNROLL
   for (int v = 0; v < kTableVectors; ++v) {
     Words sums[1 << kGroupBits];
-    sums[0] = Words{};
+    sums[0] = Words{} + start;
     FASTRBM_UNROLL
     for (int bit = 0; bit < kGroupBits; ++bit) {
       const Words row =
@@ -35,6 +35,12 @@ FASTRBM_INLINE void tabulate(const uint32_t* weights, int64_t count, Table& tabl
   }
 }
 
+// Keeps the compiler from holding an offset of its own for each vector of a row.
+FASTRBM_INLINE uint32_t* opaque(uint32_t* address) {
+  asm("" : "+r"(address));
+  return address;
+}
+
 // Adds the entries of the first `Groups` tables that each row's bits pick.
 template <bool IsCoarse, int Groups>
 FASTRBM_INLINE void look_up(const Table (&tables)[kGroups], const uint64_t* bits, int shift,
@@ -43,7 +49,7 @@ FASTRBM_INLINE void look_up(const Table (&tables)[kGroups], const uint64_t* bits
   int64_t row = rows.index[0];
   uint64_t next = bits[row] >> shift;
   for (int64_t i = 0; i < rows.count; ++i) {
-    uint32_t* sums = all_sums + row * kTile;
+    uint32_t* sums = opaque(all_sums + row * kTile);
     // Meanwhile, fetch this column's share of the panel rows for the next tables.
     prefetch(ahead, 64 * uint64_t(i) % (Groups * kGroupBits * kEntryBytes));
     const uint64_t word = next;
@@ -69,9 +75,9 @@ FASTRBM_INLINE void look_up(const Table (&tables)[kGroups], const uint64_t* bits
     FASTRBM_UNROLL
     for (int v = 0; v < kTableVectors; ++v) {
       if constexpr (IsCoarse) {
-        uint32_t *low = sums + 2 * v * kLanes, *high = low + kLanes;
-        write(low, low_of(total[v]) + (from_zero ? Words{} : read<Words>(low)));
-        write(high, high_of(total[v]) + (from_zero ? Words{} : read<Words>(high)));
+        write(sums + 2 * v * kLanes, read<Words>(sums + 2 * v * kLanes) + (total[v] & 0xFFFFu));
+        write(sums + (2 * v + 1) * kLanes,
+              read<Words>(sums + (2 * v + 1) * kLanes) + Words(Ints(total[v]) >> 16));
       } else {
         write(sums + v * kLanes, total[v]);
       }
@@ -87,7 +93,8 @@ FASTRBM_INLINE void add_by_tables(const Source& source, Rows rows, Panel panel, 
   for (int word = 0; word * columns_to_a_word < panel.width; word += kTableVectors * kLanes) {
     for (int group = 0; group < Groups; ++group) {
       const int64_t unit = smaller(first + group * kGroupBits, source.units - 1);
-      tabulate<IsCoarse>(panel.words + unit * pitch + word, source.units - unit, tables[group]);
+      tabulate<IsCoarse>(panel.words + unit * pitch + word, source.units - unit,
+                         IsCoarse && group == 0 ? kLowOffset : 0, tables[group]);
     }
     const uint32_t* ahead =
         panel.words + (first + Groups * kGroupBits) * pitch + word * Groups * kGroupBits;
@@ -98,6 +105,14 @@ FASTRBM_INLINE void add_by_tables(const Source& source, Rows rows, Panel panel, 
 
 template <bool IsCoarse>
 void sum_all_by_tables(const Source& source, Rows rows, Panel panel, uint32_t* sums) {
+  if constexpr (IsCoarse) {
+    // The low halves' sums start below zero by all the offsets that they will gain.
+    const uint32_t start = -kLowOffset * uint32_t((source.units + kTabledUnits - 1) / kTabledUnits);
+    for (int64_t i = 0; i < rows.count; ++i) {
+      for (int v = 0; v < kVectors; ++v)
+        write(sums + rows.index[i] * kTile + v * kLanes, Words{} + (v % 2 ? 0 : start));
+    }
+  }
   for (int64_t first = 0; first < source.units; first += kTabledUnits) {
     const int64_t left = source.units - first;
     if (left > kTabledUnits / 2) {
