@@ -64,7 +64,10 @@ Plan plan_for(const Network& network, int64_t steps) {
       (tiles >= 4 * threads && sweep >= kVeryLongSweep * threads) || sweep >= kPollInterval;
   const bool by_rows =
       runtime.split == Split::kAutomatic ? !tiles_pay : runtime.split == Split::kRows;
-  const int64_t blocks = std::min(chains, by_rows ? threads : divide_up(threads, tiles));
+  // Where the tiles do not divide evenly, each thread's share of many rows makes a block.
+  const bool ragged = 16 * divide_up(tiles, threads) * threads > 17 * tiles && !unstored &&
+                      rows >= kBlockRows / 2 * threads;
+  const int64_t blocks = std::min(chains, by_rows || ragged ? threads : divide_up(threads, tiles));
   const int64_t teams = divide_up(chains, blocks * most_chains);
   return {by_rows, !brief || teams * blocks > 1, blocks, divide_up(chains, teams * blocks)};
 }

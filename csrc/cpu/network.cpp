@@ -1,5 +1,6 @@
 #include "cpu/network.h"
 
+#include <cmath>
 #include <string>
 
 namespace fastrbm::cpu {
@@ -37,8 +38,10 @@ bool stays_in_place(const Problem& problem, int source, bool real, int64_t steps
   const double sweeps = double(steps) * problem.rows;
   if (panels < kSmallPanels) return sweeps <= kSmallSweeps;
   const Few few = weights < kUncachedWeights ? kCached : kUncached;
-  return real ? problem.rows <= few.real_rows
-              : problem.rows <= few.rows && steps <= few.steps && sweeps <= few.sweeps;
+  // The panels into a narrow layer are mostly padding, and take that many more rows to repay.
+  const double waste = std::min(std::floor(panels / weights), 4.0), rows = problem.rows / waste;
+  return real ? rows <= few.real_rows
+              : rows <= few.rows && steps <= few.steps && sweeps / waste <= few.sweeps;
 }
 
 }  // namespace

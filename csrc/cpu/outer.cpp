@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "cpu/buffer.h"
-#include "cpu/few_rows.h"
+#include "cpu/dense_contrast.h"
 
 namespace fastrbm::cpu {
 namespace {
@@ -22,11 +22,14 @@ constexpr int64_t kPassRows = 256;
 // Each pass of a contrast packs the weights again, so it takes more rows. They must fit in L2.
 constexpr int64_t kContrastRows = 512;
 
-// Up to this many multiply-adds, the calls of dense products cost more than lists of any length.
+// Up to this many multiply-adds, dense products are faster than lists of any length.
 constexpr double kSmallContrast = 1 << 22;
 
-// Up to this many rows, packing the weights costs more than lists can save.
-constexpr int64_t kUnlistedRows = 32;
+// Up to this many rows, or weights, making the lists costs more than they can save.
+constexpr int64_t kUnlistedRows = 32, kUnlistedWeights = 1 << 12;
+
+// Up to this many weights, each thread can keep them and a gradient of its own in its cache.
+constexpr int64_t kCachedWeights = 1 << 15;
 
 // Beyond this many rows, a product with weights that fit in no cache repays packing them.
 constexpr int64_t kFewUncachedRows = 48;
@@ -40,8 +43,7 @@ constexpr int64_t kWeightsToARow = 1 << 18;
 // Zeros and ones as bits, both ways round. Each batch starts at a multiple of 64 rows.
 class SparseBits {
  public:
-  SparseBits(std::initializer_list<Batched> batches, int64_t units, double densest,
-             const Runtime& runtime)
+  SparseBits(std::initializer_list<Batched> batches, int64_t units, const Runtime& runtime)
       : units_(units) {
     std::vector<Batched> bands;
     double values = 0;
@@ -63,7 +65,7 @@ class SparseBits {
           bands[band].values.from(0, tile * kTile), int(bands[band].rows),
           width_at(tile * kTile, units), by_row_.at(tile * rows + band * kTile),
           by_unit_.at(band * units + tile * kTile));
-      if (found < 0 || (ones += found) > densest * values) good = false;
+      if (found < 0 || (ones += found) > kDensest * values) good = false;
     });
     usable = good;
   }
@@ -139,10 +141,9 @@ class Listing {
 };
 
 // One pass of a contrast. If it `adds`, the gradients hold those of the passes before it.
-bool contrast_once(const Contrast& job, const Contrasted& out, double densest, bool adds,
-                   const Runtime& runtime) {
+bool contrast_once(const Contrast& job, const Contrasted& out, bool adds, const Runtime& runtime) {
   const auto& [data, samples] = job.phases;
-  const SparseBits bits({data, samples}, job.visibles, densest, runtime);
+  const SparseBits bits({data, samples}, job.visibles, runtime);
   if (!bits.usable) return false;
   const Kernels& kernels = *runtime.kernels;
   const int64_t tiles = divide_up(job.hiddens, kTile), workers = runtime.workers();
@@ -217,7 +218,41 @@ bool contrast_once(const Contrast& job, const Contrasted& out, double densest, b
   return finite;
 }
 
+bool contrast_by_lists(const Contrast& job, const Contrasted& out, const Runtime& runtime) {
+  const int64_t passes = divide_up(job.rows(), kContrastRows);
+  for (int64_t pass = 0; pass < passes; ++pass) {
+    ContrastPart part(job, pass, passes);
+    const Contrasted own = {part.energies.data(), out.weight, out.visible_bias, out.hidden_bias};
+    if (!contrast_once(part.job, own, pass > 0, runtime)) return false;
+    part.place_energies(out.energies);
+  }
+  return true;
+}
+
 }  // namespace
+
+ContrastPart::ContrastPart(const Contrast& whole, int64_t index, int64_t count) : job(whole) {
+  int64_t offset = 0;
+  for (const int i : {0, 1}) {
+    const int64_t rows = whole.phases[i].rows, first = rows * index / count;
+    job.phases[i] = {whole.phases[i].values.from(first, 0), rows * (index + 1) / count - first};
+    starts_[i] = offset + first;
+    offset += rows;
+  }
+  energies.resize(job.rows());
+  shares_.reserve(job.rows());
+  for (const int i : {0, 1}) {
+    for (int64_t r = 0; r < job.phases[i].rows; ++r)
+      shares_.push_back(whole.shares(0, starts_[i] + r));
+  }
+  job.shares = {shares_.data(), 0, 1};
+}
+
+void ContrastPart::place_energies(float* all) const {
+  const auto middle = energies.begin() + job.phases[0].rows;
+  std::copy(energies.begin(), middle, all + starts_[0]);
+  std::copy(middle, energies.end(), all + starts_[1]);
+}
 
 void score_tile(const Contrast& job, int64_t tile, int64_t rows, const float* sums, float* means,
                 double* energies, const Kernels& kernels) {
@@ -229,7 +264,7 @@ void score_tile(const Contrast& job, int64_t tile, int64_t rows, const float* su
 }
 
 bool sum_outer_products(const OuterProducts& terms, float* out, const Runtime& runtime) {
-  const SparseBits bits({{terms.left, terms.rows}}, terms.left_units, kDensest, runtime);
+  const SparseBits bits({{terms.left, terms.rows}}, terms.left_units, runtime);
   if (!bits.usable) return false;
   // Each thread takes some left units through every tile, so it lists and writes only its own.
   const int64_t tasks = std::min(runtime.workers(), divide_up(terms.left_units, kTile));
@@ -252,35 +287,14 @@ bool sum_outer_products(const OuterProducts& terms, float* out, const Runtime& r
 }
 
 bool contrast(const Contrast& job, const Contrasted& out, const Runtime& runtime) {
-  const int64_t rows = job.phases[0].rows + job.phases[1].rows;
-  const int64_t weights = job.visibles * job.hiddens;
-  const bool small = double(rows + kUnitCost) * weights <= kSmallContrast;
-  const double densest = small ? 1 : kDensest;
-  const int64_t passes = divide_up(rows, kContrastRows);
-  if (rows <= (weights < kUncachedWeights ? kFewRows : kFewUncachedRows)) {
-    return (rows > kUnlistedRows && !small && contrast_once(job, out, kDensest, false, runtime)) ||
-           contrast_of_few(job, out, runtime);
-  }
-  if (passes <= 1) return contrast_once(job, out, densest, false, runtime);
-  // Each pass takes a part of both phases, so that their gradients cancel before they are added.
-  for (int64_t pass = 0; pass < passes; ++pass) {
-    Contrast part = job;
-    std::vector<int64_t> places;
-    int64_t offset = 0;
-    for (Batched& phase : part.phases) {
-      const int64_t first = phase.rows * pass / passes, end = phase.rows * (pass + 1) / passes;
-      for (int64_t row = first; row < end; ++row) places.push_back(offset + row);
-      offset += phase.rows;
-      phase = {phase.values.from(first, 0), end - first};
-    }
-    std::vector<float> shares, energies(places.size());
-    for (const int64_t place : places) shares.push_back(job.shares(0, place));
-    part.shares = {shares.data(), 0, 1};
-    const Contrasted results = {energies.data(), out.weight, out.visible_bias, out.hidden_bias};
-    if (!contrast_once(part, results, densest, pass > 0, runtime)) return false;
-    for (size_t i = 0; i < places.size(); ++i) out.energies[places[i]] = energies[i];
-  }
-  return true;
+  const int64_t rows = job.rows(), weights = job.visibles * job.hiddens;
+  const int64_t most_rows = weights < kUncachedWeights ? kFewRows : kFewUncachedRows;
+  const bool may_be_dense =
+      is_read_in_place(job.weight) && (rows <= most_rows || weights <= kCachedWeights);
+  const bool small = rows <= kUnlistedRows || weights <= kUnlistedWeights ||
+                     double(rows + kUnitCost) * weights <= kSmallContrast;
+  return (!(may_be_dense && small) && contrast_by_lists(job, out, runtime)) ||
+         (may_be_dense && contrast_densely(job, out, runtime));
 }
 
 bool descend(Contrast job, float rate, const Runtime& runtime) {
@@ -292,7 +306,7 @@ bool descend(Contrast job, float rate, const Runtime& runtime) {
   std::vector<float> shares(given + drawn, -rate / drawn);
   std::fill_n(shares.begin(), given, rate / given);
   job.shares = {shares.data(), 0, 1};
-  if (given + drawn <= kDescentRows) return descend_by_few(job, runtime);
+  if (given + drawn <= kDescentRows) return descend_densely(job, runtime);
   if (visibles * hiddens > kWeightsToARow * (given + drawn)) return false;
   const Buffer<float> energies(given + drawn), moves((visibles + 1) * hiddens + visibles);
   const Contrasted out = {energies.at(0), moves.at(0), moves.at((visibles + 1) * hiddens),

@@ -2,6 +2,8 @@
 // Each function declines, by returning false, if a dense product would be faster or is needed.
 #pragma once
 
+#include <vector>
+
 #include "cpu/runtime.h"
 
 namespace fastrbm::cpu {
@@ -26,6 +28,25 @@ struct Contrast {
   Matrix weight, visible_bias, hidden_bias;
   Batched phases[2];
   Matrix shares;
+
+  int64_t rows() const { return phases[0].rows + phases[1].rows; }
+};
+
+// One of `count` parts of a job. It takes some rows of both phases, so that their gradients cancel
+// before they are added to those of the other parts.
+class ContrastPart {
+ public:
+  ContrastPart(const Contrast& whole, int64_t index, int64_t count);
+
+  // Puts `energies` where they belong among those of the whole job.
+  void place_energies(float* all) const;
+
+  Contrast job;
+  std::vector<float> energies;
+
+ private:
+  int64_t starts_[2];
+  std::vector<float> shares_;
 };
 
 // Contiguous: each row's free energy, and the gradients of the sum of those times their shares.

@@ -19,7 +19,7 @@ class BernoulliBand {
   FASTRBM_INLINE explicit BernoulliBand(const Draw& job)
       : job_(job),
         view_(job.patch),
-        vectors_((view_.width + kLanes - 1) / kLanes),
+        vectors_(view_.vectors),
         spins_(view_.layer.kind == Kind::kSpin) {
     const Layer& layer = view_.layer;
     const Inflow& inflow = job.inflows[0];

@@ -45,13 +45,14 @@ unsigned survey(const Patch& patch, bool held_only) {
     if (held != view.valid) findings |= kFree;
     if (!used) continue;
     view.prefetch_state(r + kRowsAhead);
-    const Span x = view.state(r);
+    const Span x = view.leading_state(r);
     const uint64_t fractional =
-        used & bits_where([&](int v) { return (x[v] != low) & (x[v] != 1.0f); });
+        used & bits_where([&](int v) { return (x[v] != low) & (x[v] != 1.0f); }, view.vectors);
     if (!fractional) continue;
     findings |= fractional & held ? kFractional | kFractionalHeld : kFractional;
     const uint64_t in_domain = bits_where(
-        [&](int v) { return gaussian ? abs(x[v]) < kInfinity : (x[v] >= low) & (x[v] <= 1.0f); });
+        [&](int v) { return gaussian ? abs(x[v]) < kInfinity : (x[v] >= low) & (x[v] <= 1.0f); },
+        view.vectors);
     if (used & ~in_domain) findings |= kBadState;
   }
   return findings;
@@ -66,11 +67,11 @@ void load(const Patch& patch, const Sinks& sinks, float beta) {
   PatchView view(patch);
   for (int64_t r = 0; r < patch.rows; ++r) {
     view.prefetch_state(r + kRowsAhead);
-    const Span x = view.state(r);
-    if (sinks.bits) sinks.bits[r] = bits_where([&](int v) { return x[v] > 0.0f; });
+    const Span x = view.leading_state(r);
+    if (sinks.bits) sinks.bits[r] = bits_where([&](int v) { return x[v] > 0.0f; }, view.vectors);
     if (!sinks.values) continue;
     const Span variance = view.variance(r), scale = view.scale(r), base = view.base_variance(r);
-    for (int v = 0; v < kVectors; ++v) {
+    for (int v = 0; v < view.vectors; ++v) {
       GaussianUnit<Floats> unit = {Floats{}, variance[v], scale[v]};
       if (view.layer.base_variance.data) unit = tempered(unit, Floats{}, base[v], beta, false);
       write(sinks.values + r * kTile + v * kLanes, x[v] * unit.scale);

@@ -28,8 +28,7 @@ template <int Vectors>
 bool relax_rows(const Draw job) {
   PatchView view(job.patch);
   const bool gaussian = view.layer.kind == Kind::kGaussian, spins = view.layer.kind == Kind::kSpin;
-  const int vectors = Vectors ? Vectors : (view.width + kLanes - 1) / kLanes,
-            inflows = job.n_inflows;
+  const int vectors = Vectors ? Vectors : view.vectors, inflows = job.n_inflows;
   const Span one{static_cast<const float*>(job.inflows[0].sums)};
   const Span other{static_cast<const float*>(job.inflows[1].sums)};
   const Sinks sinks = job.sinks;
@@ -59,7 +58,7 @@ bool relax_rows(const Draw job) {
     for (int64_t r = first; r < end; ++r, x += vectors) {
       if (const uint64_t held = view.held(r)) {
         // Lanes beyond the last unit take the state's padding, which is finite.
-        const Span given = view.state(r);
+        const Span given = view.leading_state(r);
         for (int v = 0; v < vectors; ++v) x[v] = lanes_at(held | ~view.valid, v) ? given[v] : x[v];
       }
       const Span scale = view.scale(r);

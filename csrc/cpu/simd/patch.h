@@ -97,6 +97,12 @@ class Reader {
   // Valid until the next call.
   FASTRBM_INLINE Span operator()(int64_t row) { return {shared_ ? shared_ : fetch(row)}; }
 
+  // As that, but only the vectors that hold units may be read. Whole ones need no copy.
+  FASTRBM_INLINE Span leading(int64_t row) {
+    if (shared_ || operand_.unit_stride != 1 || width_ % kLanes) return (*this)(row);
+    return {operand_.row(row) + offset_};
+  }
+
  private:
   const float* fetch(int64_t row) {
     return staged(operand_.row(row) + offset_, operand_.unit_stride, width_, stage_);
@@ -133,6 +139,7 @@ class PatchView {
   FASTRBM_INLINE explicit PatchView(const Patch& patch)
       : layer(*patch.layer),
         width(width_of(layer, patch.tile)),
+        vectors((width + kLanes - 1) / kLanes),
         valid(first_bits(width)),
         patch_(patch),
         state_(layer.state, patch.tile, width, kZeros),
@@ -143,6 +150,7 @@ class PatchView {
         base_variance_(layer.base_variance, patch.tile, width, kOnes) {}
 
   FASTRBM_INLINE Span state(int64_t r) { return state_(patch_.first_row + r); }
+  FASTRBM_INLINE Span leading_state(int64_t r) { return state_.leading(patch_.first_row + r); }
   // Rows lie too far apart for the hardware to prefetch them.
   FASTRBM_INLINE void prefetch_state(int64_t r) const {
     if (layer.state.n_axes != 1 || layer.state.unit_stride != 1 || r >= patch_.rows) return;
@@ -167,7 +175,7 @@ class PatchView {
     if (width == kTile) {
       for (int v = 0; v < kVectors; ++v) write(to + v * kLanes, x[v]);
     } else {
-      __builtin_memcpy(to, x, sizeof(float) * width);
+      write_row(to, x, width);
     }
   }
 
@@ -185,21 +193,23 @@ class PatchView {
   }
 
   // The sum of the neighbours' inflows, before this layer's own scale.
-  FASTRBM_INLINE void gather(const Inflow* inflows, int count, const Seat& seat, Row& field) const {
+  template <int Vectors>
+  FASTRBM_INLINE void gather(const Inflow* inflows, int count, const Seat& seat,
+                             Floats (&field)[Vectors]) const {
     FASTRBM_UNROLL
-    for (int v = 0; v < kVectors; ++v) field[v] = Floats{};
+    for (int v = 0; v < Vectors; ++v) field[v] = Floats{};
     for (const Inflow* in = inflows; in < inflows + count; ++in) {
       const Span sums{static_cast<const float*>(in->sums) + seat.replica * kTile};
       const Span quantum{in->quantum};
       if (!in->quantum) {
         FASTRBM_UNROLL
-        for (int v = 0; v < kVectors; ++v) field[v] += sums[v];
+        for (int v = 0; v < Vectors; ++v) field[v] += sums[v];
         continue;
       }
       const Floats scale =
           splat(in->row_scale.data ? *in->row_scale.row(patch_.first_row + seat.row) : 1.0f);
       FASTRBM_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
+      for (int v = 0; v < Vectors; ++v) {
         const Words origin = in->origin ? read<Words>(in->origin + v * kLanes) : Words{};
         field[v] = fma(to_floats(Ints(Words(sums[v]) - origin)) * quantum[v], scale, field[v]);
       }
@@ -208,6 +218,7 @@ class PatchView {
 
   const Layer& layer;
   const int width;
+  const int vectors;     // that hold units
   const uint64_t valid;  // a bit for each unit that exists
 
  private:
@@ -215,12 +226,15 @@ class PatchView {
   Reader state_, location_, variance_, scale_, base_location_, base_variance_;
 };
 
-// A bit for each unit where test(v) sets its lane.
+// A bit for each unit where test(v) sets its lane, in the first `vectors`.
 template <class Test>
-FASTRBM_INLINE uint64_t bits_where(Test test) {
+FASTRBM_INLINE uint64_t bits_where(Test test, int vectors = kVectors) {
   uint64_t bits = 0;
   FASTRBM_UNROLL
-  for (int v = 0; v < kVectors; ++v) bits |= bits_of(test(v)) << (v * kLanes);
+  for (int v = 0; v < kVectors; ++v) {
+    if (v == vectors) break;
+    bits |= bits_of(test(v)) << (v * kLanes);
+  }
   return bits;
 }
 

@@ -24,39 +24,44 @@ FASTRBM_INLINE Floats given_energy(PatchView& view, int64_t r, const Row& input)
 // Rows go through each stage this many at a time, so that their long chains overlap.
 constexpr int kScoredRows = 8;
 
-FASTRBM_INLINE void gather_input(const Score& job, PatchView& view, int64_t r, Row& input) {
+template <int Vectors>
+FASTRBM_INLINE void gather_input(const Score& job, PatchView& view, int64_t r,
+                                 Floats (&input)[Vectors]) {
   view.gather(job.below, job.below ? 1 : 0, {r, r, r, 1, 1}, input);
   const Span scale = view.scale(r);
-  for (int v = 0; v < kVectors; ++v) input[v] *= scale[v];
+  for (int v = 0; v < Vectors; ++v) input[v] *= scale[v];
 }
 
-FASTRBM_INLINE void add_bernoulli_free_energies(const Score& job, PatchView& view, int64_t first,
-                                                int rows) {
-  Row logits[kScoredRows], smalls[kScoredRows];
+// Only the first `Vectors` of a row hold units.
+template <int Vectors>
+void add_bernoulli_free_energies(const Score& job, PatchView& view, int64_t first, int rows) {
+  Floats logits[kScoredRows][Vectors], smalls[kScoredRows * Vectors + kInStep];
   Floats linear[kScoredRows], products[kScoredRows];
   for (int i = 0; i < rows; ++i) {
-    gather_input(job, view, first + i, logits[i]);
+    Floats input[Vectors];
+    gather_input(job, view, first + i, input);
     const Span bias = view.location(first + i);
-    for (int v = 0; v < kVectors; ++v) {
-      logits[i][v] += bias[v];
-      if (~view.valid) logits[i][v] = lanes_at(view.valid, v) ? logits[i][v] : splat(-kInfinity);
-      smalls[i][v] = minus_abs(logits[i][v]);
+    for (int v = 0; v < Vectors; ++v) {
+      logits[i][v] = input[v] + bias[v];
+      if (view.width < Vectors * kLanes)
+        logits[i][v] = lanes_at(view.valid, v) ? logits[i][v] : splat(-kInfinity);
+      smalls[i * Vectors + v] = minus_abs(logits[i][v]);
     }
   }
+  for (int i = 0; i < kInStep; ++i) smalls[rows * Vectors + i] = Floats{};
+  for (int at = 0; at < rows * Vectors; at += kInStep)
+    exp_each(reinterpret_cast<Floats(&)[kInStep]>(smalls[at]));
   for (int i = 0; i < rows; ++i) {
-    for (int v = 0; v < kVectors; v += kInStep)
-      exp_each(reinterpret_cast<Floats(&)[kInStep]>(smalls[i][v]));
-  }
-  for (int i = 0; i < rows; ++i) {
-    Row means;
+    const Floats* small = smalls + i * Vectors;
     linear[i] = Floats{}, products[i] = splat(1.0f);
-    for (int v = 0; v < kVectors; ++v) {
+    for (int v = 0; v < Vectors; ++v) {
       linear[i] += max(logits[i][v], Floats{});
-      products[i] = fma(products[i], smalls[i][v], products[i]);
+      products[i] = fma(products[i], small[v], products[i]);
     }
     if (!view.layer.out) continue;
-    for (int v = 0; v < kVectors; ++v) {
-      means[v] = (logits[i][v] > 0.0f ? splat(1.0f) : smalls[i][v]) / (1.0f + smalls[i][v]);
+    Row means;
+    for (int v = 0; v < Vectors; ++v) {
+      means[v] = (logits[i][v] > 0.0f ? splat(1.0f) : small[v]) / (1.0f + small[v]);
     }
     view.output(first + i, means);
   }
@@ -91,8 +96,11 @@ void score(const Score& job) {
   PatchView view(job.patch);
   const int64_t rows = job.patch.rows;
   if (job.summed_out && view.layer.kind == Kind::kBernoulli) {
+    const auto add = view.width <= kTile / 4   ? add_bernoulli_free_energies<kVectors / 4>
+                     : view.width <= kTile / 2 ? add_bernoulli_free_energies<kVectors / 2>
+                                               : add_bernoulli_free_energies<kVectors>;
     for (int64_t r = 0; r < rows; r += kScoredRows) {
-      add_bernoulli_free_energies(job, view, r, int(smaller(kScoredRows, rows - r)));
+      add(job, view, r, int(smaller(kScoredRows, rows - r)));
     }
     return;
   }

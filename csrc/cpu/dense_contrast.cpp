@@ -1,7 +1,6 @@
-#include "cpu/few_rows.h"
+#include "cpu/dense_contrast.h"
 
 #include <cmath>
-#include <numeric>
 #include <vector>
 
 #include "cpu/buffer.h"
@@ -12,12 +11,24 @@ namespace {
 // Reading or writing a weight in an outer cache, in multiply-adds.
 constexpr double kPassCost = 4;
 
+// The most copies of the gradients. No result may depend on the threads, so neither does this.
+constexpr int64_t kCopies = 16;
+
+// Of a tile that is padded with zeros. Four running sums let the compiler use a vector.
+float dot(const float* x, const float* y, int width) {
+  float sums[4] = {};
+  for (int first = 0; first < width; first += 4) {
+    for (int i = 0; i < 4; ++i) sums[i] += x[first + i] * y[first + i];
+  }
+  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
+
 class FewRows {
  public:
   FewRows(const Contrast& job, const Runtime& runtime)
       : job_(job),
         runtime_(runtime),
-        rows_(job.phases[0].rows + job.phases[1].rows),
+        rows_(job.rows()),
         bands_(divide_up(job.visibles, kTile)),
         tiles_(divide_up(job.hiddens, kTile)),
         cost_((rows_ + kPassCost) * job.visibles * job.hiddens),
@@ -28,7 +39,7 @@ class FewRows {
 
   // Finds the hidden means, times each row's share and `sign`.
   bool infer(float sign) {
-    if ((job_.weight.across != 1 && job_.weight.down != 1) || !load()) return false;
+    if (!load()) return false;
     for (int64_t row = 0; row < rows_; ++row) factors_[row] = sign * job_.shares(0, row);
     Layer visible, hidden;
     visible.units = job_.visibles, hidden.units = job_.hiddens;
@@ -48,12 +59,11 @@ class FewRows {
     std::vector<float> bias(bands_ * kTile);
     for (int64_t i = 0; i < job_.visibles; ++i) bias[i] = job_.visible_bias(0, i);
     for (int64_t row = 0; row < rows_; ++row) {
-      float terms[kTile] = {};
+      double total = 0;
       for (int64_t band = 0; band < bands_; ++band) {
-        const float *x = values_.at((band * rows_ + row) * kTile), *own = &bias[band * kTile];
-        for (int i = 0; i < kTile; ++i) terms[i] += x[i] * own[i];
+        total -= dot(values_.at((band * rows_ + row) * kTile), &bias[band * kTile],
+                     width_at(band * kTile, job_.visibles));
       }
-      double total = -std::accumulate(terms, terms + width_at(0, job_.visibles), 0.0);
       for (int64_t tile = 0; tile < tiles_; ++tile) total += energies_[tile * rows_ + row];
       if (!std::isfinite(out[row] = total)) return false;
     }
@@ -94,6 +104,8 @@ class FewRows {
   bool load() {
     float* to = values_.at(0);
     int good = 1;
+    if (job_.visibles % kTile)
+      std::fill_n(values_.at((bands_ - 1) * rows_ * kTile), rows_ * kTile, 0.0f);
     for (int64_t first = 0; first < job_.visibles; first += kTile) {
       const int width = width_at(first, job_.visibles);
       for (const Batched& phase : job_.phases) {
@@ -101,7 +113,6 @@ class FewRows {
           const Matrix from = phase.values.from(row, first);
           for (int i = 0; i < width; ++i) to[i] = from(0, i);
           for (int i = 0; i < width; ++i) good &= (to[i] >= 0) & (to[i] <= 1);
-          std::fill(to + width, to + kTile, 0.0f);
         }
       }
     }
@@ -129,16 +140,53 @@ class FewRows {
   std::vector<double> energies_;  // [tile][row]
 };
 
-}  // namespace
-
-bool contrast_of_few(const Contrast& job, const Contrasted& out, const Runtime& runtime) {
+bool contrast_of_few(const Contrast& job, const Contrasted& out, bool adds,
+                     const Runtime& runtime) {
   FewRows rows(job, runtime);
   if (!rows.infer(-1) || !rows.write_energies(out.energies)) return false;
-  rows.write_sums(out.weight, out.visible_bias, out.hidden_bias, false);
+  rows.write_sums(out.weight, out.visible_bias, out.hidden_bias, adds);
   return true;
 }
 
-bool descend_by_few(const Contrast& job, const Runtime& runtime) {
+}  // namespace
+
+bool contrast_densely(const Contrast& job, const Contrasted& out, const Runtime& runtime) {
+  if (job.rows() <= kFewRows) return contrast_of_few(job, out, false, runtime);
+  // A part may get a row more than its share of each phase.
+  const int64_t parts = divide_up(job.rows(), kFewRows - 2), copies = std::min(parts, kCopies);
+  const int64_t weights = job.visibles * job.hiddens, size = weights + job.visibles + job.hiddens;
+  const Buffer<float> sums(copies * size);
+  Runtime serial;
+  serial.kernels = runtime.kernels;
+  std::atomic<bool> good{true};
+  runtime.share(copies, job.rows() * (2.0 * weights + kDrawCost * kTile),
+                [&](int64_t copy, int64_t) {
+                  float* own = sums.at(copy * size);
+                  for (int64_t index = copy; index < parts && good; index += copies) {
+                    // A task must not throw. The caller's other way will meet the lack of memory,
+                    // and report it.
+                    try {
+                      ContrastPart part(job, index, parts);
+                      const Contrasted to = {part.energies.data(), own, own + weights,
+                                             own + weights + job.visibles};
+                      if (!contrast_of_few(part.job, to, index > copy, serial)) good = false;
+                      part.place_energies(out.energies);
+                    } catch (const std::bad_alloc&) {
+                      good = false;
+                    }
+                  }
+                });
+  if (!good) return false;
+  float* total = sums.at(0);
+  for (int64_t copy = 1; copy < copies; ++copy)
+    std::transform(total, total + size, sums.at(copy * size), total, std::plus<float>());
+  std::copy_n(total, weights, out.weight);
+  std::copy_n(total + weights, job.visibles, out.visible_bias);
+  std::copy_n(total + weights + job.visibles, job.hiddens, out.hidden_bias);
+  return true;
+}
+
+bool descend_densely(const Contrast& job, const Runtime& runtime) {
   FewRows rows(job, runtime);
   if (!rows.infer(1)) return false;
   const auto own = [](Matrix parameter) { return const_cast<float*>(parameter.data); };
