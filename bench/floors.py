@@ -17,6 +17,8 @@ DRAW = 54
 EXPONENTIAL = 16
 # Tables of the subset sums of four rows leave an addition for every fourth weight.
 TABLES = 0.25
+# Sums between binary layers take half a lane, unless they must also give a log-weight.
+COARSE = 0.5
 
 PEAK_SIZE = 1536
 
@@ -71,8 +73,12 @@ def share_of(now, before=None):
     return counts.clamp(max=TABLES).mean().item()
 
 
-def sweeps(workload, beta=1.0):
-    """Return the products of a workload's sweeps, with the densities that its chains show."""
+def sweeps(workload, beta=None):
+    """Return the products of a workload's sweeps, with the densities that its chains show.
+
+    With ``beta`` they are those of annealing or tempering.
+    """
+    widths, beta = ((COARSE, COARSE), 1.0) if beta is None else ((COARSE, 1.0), beta)
     (rows, visibles), hiddens = workload.start.shape, len(workload.hidden_bias)
     layers = [ops.Bernoulli(beta * bias) for bias in (workload.visible_bias, workload.hidden_bias)]
     shares = [1.0, TABLES]
@@ -81,7 +87,8 @@ def sweeps(workload, beta=1.0):
         before = ops.gibbs((workload.start, None), [workload.weight], layers, steps=workload.steps)
         now = ops.gibbs(before, [workload.weight], layers)
         shares = [
-            share_of(x, y if workload.steps > 1 else None) for x, y in zip(now, before, strict=True)
+            width * share_of(x, y if workload.steps > 1 else None)
+            for width, x, y in zip(widths, now, before, strict=True)
         ]
     sizes = (visibles, hiddens), (hiddens, visibles)
     return [
