@@ -1,6 +1,7 @@
 from collections import defaultdict
 from pathlib import Path
 
+import grids
 import jobs
 import page
 import pytest
@@ -40,6 +41,19 @@ def report(tables):
 
 
 @pytest.fixture
+def cell(tables):
+    """Give a function that formats a grid's ratio. A loss is listed, and fails the run."""
+
+    def written(ratio, work, shape, rows):
+        if ratio < grids.LEAST_RATIO:
+            place = {"Work": work, "Units": str(shape), "Rows": str(rows)}
+            tables["slower than plain torch"].append(place | {"Speed": page.number(ratio)})
+        return page.number(ratio)
+
+    return written
+
+
+@pytest.fixture
 def make_job(request):
     def make(row, scale=jobs.Scale()):  # noqa: B008
         try:
@@ -48,6 +62,12 @@ def make_job(request):
             pytest.skip("needs --data")
 
     return make
+
+
+def pytest_sessionfinish(session):
+    # The page is still written, so that it shows the loss.
+    if "slower than plain torch" in session.config.stash[TABLES]:
+        session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
 
 
 def pytest_terminal_summary(terminalreporter, config):

@@ -186,13 +186,14 @@ def gdbm(folder, scale):
     )
 
 
-def masked_linear(folder, scale, rows=125, size=1024):
-    rows *= scale.chains
-    x, weight = (torch.randn(n, size, requires_grad=True) for n in (rows, size))
-    degrees, mask, grad = torch.arange(size), torch.ones(size, size).tril(), torch.randn(rows, size)
+def masked_linear(folder, scale, rows=125, shape=(1024, 1024)):
+    rows, (n_in, n_out) = rows * scale.chains, shape
+    x, weight = (torch.randn(n, n_in, requires_grad=True) for n in (rows, n_out))
+    ins, outs = torch.arange(n_in), torch.arange(n_out) * n_in // n_out
+    mask, grad = (outs[:, None] >= ins).float(), torch.randn(rows, n_out)
 
     def fused(x, weight):
-        return ops.masked_linear(x, weight, in_degrees=degrees, out_degrees=degrees)
+        return ops.masked_linear(x, weight, in_degrees=ins, out_degrees=outs)
 
     def plain(x, weight):
         return functional.linear(x, weight * mask)
@@ -200,7 +201,7 @@ def masked_linear(folder, scale, rows=125, size=1024):
     def both_ways(forward):
         return lambda: torch.autograd.grad(forward(x, weight), (x, weight), grad)[0]
 
-    products = [Product(rows, size, size, 2, 0.5), Product(size, rows, size, 1, 0.5)]
+    products = [Product(rows, n_in, n_out, 2, 0.5), Product(n_out, rows, n_in, 1, 0.5)]
     others = {"torch.compile": lambda: both_ways(torch.compile(plain, fullgraph=True))}
     return Job(both_ways(fused), both_ways(plain), products, 0, others)
 

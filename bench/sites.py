@@ -43,15 +43,16 @@ class OneHot:
 
 
 class Spins:
-    def __init__(self, size, chains):
-        self.weight, self.bias = torch.randn(size, size) / size**0.5, torch.zeros(size)
-        self.start = torch.randn(chains, size).sign()
+    def __init__(self, shape, chains):
+        self.weight = torch.randn(shape) / max(shape) ** 0.5
+        self.bias, self.hidden_bias = map(torch.zeros, shape)
+        self.start = torch.randn(chains, shape[0]).sign()
 
     def run_fastrbm(self):
-        layers = ops.Spin(self.bias), ops.Bernoulli(self.bias)
+        layers = ops.Spin(self.bias), ops.Bernoulli(self.hidden_bias)
         return ops.gibbs((self.start, None), [self.weight], layers)[0]
 
     def run_plain_torch(self):
-        hidden = fire(torch.addmm(self.bias, self.start, self.weight))
+        hidden = fire(torch.addmm(self.hidden_bias, self.start, self.weight))
         logits = torch.addmm(self.bias, hidden, self.weight.T, beta=2, alpha=2)
         return fire(logits).mul_(2).sub_(1)

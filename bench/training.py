@@ -64,17 +64,19 @@ class PlainRBMStep(Step):
         super().__init__(model, batches, rate)
         tensors = (x.detach() for x in self.model.parameters())
         self.rbm, self.chains = Workload(*tensors, batches[0], sweeps, draw=draw), batches[0]
+        rows = len(self.chains)
+        self.shares = torch.tensor([rate, -rate]).repeat_interleave(rows) / rows
         self.sweep, self.update = (
             torch.compile(part, fullgraph=True) if compiled else part
             for part in (self.rbm.plain_sweep, self._update)
         )
 
     def _update(self, batch, chains):
-        rbm, rate = self.rbm, self.rate / len(batch)
-        up, down = (torch.addmm(rbm.hidden_bias, x, rbm.weight).sigmoid_() for x in (batch, chains))
-        rbm.weight.addmm_(batch.T, up, alpha=rate).addmm_(chains.T, down, alpha=-rate)
-        rbm.visible_bias.add_(batch.sum(0) - chains.sum(0), alpha=rate)
-        rbm.hidden_bias.add_(up.sum(0) - down.sum(0), alpha=rate)
+        rbm, rows = self.rbm, torch.cat([batch, chains])
+        means = torch.addmm(rbm.hidden_bias, rows, rbm.weight).sigmoid_().mul_(self.shares[:, None])
+        rbm.weight.addmm_(rows.T, means)
+        rbm.visible_bias.addmv_(rows.T, self.shares)
+        rbm.hidden_bias.add_(means.sum(0))
 
     def __call__(self):
         for _ in range(self.rbm.steps):
