@@ -102,21 +102,24 @@ class Call : Intake {
   }
 
   py::object energy() {
-    for (const Given& given : given_) require(bool(given.state.owner), "a state is missing");
+    for (const Given& given : given_) {
+      if (unchecked_ && !given.state.owner) return py::none();
+      require(bool(given.state.owner), "a state is missing");
+    }
     require_indices();
     py::list results;
     float* energies = add<float>(results, shape_);
     return run(results, [&] { cpu::energy(problem_, energies, runtime_); });
   }
 
-  // The free energies, and then the hidden means or else an empty tensor.
+  // The free energies, and then the hidden means. Without those, a backend gets an empty tensor.
   py::object free_energy(bool with_means) {
     require(layers_.size() == 2, "a free energy is of two layers");
     require_indices();
     py::list results;
     float* energies = add<float>(results, shape_);
-    float* means = add<float>(results, with_means ? shape_of(layers_[1].units) : Batch::Sizes{0});
-    layers_[1].out = with_means ? means : nullptr;
+    if (with_means) layers_[1].out = add<float>(results, shape_of(layers_[1].units));
+    if (!with_means && !unchecked_) add<float>(results, {0});
     return run(results, [&] { cpu::free_energy(problem_, energies, runtime_); });
   }
 

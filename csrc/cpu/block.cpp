@@ -213,11 +213,8 @@ Inflow Block::inflow(int index, int64_t tile, int64_t sweep) const {
   if (!sums) sums = links_[index].settled_sums.at(tile * rows_ * kTile);
   if (form(edge.source, sweep) == Form::kValues) return {sums, nullptr, {}};
   const Operand<float>& scale = layers_[edge.source].scale;
-  const Source from = source(edge.source, sweep);
-  const Coarse coarse = {network_.grid(edge, tile), edge.integers.at(tile * edge.panel_size),
-                         from.bits, from.units, rows_};
   return {sums, edge.quantum.at(tile * kTile), scale.n_axes ? scale : Operand<float>{},
-          edge.origin.at(tile * kTile), coarse};
+          edge.origin.at(tile * kTile)};
 }
 
 // False if the network must be packed first.
@@ -249,14 +246,21 @@ bool Block::draw_any(int layer, const Draw& job) const {
 
 Draw Block::job(int layer, int64_t group, const Sweep& sweep) const {
   const int64_t tile = group * layers_[layer].categories;
-  Draw job = {};
+  // Clearing it all first would take as long as drawing a row.
+  Draw job;
   job.patch = patch(layer, group);
-  for (const int edge : network_.nodes[layer].incoming) {
-    job.inflows[job.n_inflows++] = inflow(edge, tile, sweep.index);
+  job.n_inflows = 0, job.weigh_only = false;
+  for (const int index : network_.nodes[layer].incoming) {
+    job.inflows[job.n_inflows++] = inflow(index, tile, sweep.index);
+    const Edge& edge = network_.edges[index];
+    const CoarseGrid* grid = network_.grid(edge, tile);
+    if (!grid || form(edge.source, sweep.index) != Form::kBits) continue;
+    const Source from = source(edge.source, sweep.index);
+    job.coarse = {grid, edge.integers.at(tile * edge.panel_size), from.bits, from.units, rows_};
   }
   // The even layers are read in the next sweep, the odd ones in the second half of this.
   job.odd = layer % 2;
-  if (job.odd || !sweep.last) job.sinks = sinks(layer, tile, sweep.index + !job.odd);
+  job.sinks = job.odd || !sweep.last ? sinks(layer, tile, sweep.index + !job.odd) : Sinks{};
   job.sinks.output = sweep.last;
   job.key = key_at(sweep.key, sweep.index, layer);
   job.log_weights = states_[layer].totals.at(tile * rows_);

@@ -97,7 +97,7 @@ struct CoarseGrid {
 
 // What it takes to make a coarse sum exact.
 struct Coarse {
-  const CoarseGrid* grid;  // null: the sums are exact
+  const CoarseGrid* grid = nullptr;  // null: the sums are exact
   const uint32_t* panel;
   const uint64_t* bits;  // [tile][row], of the source
   int64_t units, rows;
@@ -112,11 +112,10 @@ struct Panel {
 
 // What one neighbour sends to a patch: [row][64] floats, or integers in units of `quantum`.
 struct Inflow {
-  const void* sums;
-  const float* quantum;             // [64]; null if the sums are floats
+  const void* sums = nullptr;
+  const float* quantum = nullptr;             // [64]; null if the sums are floats
   Operand<float> row_scale;         // the neighbour's scale, where it is still to be applied
   const int32_t* origin = nullptr;  // [64]: for spins, the integer that stands for a field of 0
-  Coarse coarse = {};               // only into a uniform layer of bits with no other inflow
 };
 
 // Where a patch's new state goes. Each may be null.
@@ -141,6 +140,7 @@ struct Draw {
   Patch patch;
   Inflow inflows[2];
   int n_inflows;
+  Coarse coarse;  // of the only inflow, and only into a uniform layer of bits
   Sinks sinks;
   Key key;
   bool odd;

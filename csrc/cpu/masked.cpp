@@ -9,6 +9,16 @@
 namespace fastrbm::cpu {
 namespace {
 
+// Writes the degrees plus `shift`, and returns whether all lie well within 32 bits.
+bool narrow(const int64_t* degrees, int64_t count, uint64_t shift, int32_t* keys) {
+  uint64_t beyond = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    beyond |= (uint64_t(degrees[i]) + (1 << 30)) >> 31;
+    keys[i] = int32_t(uint64_t(degrees[i]) + shift);
+  }
+  return !beyond;
+}
+
 // The degrees in 32 bits and padded to tiles: output o sees input i where outs[o] >= ins[i].
 struct Keys {
   std::vector<int32_t> ins, outs;
@@ -16,12 +26,8 @@ struct Keys {
   explicit Keys(const MaskedLayer& layer)
       : ins(divide_up(layer.inputs, kTile) * kTile), outs(divide_up(layer.outputs, kTile) * kTile) {
     const int64_t *in = layer.in_degrees, *out = layer.out_degrees;
-    const auto small = [](int64_t degree) { return degree > INT32_MIN && degree < INT32_MAX; };
-    if (std::all_of(in, in + layer.inputs, small) && std::all_of(out, out + layer.outputs, small)) {
-      for (int64_t i = 0; i < layer.inputs; ++i) ins[i] = int32_t(in[i] + layer.strict);
-      for (int64_t o = 0; o < layer.outputs; ++o) outs[o] = int32_t(out[o]);
+    if (narrow(in, layer.inputs, layer.strict, ins.data()) && narrow(out, layer.outputs, 0, outs.data()))
       return;
-    }
     // Count the inputs that each unit would see.
     std::vector<int64_t> sorted(in, in + layer.inputs);
     std::sort(sorted.begin(), sorted.end());

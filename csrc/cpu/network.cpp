@@ -31,6 +31,9 @@ bool stays_in_place(const Problem& problem, int source, bool real, int64_t steps
     const int64_t along =
         l < source ? problem.weights[l].lower_stride : problem.weights[l].upper_stride;
     if (problem.layers[source].kind == Kind::kCategorical && along != 1) return false;
+    // Short dot products spend most of their time adding up their lanes.
+    if (real && along != 1 && problem.layers[source].units <= kTile / 2 &&
+        double(steps) * problem.rows > kSmallSweeps) return false;
     weights += double(problem.layers[l].units) * problem.layers[l + 1].units;
     const Layer& target = problem.layers[l < source ? l : l + 1];
     panels += double(problem.layers[source].units) * tiles_of(target) * kTile;

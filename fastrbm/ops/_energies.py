@@ -14,6 +14,7 @@ from fastrbm._backends.units import BernoulliUnits, CategoricalUnits, Units, fla
 from fastrbm.ops._checks import Arguments
 from fastrbm.ops._layers import Layer
 from fastrbm.ops._library import Op, is_transformed, wants_plain_gradients
+from fastrbm.ops._shortcut import ordinary_call
 
 
 def energy(state: Sequence[Tensor], weights: Sequence[Tensor], layers: Sequence[Layer]) -> Tensor:
@@ -26,6 +27,8 @@ def energy(state: Sequence[Tensor], weights: Sequence[Tensor], layers: Sequence[
         >>> energy(state, [torch.tensor([[2.0], [3.0]])], [Bernoulli(0.5), Bernoulli(0.0)])
         tensor(-2.5000)
     """
+    if (call := _constant_call(state, weights, layers)) and (results := call.energy()):
+        return results[0]  # type: ignore[no-any-return]
     arguments = Arguments(weights, layers)
     state = arguments.state(state, means=True)
     parameters, codes = _flat(arguments.layers(layers), state)
@@ -45,6 +48,9 @@ def free_energy(visible: Tensor, weight: Tensor, layers: Sequence[Layer]) -> Ten
         >>> free_energy(torch.zeros(3), torch.ones(3, 1), [Bernoulli(0.0), Bernoulli(0.0)])
         tensor(-0.6931)
     """
+    call = _constant_call((visible, None), (weight,), layers)
+    if call and (results := call.free_energy(False)):
+        return results[0]  # type: ignore[no-any-return]
     arguments = Arguments([weight], layers, lone_name="weight")
     visible = arguments.units("visible", visible, 0, means=True)
     parameters, codes = _flat(arguments.layers(layers), [visible])
@@ -54,6 +60,16 @@ def free_energy(visible: Tensor, weight: Tensor, layers: Sequence[Layer]) -> Ten
     with_means = torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])  # noqa: C419
     result: Tensor = _FREE_ENERGY(arguments.batch, tensors, codes, with_means)[0]
     return result
+
+
+def _constant_call(state: Any, weights: Any, layers: Any) -> Any:
+    """Return the call of the shortcut, unless the result needs a gradient."""
+    call = ordinary_call(1, state, weights, layers, None)
+    if call and torch.is_grad_enabled():
+        parameters = [x for layer in layers for x in vars(layer).values()]
+        if torch._C._any_requires_grad(*state, *weights, *parameters):
+            return None
+    return call
 
 
 def _flat(layers: list[Units], state: Sequence[Tensor]) -> tuple[list[Tensor], list[int]]:

@@ -75,6 +75,25 @@ def test_ordinary_sweeps_skip_the_checks_and_change_no_bit(monkeypatch, batch, s
     assert_identical(results(), expected)
 
 
+@pytest.mark.parametrize("batch", [(), (4,), (2, 3)], ids=str)
+@pytest.mark.parametrize("op", op_calls.ENERGIES)
+def test_constant_energies_skip_the_checks_and_change_no_bit(monkeypatch, op, batch):
+    given = example("GB", *batch)
+    with Dispatched():
+        expected = op(*given)
+    monkeypatch.setattr(_checks.Arguments, "__init__", None)
+    assert_identical(op(*given), expected)
+
+
+@pytest.mark.parametrize("op", op_calls.ENERGIES)
+def test_an_energy_keeps_the_gradient_in_any_one_tensor(op):
+    state, model = example("GB", 4)
+    for x in (state[0], model.weights[0], model.layers[0].variance, model.layers[1].bias):
+        x.requires_grad_()
+        assert all(result.requires_grad for result in op(state, model))
+        x.requires_grad_(False)
+
+
 def test_ordinary_slabs_and_flows_skip_the_checks_and_change_no_bit(monkeypatch):
     start, model = torch.randn(2, 3, 5), slab_oracle.random_model(5, 4, rows=(3,))
     inputs = [torch.randn(shape, requires_grad=True) for shape in ((3, 5), (4, 5), 4)]

@@ -28,7 +28,7 @@ class BernoulliBand {
     // The quantum is a power of two, so folding the scale into it rounds nothing.
     for (int v = 0; simple_ && v < kVectors; ++v)
       gains_[v] = fine_gain(v), biases_[v] = view_.location(0)[v];
-    if (inflow.coarse.grid) take_coarse_sums(*inflow.coarse.grid);
+    if (job.coarse.grid) take_coarse_sums(*job.coarse.grid);
   }
 
   // False if a free unit had no distribution.
@@ -122,7 +122,7 @@ class BernoulliBand {
       FASTRBM_UNROLL
       for (int i = 0; i < kNoiseRows; ++i) {
         const Floats* odds = odds_ + (first + i) * vectors_;
-        if (job_.inflows[0].coarse.grid) {
+        if (job_.coarse.grid) {
           if (first + i < rows_) on_[first + i] = fire_or_settle(first + i, words[i], odds);
           continue;
         }
@@ -158,7 +158,7 @@ class BernoulliBand {
   __attribute__((noinline)) bool fires(const Seat& own, int column, Words words) {
     const Inflow& inflow = job_.inflows[0];
     const uint32_t coarse = static_cast<const uint32_t*>(inflow.sums)[own.replica * kTile + column];
-    const Ints sum = Ints{} + exact_sum(inflow.coarse, own.replica, column, coarse);
+    const Ints sum = Ints{} + exact_sum(job_.coarse, own.replica, column, coarse);
     const int v = column / kLanes;
     Floats logit = fma(fine_gain(v), to_floats(sum), view_.location(0)[v]);
     if constexpr (HasBase) {

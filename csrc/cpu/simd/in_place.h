@@ -177,12 +177,13 @@ bool add_dots(const Source& source, const InPlace& job, int64_t first_unit, int6
         for (int j = 0; j < kTile; j += kLanes) add(values + j, k + j, kLanes);
       }
       for (; k < product.end; k += kLanes) add(value_at(source, row, k), k, product.end - k);
-      float* to = sums + ((unit - first_unit) / kTile * source.rows + row) * kTile + unit % kTile;
+      const uint64_t column = unit - first_unit;
+      const int64_t at = (column / kTile * source.rows + row) * kTile + column % kTile;
       FASTRBM_UNROLL
       for (int r = 0; r < rows; ++r) {
         Four found = sum_each(total[r]);
         if (end_unit - unit < 4) found = Four{0, 1, 2, 3} < float(end_unit - unit) ? found : Four{};
-        write(to + r * kTile, read<Four>(to + r * kTile) + found);
+        write(sums + at + r * kTile, product.start ? read<Four>(product.start + at + r * kTile) + found : found);
       }
     });
     if (!job.screens) continue;
@@ -194,13 +195,14 @@ bool add_dots(const Source& source, const InPlace& job, int64_t first_unit, int6
 
 bool sum_in_place(const Source& source, const InPlace& job, float* sums) {
   const Strip& strip = job.product.strip;
-  const int64_t count = (job.end_tile - strip.tile) * source.rows * kTile;
-  for (int64_t at = 0; at < count; at += kLanes) {
-    write(sums + at, job.product.start ? read<Floats>(job.product.start + at) : Floats{});
-  }
-  const int64_t first = strip.tile * kTile,
-                end = smaller(job.end_tile * kTile, strip.target->units);
-  return (strip.target_stride == 1 ? add_runs : add_dots)(source, job, first, end, sums);
+  const int64_t first = strip.tile * kTile, end = smaller(job.end_tile * kTile, strip.target->units);
+  const bool by_runs = strip.target_stride == 1;
+  // Dot products write each sum once, which leaves only a ragged tile to be filled.
+  const int64_t skipped = by_runs ? 0 : (end - first) / kTile, tile_size = source.rows * kTile;
+  const float* start = job.product.start;
+  for (int64_t at = skipped * tile_size; at < (job.end_tile - strip.tile) * tile_size; at += kLanes)
+    write(sums + at, start ? read<Floats>(start + at) : Floats{});
+  return (by_runs ? add_runs : add_dots)(source, job, first, end, sums);
 }
 
 }  // namespace

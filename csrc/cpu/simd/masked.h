@@ -32,18 +32,22 @@ struct Columns {
 
   FASTRBM_INLINE Columns(const int32_t* all, int width)
       : keys(all), groups((width + kGroupWidth - 1) / kGroupWidth) {
-    for (int j = 0; j < width; ++j) {
-      int32_t& own = highest_in[j / kGroupWidth];
-      if (j % kGroupWidth == 0 || keys[j] > own) own = keys[j];
-      if (keys[j] > highest) highest = keys[j];
-      if (keys[j] < lowest) lowest = keys[j];
+    for (int g = 0; g < groups; ++g) {
+      int32_t high = INT32_MIN, low = lowest;
+      for (int j = g * kGroupWidth, end = int(smaller(j + kGroupWidth, width)); j < end; ++j) {
+        high = all[j] > high ? all[j] : high, low = all[j] < low ? all[j] : low;
+      }
+      highest_in[g] = high, lowest = low;
+      if (high > highest) highest = high;
     }
   }
 
   // Selects, where multiplying would let NaN through.
   FASTRBM_INLINE void hide(int32_t key, Floats* row) const {
     if (key <= lowest) return;
-    for (int v = 0; v < groups * kGroupVectors; ++v) {
+    FASTRBM_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      if (v == groups * kGroupVectors) break;
       row[v] = Floats(Ints(row[v]) & (read<Ints>(keys + v * kLanes) >= key));
     }
   }
@@ -69,10 +73,12 @@ class Terms {
     const bool in_place = !keys && right.across == 1 && right.down == width_ && width_ < kTile &&
                           rows.end - rows.first > 1 &&
                           width_ % (width_ <= kLanes && kLanes == 16 ? kLanes : kGroupWidth) == 0;
-    if (!in_place) pack_matrix(right, depth, width_, reinterpret_cast<float*>(panel_));
+    const int padded = rows.end - rows.first == 1 && groups_ > 1 ? kTile : groups_ * kGroupWidth;
+    if (!in_place) pack_matrix(right, depth, width_, reinterpret_cast<float*>(panel_), padded);
     packed_ = in_place ? right.data : reinterpret_cast<const float*>(panel_);
     pitch_ = in_place ? width_ : kTile;
-    for (int k = any_.first; keys && k < any_.end; ++k) columns.hide(keys[k], panel_[k]);
+    const Columns own = columns;  // which no store to the panel can change
+    for (int k = any_.first, end = any_.end; keys && k < end; ++k) own.hide(keys[k], panel_[k]);
     for (int g = 0; g < groups_; ++g) {
       terms_[g] = seen_by(columns.highest_in[g], keys, depth);
       own_rows_[g] = seen_by(columns.highest_in[g], job.row_keys, rows.end);
@@ -109,6 +115,7 @@ class Terms {
   // Adds them to the sums of the only row, which has registers for all of its columns.
   FASTRBM_INLINE void apply_to_one(Row* sums) {
     const StridedRows<1> factors(left_, rows_.first, rows_.end);
+    if (groups_ == 1) return multiply<true, kGroupVectors>(factors, any_, 0, sums);
     for (int v = 0; v < groups_ * kGroupVectors; v += vectors_for(1)) {
       next_.advance();
       multiply<true, vectors_for(1)>(factors, any_, v, sums);
@@ -169,12 +176,14 @@ class Finisher {
 
   FASTRBM_INLINE void clear(int first, int end) const {
     const Row zeros = {};
-    for (int r = first; r < end; ++r) write_row(job_.out + r * job_.out_stride, zeros, job_.width);
+    float* const out = job_.out;
+    const int64_t stride = job_.out_stride;
+    for (int r = first, width = job_.width; r < end; ++r) write_row(out + r * stride, zeros, width);
   }
 
  private:
   const MaskedProduct& job_;
-  const Columns& columns_;
+  const Columns columns_;
   MatrixReader biases_;
   Span bias_ = {};
 };

@@ -25,17 +25,18 @@ constexpr int kRelaxedRows = 16;
 
 // If the number of `Vectors` that hold units is not given as 0, the loops over a row vanish.
 template <int Vectors>
-bool relax_rows(const Draw job) {
+bool relax_rows(const Draw& job) {
   PatchView view(job.patch);
   const bool gaussian = view.layer.kind == Kind::kGaussian, spins = view.layer.kind == Kind::kSpin;
   const int vectors = Vectors ? Vectors : view.vectors, inflows = job.n_inflows;
   const Span one{static_cast<const float*>(job.inflows[0].sums)};
   const Span other{static_cast<const float*>(job.inflows[1].sums)};
   const Sinks sinks = job.sinks;
+  const int64_t rows = job.patch.rows;
   Floats check = {};
   Floats means[kRelaxedRows * kVectors + kInStep];
-  for (int64_t first = 0; first < job.patch.rows; first += kRelaxedRows) {
-    const int64_t end = smaller(first + kRelaxedRows, job.patch.rows);
+  for (int64_t first = 0; first < rows; first += kRelaxedRows) {
+    const int64_t end = smaller(first + kRelaxedRows, rows);
     Floats* x = means;
     for (int64_t r = first; r < end; ++r, x += vectors) {
       const Span location = view.location(r), scale = view.scale(r);

@@ -15,8 +15,8 @@ namespace {
 // no more than one float32 addition does on a sum of 8.
 constexpr float kCoarsestQuantum = 0x1p-20f;
 
-// Packs the first `inputs` rows and `width` columns, and fills the other columns with zeros.
-void pack_matrix(const Matrix matrix, int64_t inputs, int width, float* panel) {
+// Packs the first `inputs` rows and `width` columns, and fills the others up to `padded` with zeros.
+void pack_matrix(const Matrix matrix, int64_t inputs, int width, float* panel, int padded = kTile) {
   const float* from = matrix.data;
   const int64_t down = matrix.down, across = matrix.across;
   int64_t k = 0;
@@ -32,7 +32,7 @@ void pack_matrix(const Matrix matrix, int64_t inputs, int width, float* panel) {
     }
   } else if (down == 1) {
     k = inputs / kLanes * kLanes;
-    for (int j = 0; j < kTile; j += kLanes) {
+    for (int j = 0; j < padded; j += kLanes) {
       for (int64_t first = 0; first < k; first += kLanes) {
         Floats square[kLanes];
         FASTRBM_UNROLL
@@ -51,6 +51,7 @@ void pack_matrix(const Matrix matrix, int64_t inputs, int width, float* panel) {
     float* to = panel + k * kTile;
     FASTRBM_UNROLL
     for (int j = 0; j < kTile; j += kLanes) {
+      if (j == padded) break;
       const bool in_line = across == 1 && j < width;
       write(to + j, in_line ? read_first(from + k * down + j, width - j) : Floats{});
     }

@@ -21,6 +21,18 @@ FASTRBM_INLINE Floats given_energy(PatchView& view, int64_t r, const Row& input)
   return total;
 }
 
+// The same for bits or spins that have no layer below.
+FASTRBM_INLINE Floats own_energy(PatchView& view, int64_t r) {
+  const Span x = view.leading_state(r), bias = view.location(r);
+  Floats total = {};
+  FASTRBM_UNROLL
+  for (int v = 0; v < kVectors; ++v) {
+    if (v == view.vectors) break;
+    total -= (x[v] == 0.0f) & (bias[v] == -kInfinity) ? Floats{} : bias[v] * x[v];
+  }
+  return total;
+}
+
 // Rows go through each stage this many at a time, so that their long chains overlap.
 constexpr int kScoredRows = 8;
 
@@ -105,6 +117,11 @@ void score(const Score& job) {
     return;
   }
   for (int64_t r = 0; r < rows; ++r) {
+    if (!job.below && view.layer.kind != Kind::kGaussian) {
+      view.prefetch_state(r + kRowsAhead);
+      job.energies[r] += sum_lanes(own_energy(view, r));
+      continue;
+    }
     Row input, means;
     gather_input(job, view, r, input);
     if (!job.summed_out) {
