@@ -97,7 +97,7 @@ class Team {
               const Sweep& sweep) const {
     std::atomic<bool> good{true};
     for (int layer = first; layer < n_layers_; layer += stride) {
-      double cost = kDrawCost;
+      double cost = network_.task == Task::kMeanField ? kReadCost : kDrawCost;
       for (const int edge : network_.nodes[layer].incoming) {
         const int source = network_.edges[edge].source;
         if (network_.nodes[source].in_place) continue;

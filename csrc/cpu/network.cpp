@@ -10,6 +10,8 @@ constexpr int64_t kSurveyRows = 64;
 
 // Smaller panels are packed in a few microseconds, which more rows times steps than this repay.
 constexpr double kSmallPanels = 1 << 13, kSmallSweeps = 4;
+// An energy reads the weights one way only, where no short dot products arise.
+constexpr double kSmallScores = 48;
 
 // Coarse sums repay their packing from this many source units, and rows times steps.
 constexpr int64_t kCoarseUnits = 96;
@@ -23,7 +25,7 @@ struct Few {
 constexpr Few kCached = {24, 16, 32, 64}, kUncached = {40, 40, 32, 160};
 
 // Whether a layer's sums are best formed with no packing. Bits repay it over a few steps.
-bool stays_in_place(const Problem& problem, int source, bool real, int64_t steps) {
+bool stays_in_place(const Problem& problem, int source, bool real, int64_t steps, bool sweeping) {
   double weights = 0, panels = 0;
   for (int l = std::max(source - 1, 0); l <= source && l + 1 < problem.n_layers; ++l) {
     if (problem.weights[l].lower_stride != 1 && problem.weights[l].upper_stride != 1) return false;
@@ -39,7 +41,7 @@ bool stays_in_place(const Problem& problem, int source, bool real, int64_t steps
     panels += double(problem.layers[source].units) * tiles_of(target) * kTile;
   }
   const double sweeps = double(steps) * problem.rows;
-  if (panels < kSmallPanels) return sweeps <= kSmallSweeps;
+  if (panels < kSmallPanels) return sweeps <= (sweeping ? kSmallSweeps : kSmallScores);
   const Few few = weights < kUncachedWeights ? kCached : kUncached;
   // The panels into a narrow layer are mostly padding, and take that many more rows to repay.
   const double waste = std::min(std::floor(panels / weights), 4.0), rows = problem.rows / waste;
@@ -82,7 +84,7 @@ Network::Network(const Problem& problem, Task task, int64_t steps, const Runtime
       const Layer& layer = problem.layers[source];
       const bool real = task == Task::kMeanField || layer.kind == Kind::kGaussian ||
                         (layer.scale.n_axes && layer.scale.unit_stride);
-      const bool in_place = nodes[source].in_place = stays_in_place(problem, source, real, steps);
+      const bool in_place = nodes[source].in_place = stays_in_place(problem, source, real, steps, sweeping());
       const auto form = [&](unsigned fractional) {
         return real || in_place || (findings[source] & fractional) ? Form::kValues : Form::kBits;
       };

@@ -152,15 +152,15 @@ class Terms {
 class Finisher {
  public:
   FASTRBM_INLINE Finisher(const MaskedProduct& job, const Columns& columns)
-      : job_(job), columns_(columns), biases_(job.bias, job.width) {
-    if (job.bias.data) bias_ = biases_(0);
+      : job_(job), columns_(columns) {
+    if (job.bias.data) pack_matrix(job.bias, 1, job.width, reinterpret_cast<float*>(bias_));
   }
 
   FASTRBM_INLINE void finish(int first, int end, Row* sums) const {
     const int width = job_.width, vectors = (width + kLanes - 1) / kLanes, count = end - first;
     for (int r = 0; job_.row_keys && r < count; ++r)
       columns_.hide(job_.row_keys[first + r], sums[r]);
-    for (int r = 0; bias_.data && r < count; ++r) {
+    for (int r = 0; job_.bias.data && r < count; ++r) {
       for (int v = 0; v < vectors; ++v) sums[r][v] += bias_[v];
     }
     for (int r = 0; job_.activation != Activation::kNone && r < count; ++r) {
@@ -175,6 +175,7 @@ class Finisher {
   }
 
   FASTRBM_INLINE void clear(int first, int end) const {
+    if (first == end) return;
     const Row zeros = {};
     float* const out = job_.out;
     const int64_t stride = job_.out_stride;
@@ -184,8 +185,7 @@ class Finisher {
  private:
   const MaskedProduct& job_;
   const Columns columns_;
-  MatrixReader biases_;
-  Span bias_ = {};
+  Row bias_;
 };
 
 // With one panel of terms, each few rows are finished while they are in the first-level cache.
@@ -211,10 +211,12 @@ void masked_product(const MaskedProduct& job) {
   if (count > 1 && job.depth <= kTile && multiply_shallow(job, columns, rows, finisher)) return;
 
   alignas(64) Row sums[kMaskedRows + kProductRows];
+  // A zero that the compiler could see would turn this into a slow string instruction.
+  const Floats zero = Floats(in_order(Words{}));
   for (int r = 0; r < (count == 1 ? 1 : count + kProductRows); ++r) {
     FASTRBM_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      if (count == 1 || v < columns.groups * kGroupVectors) sums[r][v] = Floats{};
+      if (count == 1 || v < columns.groups * kGroupVectors) sums[r][v] = zero;
     }
   }
   for (int64_t first = 0; first < job.depth; first += kTile) {

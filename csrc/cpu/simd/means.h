@@ -42,7 +42,7 @@ bool relax_rows(const Draw& job) {
       const Span location = view.location(r), scale = view.scale(r);
       const Span variance = gaussian ? view.variance(r) : scale;
       for (int v = 0; v < vectors; ++v) {
-        Floats field = inflows > 0 ? one[r * kVectors + v] : Floats{};
+        Floats field = one[r * kVectors + v];
         if (inflows > 1) field += other[r * kVectors + v];
         x[v] =
             gaussian
@@ -75,8 +75,70 @@ bool relax_rows(const Draw& job) {
   return !bits_of(check != check);
 }
 
+// The same bits for uniform Bernoulli units that fill `Vectors`, in one pass through the registers.
+template <int Vectors>
+bool relax_bits(const Draw& job) {
+  constexpr int kRows = Vectors < kInStep ? kInStep / Vectors : 1;
+  PatchView view(job.patch);
+  const Span bias = view.location(0), scale = view.scale(0);
+  const Span one{static_cast<const float*>(job.inflows[0].sums)};
+  const Span other{job.n_inflows > 1 ? static_cast<const float*>(job.inflows[1].sums) : nullptr};
+  const Sinks sinks = job.sinks;
+  const int64_t rows = job.patch.rows, pitch = view.layer.units;
+  float* const out = view.layer.out + job.patch.first_row * pitch + job.patch.tile * kTile;
+  Floats check = {};
+  for (int64_t first = 0; first < rows; first += kRows) {
+    Floats x[kRows * Vectors];
+    const auto each = [&](auto work) __attribute__((always_inline)) {
+      FASTRBM_UNROLL
+      for (int i = 0; i < kRows * Vectors; ++i)
+        work(x[i], smaller(first + i / Vectors, rows - 1), i % Vectors);
+    };
+    each([&](Floats& to, int64_t r, int v) { to = one[r * kVectors + v]; });
+    if (other.data) each([&](Floats& to, int64_t r, int v) { to += other[r * kVectors + v]; });
+    each([&](Floats& to, int64_t, int v) { to = fma(scale[v], to, bias[v]); });
+    FASTRBM_UNROLL
+    for (int i = 0; i < kRows * Vectors; i += kInStep) sigmoid_each(x + i);
+    Floats total = {};
+    each([&](Floats mean, int64_t, int) { total += mean; });
+    check += total * 0.0f;
+    if (sinks.values) {
+      each([&](Floats mean, int64_t r, int v) {
+        write(sinks.values + r * kTile + v * kLanes, mean * scale[v]);
+      });
+    }
+    if (sinks.output)
+      each([&](Floats mean, int64_t r, int v) { write(out + r * pitch + v * kLanes, mean); });
+  }
+  return !bits_of(check != check);
+}
+
+// Passes on a patch that every row holds.
+void copy_held(const Draw& job) {
+  PatchView view(job.patch);
+  for (int64_t r = 0; r < job.patch.rows; ++r) {
+    view.prefetch_state(r + kRowsAhead);
+    const Span given = view.leading_state(r), scale = view.scale(r);
+    Row x;
+    FASTRBM_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      if (v == view.vectors) break;
+      x[v] = given[v];
+      if (job.sinks.values) write(job.sinks.values + r * kTile + v * kLanes, x[v] * scale[v]);
+    }
+    if (job.sinks.output) view.output(r, x);
+  }
+}
+
 bool relax(const Draw& job) {
-  const int width = width_of(*job.patch.layer, job.patch.tile);
+  if (job.n_inflows == 0) return copy_held(job), true;
+  const Layer& layer = *job.patch.layer;
+  const int width = width_of(layer, job.patch.tile);
+  if (layer.kind == Kind::kBernoulli && layer.is_uniform()) {
+    if (width == kTile) return relax_bits<kVectors>(job);
+    if (width == kTile / 2) return relax_bits<kVectors / 2>(job);
+    if (width == kTile / 4) return relax_bits<kVectors / 4>(job);
+  }
   return (width <= kLanes       ? relax_rows<1>
           : width <= 2 * kLanes ? relax_rows<2>
                                 : relax_rows<0>)(job);
