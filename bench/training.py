@@ -54,7 +54,7 @@ class DescentStep(Step):
 
     def __call__(self):
         self.loss.descend(next(self.batches), rate=self.rate)
-        return self.loss.chains[0]
+        return self.loss.phases.model[0]
 
 
 class PlainRBMStep(Step):
@@ -121,11 +121,14 @@ class PlainDeepStep(Step):
         self.state[1::2] = [None] * len(self.state[1::2])
         return self.state[0]
 
-    def _advance(self, batch, state, parity):
-        stack = self._stack()
+    def _phases(self, stack, batch, state, parity):
         start = [batch, *(batch.new_full((len(batch), n), 0.5) for n in self.model.sizes[1:])]
         means = MeanFieldWorkload(stack, start, self.model.mean_field_steps).plain_means()
-        state = TemperingWorkload(stack, state, 1).plain_rounds(parity)
+        return means, TemperingWorkload(stack, state, 1).plain_rounds(parity)
+
+    def _advance(self, batch, state, parity):
+        stack = self._stack()
+        means, state = self._phases(stack, batch, state, parity)
         # A swap leaves the odd layers behind, so they are taken at their means.
         samples = [x[-1] for x in state]
         inputs = [samples[0] / stack.variance, *samples[1:]]
@@ -145,6 +148,31 @@ class PlainDeepStep(Step):
         for weight, lower, upper in zip(stack.weights, inputs, hidden, strict=False):
             weight.addmm_(lower.T, upper * signs[:, None])
         return state
+
+
+class PlainAutogradDeepStep(AutogradStep, PlainDeepStep):
+    """The same for a loop that needs ``.grad``."""
+
+    def __init__(self, model, batches, rate, rungs):
+        super().__init__(model, batches, rate, rungs)
+        self.optimiser = torch.optim.SGD(self.model.requires_grad_().parameters(), rate, fused=True)
+        self.shares = torch.tensor([-1, 1]).repeat_interleave(len(batches[0])) / len(batches[0])
+
+    def loss(self, batch):
+        stack = self._stack()
+        with torch.no_grad():
+            means, self.state = self._phases(stack, batch, self.state, next(self.parity))
+        pairs = zip([batch, *means[1:]], self.state, strict=True)
+        rows = [None if i % 2 else torch.cat([x, y[-1]]) for i, (x, y) in enumerate(pairs)]
+        self.state[1::2] = [None] * len(self.state[1::2])
+        mass = (rows[0] - stack.biases[0]).square() @ (-0.5 / stack.variance)
+        rows[0] = rows[0] / stack.variance
+        for i, bias in enumerate(stack.biases[1:], 1):
+            own = (
+                functional.softplus(stack.field(i, rows, bias)).sum(1) if i % 2 else rows[i] @ bias
+            )
+            mass = mass + own
+        return mass @ self.shares
 
 
 class PlainFlowStep(AutogradStep):

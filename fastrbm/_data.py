@@ -1,5 +1,6 @@
 """Turning what users pass as data into tensors, and describing it."""
 
+import math
 import zlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple, NoReturn
@@ -88,7 +89,8 @@ def checked_rows(
 
 def chunks(rows: Tensor) -> tuple[Tensor, ...]:
     """Split a matrix so that converting a piece takes little memory."""
-    return torch.split(rows, max(1, 2**22 // rows.shape[1]))
+    size = max(1, 2**22 // rows.shape[1])
+    return (rows,) if rows.shape[0] <= size else torch.split(rows, size)
 
 
 def is_traced() -> bool:
@@ -118,7 +120,7 @@ def finite_bounds(
 ) -> tuple[float, float]:
     """Return the least and the greatest value, or name one that is not finite as ``dtype``."""
     low, high = torch.stack(rows.to(dtype).aminmax()).tolist()
-    if not (np.isfinite(low) and np.isfinite(high)):
+    if not (math.isfinite(low) and math.isfinite(high)):
         row, column = (~rows.to(dtype).isfinite()).nonzero()[0].tolist()
         place, whole = f"row {first + row}", "row"
         if period:

@@ -113,7 +113,7 @@ struct Panel {
 // What one neighbour sends to a patch: [row][64] floats, or integers in units of `quantum`.
 struct Inflow {
   const void* sums = nullptr;
-  const float* quantum = nullptr;             // [64]; null if the sums are floats
+  const float* quantum = nullptr;   // [64]; null if the sums are floats
   Operand<float> row_scale;         // the neighbour's scale, where it is still to be applied
   const int32_t* origin = nullptr;  // [64]: for spins, the integer that stands for a field of 0
 };

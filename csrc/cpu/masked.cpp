@@ -26,7 +26,8 @@ struct Keys {
   explicit Keys(const MaskedLayer& layer)
       : ins(divide_up(layer.inputs, kTile) * kTile), outs(divide_up(layer.outputs, kTile) * kTile) {
     const int64_t *in = layer.in_degrees, *out = layer.out_degrees;
-    if (narrow(in, layer.inputs, layer.strict, ins.data()) && narrow(out, layer.outputs, 0, outs.data()))
+    if (narrow(in, layer.inputs, layer.strict, ins.data()) &&
+        narrow(out, layer.outputs, 0, outs.data()))
       return;
     // Count the inputs that each unit would see.
     std::vector<int64_t> sorted(in, in + layer.inputs);

@@ -35,7 +35,8 @@ bool stays_in_place(const Problem& problem, int source, bool real, int64_t steps
     if (problem.layers[source].kind == Kind::kCategorical && along != 1) return false;
     // Short dot products spend most of their time adding up their lanes.
     if (real && along != 1 && problem.layers[source].units <= kTile / 2 &&
-        double(steps) * problem.rows > kSmallSweeps) return false;
+        double(steps) * problem.rows > kSmallSweeps)
+      return false;
     weights += double(problem.layers[l].units) * problem.layers[l + 1].units;
     const Layer& target = problem.layers[l < source ? l : l + 1];
     panels += double(problem.layers[source].units) * tiles_of(target) * kTile;
@@ -84,7 +85,8 @@ Network::Network(const Problem& problem, Task task, int64_t steps, const Runtime
       const Layer& layer = problem.layers[source];
       const bool real = task == Task::kMeanField || layer.kind == Kind::kGaussian ||
                         (layer.scale.n_axes && layer.scale.unit_stride);
-      const bool in_place = nodes[source].in_place = stays_in_place(problem, source, real, steps, sweeping());
+      const bool in_place = nodes[source].in_place =
+          stays_in_place(problem, source, real, steps, sweeping());
       const auto form = [&](unsigned fractional) {
         return real || in_place || (findings[source] & fractional) ? Form::kValues : Form::kBits;
       };

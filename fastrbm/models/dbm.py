@@ -46,7 +46,9 @@ class DeepModel(LayeredModel):
         )
 
     def tensors(self) -> Tensors:
-        return Tensors([*self.weights], [*self.biases], getattr(self, "log_variance", None))
+        return Tensors(
+            _listed(self.weights), _listed(self.biases), getattr(self, "log_variance", None)
+        )
 
     def mean_field(self, visible: Any, *, observed: Any = None, steps: int | None = None) -> State:
         """Return the means of every layer given ``visible``, which comes first.
@@ -110,7 +112,7 @@ class DeepModel(LayeredModel):
 
     def data_state(self, visible: Tensor) -> Partial:
         with torch.no_grad():
-            return self._visible(visible), *self.mean_field(visible)[1:]
+            return self.mean_field(visible)
 
     def state_energy(self, state: Partial) -> Tensor:
         # With the odd layers summed out, the gradient takes their means and not their samples.
@@ -118,6 +120,12 @@ class DeepModel(LayeredModel):
 
     def extra_repr(self) -> str:
         return f"sizes={self.sizes}"
+
+
+def _listed(parameters: nn.ParameterList) -> list[Tensor]:
+    """Its own iterator takes ten times as long, and is needed only for a derived parameter."""
+    own = [parameters._parameters.get(str(i)) for i in range(len(parameters))]
+    return [parameters[i] if x is None else x for i, x in enumerate(own)]
 
 
 def _entropy(means: Tensor) -> Tensor:

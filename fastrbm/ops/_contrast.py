@@ -13,7 +13,14 @@ from fastrbm._backends.choice import forced, without_autocast
 from fastrbm._backends.cpu_native import native
 from fastrbm.ops._layers import Bernoulli, Layer
 from fastrbm.ops._library import is_plain, is_watched, wants_plain_gradients
-from fastrbm.ops._shortcut import brief_key, is_barred, is_open, ordinary_call, recorder
+from fastrbm.ops._shortcut import (
+    brief_key,
+    is_barred,
+    is_open,
+    ordinary_call,
+    recorder,
+    wants_one_node,
+)
 
 _LARGEST_FLOAT = torch.finfo(torch.float32).max
 # A matrix product sums so many rows in registers, and with so many weights a second pass is dear.
@@ -40,10 +47,8 @@ def contrast(
     if not (
         not is_barred()
         and native.is_cpu_float(parameters[0])
-        and torch.is_grad_enabled()
+        and wants_one_node()
         and parameters[0].requires_grad
-        # Activation checkpointing must find the same tensors saved when it runs again.
-        and torch._C._autograd._top_saved_tensors_default_hooks(False) is None
         and not torch._C._any_requires_grad(data, samples, shares)
     ):
         return None

@@ -56,6 +56,13 @@ def is_open() -> bool:
     return not is_barred() and native.is_open(forced())
 
 
+def wants_one_node() -> bool:
+    """Whether a loss may record itself as a node of its own."""
+    # Activation checkpointing must find the same tensors saved when it runs again.
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return torch.is_grad_enabled() and hooks is None
+
+
 def recorder(function: Any) -> Callable[..., Any]:
     """Return an autograd function's ``apply``, without torch's Python around either pass.
 

@@ -171,8 +171,8 @@ class ParallelTempering:
             )
         view, repeats = view_of(model), count("repeats", repeats, least=0)
         state, betas = state.copy(), state["betas"]
-        round_trips = torch.zeros_like(state["headings"][0])
-        for length in self._stretches(repeats, len(round_trips)):
+        round_trips = state["headings"].new_zeros(state["headings"].shape[1])
+        for length in self._stretches(repeats, round_trips.shape[0]):
             betas = state["betas"]
             round_trips = round_trips + self._run(view, state, length * self.steps, generator)
             if self.adapt:
@@ -205,12 +205,12 @@ class ParallelTempering:
         result = ladder.run(
             state["chains"], state["betas"], rounds, parity, state["headings"], generator
         )
-        swaps, attempts = result.accepted.sum(1), result.attempted * len(result.round_trips)
+        swaps, attempts = result.accepted.sum(1), result.attempted * result.round_trips.shape[0]
         state["chains"], state["headings"] = result.state, result.headings
         state["rounds"] += rounds
         rates = swaps.to(state["betas"]) / attempts
-        state["swap_rates"] = torch.where(attempts > 0, rates, state["swap_rates"])
-        state["idle"] = torch.where(swaps > 0, 0, state["idle"] + result.attempted)
+        state["swap_rates"] = torch.where(attempts.bool(), rates, state["swap_rates"])
+        state["idle"] = (state["idle"] + result.attempted).masked_fill_(swaps.bool(), 0)
         state["window"] += rounds
         state["swaps"], state["attempts"] = state["swaps"] + swaps, state["attempts"] + attempts
         return result.round_trips

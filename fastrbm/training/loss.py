@@ -10,12 +10,14 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from fastrbm import _ranks
 from fastrbm._arguments import amount, count
 from fastrbm._backends.choice import without_autocast
-from fastrbm.models.dbm import DeepModel
+from fastrbm.models.dbm import DBM, DeepModel, GaussianDBM
+from fastrbm.models.layered import LayeredModel
 from fastrbm.models.model import Model
-from fastrbm.models.rbm import RBM
+from fastrbm.models.rbm import RBM, GaussianRBM
 from fastrbm.models.recurrent import Recurrent
 from fastrbm.ops._contrast import contrast, descend, equal_shares, swept
 from fastrbm.ops._shortcut import ON_CPU, is_open
+from fastrbm.ops._stack_contrast import direct_gradients, stack_contrast
 from fastrbm.sampling.gibbs import Gibbs, GibbsInfo
 from fastrbm.sampling.sampler import Sampler, check_sampler
 from fastrbm.sampling.tempering import ParallelTempering
@@ -24,6 +26,7 @@ from fastrbm.training.phases import Phases, joined
 from fastrbm.views.stack import Partial
 
 _RBM_PARAMETERS = itemgetter("weight", "visible_bias", "hidden_bias")
+_STACKS, _ENERGIES = (GaussianRBM, DBM, GaussianDBM), {"free_energy", "state_energy"}
 _HINTS = {
     "DistributedDataParallel": " Wrap the loss in DistributedDataParallel, and not the model.",
     "Scaled": " Pass model.base, and call the loss on model.encode(batch).",
@@ -163,7 +166,10 @@ class ContrastiveLoss(nn.Module):
             return
         learned: list[Tensor] = [x for x in model.parameters() if x.requires_grad]
         with torch.inference_mode(False), torch.enable_grad():
-            grads = torch.autograd.grad(self(batch, lengths), learned, materialize_grads=True)
+            loss = self(batch, lengths)
+            grads = direct_gradients(loss, learned) or torch.autograd.grad(
+                loss, learned, materialize_grads=True
+            )
         with torch.no_grad():
             torch._foreach_add_(learned, grads, alpha=-rate)
 
@@ -227,6 +233,12 @@ class ContrastiveLoss(nn.Module):
         sampler, like = self.sampler, next(model.parameters())
 
         def fresh(n_chains: int) -> Any:
+            if (
+                type(sampler) is Gibbs
+                and n_chains == len(batch)
+                and isinstance(model, LayeredModel)
+            ):
+                return model.view().start(batch)  # Its rows are checked already.
             return sampler.init(model, n_chains, data=batch, generator=generator)
 
         if self.persistent and self.chains is not None:
@@ -255,7 +267,9 @@ class ContrastiveLoss(nn.Module):
         n_rows, dtype = len(batch), torch.promote_types(like.dtype, torch.float32)
         shares = batch.new_full((n_rows + n_chains,), 1 / n_rows, dtype=dtype)
         shares[n_rows:] = -1 / n_chains if log_weights is None else -log_weights.softmax(0)
-        if fused := model.fused_contrast(batch, samples[0], shares):
+        if fused := model.fused_contrast(batch, samples[0], shares) or self._as_one_node(
+            model, data, samples, shares
+        ):
             loss, energies = fused
         else:
             energies = model.state_energy(self._together(data, samples)).flatten()
@@ -266,6 +280,15 @@ class ContrastiveLoss(nn.Module):
                 own = energies.detach()[n_rows:]
                 self._weighing = torch.zeros_like(own) if log_weights is None else log_weights, own
         return loss
+
+    @staticmethod
+    def _as_one_node(
+        model: Model, data: Any, samples: Any, shares: Tensor
+    ) -> tuple[Tensor, Tensor] | None:
+        """Return the loss and the energies, if the model's energy is one of the library's own."""
+        if not is_open() or type(model) not in _STACKS or not _ENERGIES.isdisjoint(vars(model)):
+            return None
+        return stack_contrast(data[::2], samples[::2], shares, *cast(DBM, model).tensors())
 
     def _together(self, data: Partial, samples: Partial) -> Partial:
         """One call for both phases packs the weights once, and its backward is a single product."""

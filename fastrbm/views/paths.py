@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fastrbm import ops
 from fastrbm._backends.units import scaled
+from fastrbm.ops._flow_checks import cast
 from fastrbm.ops._layers import Layer
 from fastrbm.views.protocol import State
 from fastrbm.views.stack import Stack
@@ -18,6 +19,8 @@ _FEATURE_ROWS = 2000
 
 # A ladder's base keeps each discrete visible this far from certainty.
 _LEAST_PROBABILITY = 1e-3
+
+_FAIR = ops.Bernoulli(0.0)
 
 
 def _working_dtype(stack: Stack) -> torch.dtype:
@@ -31,15 +34,15 @@ def _measured_from(stack: Stack, mean: Tensor) -> tuple[Stack, Tensor]:
     biases = [layer.parameters()["bias"] for layer in hidden]
     first: Layer
     if stack.domain.discrete:
-        first = stack.visible_layer(lowest.parameters()["bias"].to(dtype))
+        first = stack.visible_layer(cast(lowest.parameters()["bias"], dtype))
         mean = torch.zeros_like(mean)
     else:
         own_mean, variance = lowest.parameters().values()
-        scale = scaled(lowest, torch.ones_like(mean))
-        biases[0] = biases[0] + (scale * mean) @ stack.weights[0].to(mean.dtype)
-        first = ops.Gaussian((own_mean - mean).to(dtype), variance.to(dtype), scale=scale.to(dtype))
-    layers = [first, *(ops.Bernoulli(bias.to(dtype)) for bias in biases)]
-    return Stack([weight.detach().to(dtype) for weight in stack.weights], layers), mean
+        biases[0] = biases[0] + scaled(lowest, mean) @ cast(stack.weights[0], mean.dtype)
+        scale = None if lowest.scale is None else cast(lowest.scale, dtype)
+        first = ops.Gaussian(cast(own_mean - mean, dtype), cast(variance, dtype), scale=scale)
+    layers = [first, *(ops.Bernoulli(cast(bias, dtype)) for bias in biases)]
+    return Stack([cast(weight.detach(), dtype) for weight in stack.weights], layers), mean
 
 
 def _visible_base(stack: Stack, bias: Tensor, mean: Tensor, variance: Tensor) -> Layer:
@@ -47,7 +50,7 @@ def _visible_base(stack: Stack, bias: Tensor, mean: Tensor, variance: Tensor) ->
     if not isinstance(lowest, ops.Gaussian):
         return stack.visible_layer(bias.to(dtype))
     # A mixture is never narrower than its components, even if the rows are.
-    return ops.Gaussian(mean.to(dtype), variance.to(dtype).clamp(min=lowest.variance))
+    return ops.Gaussian(cast(mean, dtype), cast(variance, dtype).clamp(min=lowest.variance))
 
 
 @torch.no_grad()
@@ -129,18 +132,17 @@ class LayeredLadder:
     @torch.no_grad()
     def __init__(self, stack: Stack, mean: Tensor | None, variance: Tensor) -> None:
         dtype, lowest = _working_dtype(stack), stack.layers[0]
-        origin = variance.new_zeros(variance.shape, dtype=dtype)
+        origin = bias = torch.zeros_like(variance, dtype=dtype)
         if mean is None and isinstance(lowest, ops.Gaussian):
-            mean = origin = lowest.mean + 0.5 * stack.weights[0].sum(1, dtype=dtype)
+            mean = origin = torch.add(lowest.mean, stack.weights[0].sum(1, dtype=dtype), alpha=0.5)
         self.stack, self.origin = _measured_from(stack, origin)
-        bias = torch.zeros_like(origin)
         if mean is not None and stack.domain.discrete:
             chances = stack.domain.probability(mean)
             bias = stack.domain.bias(chances.clamp(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY))
         lowest = _visible_base(
             self.stack, bias, origin if mean is None else mean - origin, variance
         )
-        self.base = [lowest, *(ops.Bernoulli(0.0) for _ in stack.weights)]
+        self.base = [lowest, *[_FAIR] * len(stack.weights)]
         self.dtype = stack.weights[0].dtype
 
     def run(
@@ -152,7 +154,10 @@ class LayeredLadder:
         headings: Tensor,
         generator: torch.Generator | None,
     ) -> ops.TemperedResult:
-        visible, hidden = self.stack.typed(state[0]), [x.to(self.origin.dtype) for x in state[1:]]
+        visible, hidden = (
+            self.stack.typed(state[0]),
+            [cast(x, self.origin.dtype) for x in state[1:]],
+        )
         discrete = self.stack.domain.discrete
         result = ops.tempered_gibbs(
             (visible if discrete else visible - self.origin, *hidden),
@@ -167,6 +172,8 @@ class LayeredLadder:
         )
         if not discrete:
             result.state[0].add_(self.origin)
+        if self.dtype == self.origin.dtype:
+            return result
         return replace(
             result,
             state=tuple(x.to(self.dtype) if x.is_floating_point() else x for x in result.state),

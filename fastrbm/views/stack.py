@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,17 +11,21 @@ from torch import Tensor
 from fastrbm import ops
 from fastrbm._backends import formulas
 from fastrbm._backends.gathering import gather_held
-from fastrbm._backends.units import BernoulliUnits, Units, flatten, scaled, unflatten
+from fastrbm._backends.units import BernoulliUnits, GaussianUnits, Units, flatten, scaled, unflatten
 from fastrbm._domains import BINARY, REAL, SPIN, Domain
 from fastrbm.ops._checks import Arguments
+from fastrbm.ops._flow_checks import cast
 from fastrbm.ops._layers import Layer
 from fastrbm.ops._library import is_transformed
+from fastrbm.ops._shortcut import is_open
 from fastrbm.views.protocol import State
 
 # A state whose odd layers may be absent.
 Partial = Sequence[Tensor | None]
 
 MEAN_FIELD_STEPS = 25
+
+_UNITS: dict[type, Any] = {ops.Bernoulli: BernoulliUnits, ops.Gaussian: GaussianUnits}
 
 
 @dataclass(frozen=True)
@@ -101,8 +106,24 @@ class Stack:
 
     def units(self, dtype: torch.dtype | None = None) -> list[Units]:
         """Return the layers' mathematics, in ``dtype`` or else the weights'."""
+        like = self.weights[0]
+        if dtype in (None, like.dtype) and (units := self._units_as_given()):
+            return units
         parameters, codes = flatten(Arguments(self.weights).layers(self.layers))
-        return unflatten([x.to(dtype or self.weights[0].dtype) for x in parameters], codes)
+        return unflatten([x.to(dtype or like.dtype) for x in parameters], codes)
+
+    def _units_as_given(self) -> list[Units] | None:
+        """Return them if each parameter is a vector in the weights' dtype, as a model's own are."""
+        dtype, units = self.weights[0].dtype, []
+        for layer in self.layers:
+            given = [x for x in vars(layer).values() if x is not None]
+            for x in given:
+                if not (isinstance(x, Tensor) and x.dtype == dtype and x.ndim == 1):
+                    return None
+            if type(layer) not in _UNITS:
+                return None
+            units.append(_UNITS[type(layer)](*given))
+        return units
 
     def sides(self, dtype: torch.dtype | None = None) -> Sides:
         """Return the odd and the even layers, to compute in ``dtype`` or else the weights'."""
@@ -142,11 +163,16 @@ class Stack:
         if not upper:
             return visible, bias.sigmoid()
         # The visibles' input is the same in every sweep, so it is the bias of a shorter stack.
-        weights, units = self.weights[1:], [BernoulliUnits(bias.to(self.weights[0].dtype)), *upper]
+        weights, units = (
+            self.weights[1:],
+            [BernoulliUnits(cast(bias, self.weights[0].dtype)), *upper],
+        )
         means = _bottom_up(weights, units)
         if means[-1].requires_grad or is_transformed():
             return visible, *formulas.mean_field(means, weights, units, [None] * len(units), steps)
         layers = [ops.Bernoulli(layer.parameters()["bias"]) for layer in units]
+        if is_open() and means[0].is_cpu and not math.isnan(means[0].sum()):
+            return visible, *ops.mean_field(means, weights, layers, steps=steps)
         # The op refuses NaN, which a row of features passes on as an RBM's does.
         bad = means[0].isnan().any(-1, keepdim=True)
         layers[0] = ops.Bernoulli(units[0].parameters()["bias"].masked_fill(bad, 0))
@@ -185,12 +211,14 @@ class Stack:
 
 
 def _bottom_up(weights: Sequence[Tensor], units: Sequence[Units]) -> list[Tensor]:
-    """Set each layer in turn, while those above it are undecided.
+    """Set each layer of bits in turn, while those above it are undecided.
 
     A start at one half stays the same if a unit's 0 and 1 are swapped.
     """
     means: list[Tensor] = []
     for i, layer in enumerate(units):
-        tilt = 0.5 * weights[i].sum(1) if i < len(weights) else weights[0].new_zeros(())
-        means.append(layer.expectation(tilt + means[-1] @ weights[i - 1] if i else tilt))
-    return [x.to(weights[0].dtype) for x in means]
+        field = layer.parameters()["bias"]
+        if i < len(weights):
+            field = torch.add(field, weights[i].sum(1), alpha=0.5)
+        means.append((field + means[-1] @ weights[i - 1] if i else field).sigmoid())
+    return [cast(x, weights[0].dtype) for x in means]

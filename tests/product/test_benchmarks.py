@@ -14,7 +14,7 @@ from torch.nn.utils import parameters_to_vector
 
 import fastrbm
 from fastrbm.benchmark.timing import Timing
-from fastrbm.benchmark.workloads import Stack, TemperingWorkload, Workload
+from fastrbm.benchmark.workloads import Stack, TemperingWorkload, Workload, fire
 
 ROOT = Path(__file__).parents[2]
 
@@ -75,10 +75,15 @@ def test_the_written_out_steps_follow_the_gradient_of_the_loss(deep):
     assert (found - expected).abs().max() < 0.1 and expected.abs().max() > 0.25
 
 
-def test_the_plain_step_by_autograd_is_the_written_out_one():
-    given = perturbed(fastrbm.RBM(6, 4)), [torch.rand(20, 6).round()], 1.0
-    moves = []
-    for step in (training.PlainAutogradStep(*given), training.PlainRBMStep(*given, 1)):
+@pytest.mark.parametrize("deep", [False, True])
+def test_the_plain_step_by_autograd_is_the_written_out_one(deep):
+    model = perturbed(fastrbm.GaussianDBM([6, 3, 3, 2]) if deep else fastrbm.RBM(6, 4))
+    given, moves = (model, [torch.rand(20, 6).round()], 1.0), []
+    for step in (
+        (training.PlainAutogradDeepStep(*given, 3), training.PlainDeepStep(*given, 3))
+        if deep
+        else (training.PlainAutogradStep(*given), training.PlainRBMStep(*given, 1, draw=fire))
+    ):
         torch.manual_seed(0)
         moves.append(gradient(step, 2))
     torch.testing.assert_close(*moves)

@@ -183,7 +183,8 @@ bool add_dots(const Source& source, const InPlace& job, int64_t first_unit, int6
       for (int r = 0; r < rows; ++r) {
         Four found = sum_each(total[r]);
         if (end_unit - unit < 4) found = Four{0, 1, 2, 3} < float(end_unit - unit) ? found : Four{};
-        write(sums + at + r * kTile, product.start ? read<Four>(product.start + at + r * kTile) + found : found);
+        write(sums + at + r * kTile,
+              product.start ? read<Four>(product.start + at + r * kTile) + found : found);
       }
     });
     if (!job.screens) continue;
@@ -195,7 +196,8 @@ bool add_dots(const Source& source, const InPlace& job, int64_t first_unit, int6
 
 bool sum_in_place(const Source& source, const InPlace& job, float* sums) {
   const Strip& strip = job.product.strip;
-  const int64_t first = strip.tile * kTile, end = smaller(job.end_tile * kTile, strip.target->units);
+  const int64_t first = strip.tile * kTile,
+                end = smaller(job.end_tile * kTile, strip.target->units);
   const bool by_runs = strip.target_stride == 1;
   // Dot products write each sum once, which leaves only a ragged tile to be filled.
   const int64_t skipped = by_runs ? 0 : (end - first) / kTile, tile_size = source.rows * kTile;

@@ -15,7 +15,8 @@ namespace {
 // no more than one float32 addition does on a sum of 8.
 constexpr float kCoarsestQuantum = 0x1p-20f;
 
-// Packs the first `inputs` rows and `width` columns, and fills the others up to `padded` with zeros.
+// Packs the first `inputs` rows and `width` columns, and fills the others up to `padded` with
+// zeros.
 void pack_matrix(const Matrix matrix, int64_t inputs, int width, float* panel, int padded = kTile) {
   const float* from = matrix.data;
   const int64_t down = matrix.down, across = matrix.across;

@@ -1,0 +1,106 @@
+"""The loss of a small Gaussian RBM or DBM, which is one node of autograd."""
+
+import copy
+
+import pytest
+import torch
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import fastrbm
+
+CLOSE = {"rtol": 1e-5, "atol": 1e-5, "check_dtype": False}
+
+MODELS = {
+    "Gaussian RBM": lambda: fastrbm.GaussianRBM(7, 5),
+    "fixed variance": lambda: fastrbm.GaussianRBM(7, 5, learn_variance=False),
+    "two layers": lambda: fastrbm.DBM([7, 5]),
+    "three layers": lambda: fastrbm.DBM([7, 5, 4]),
+    "four layers": lambda: fastrbm.GaussianDBM([7, 5, 4, 3]),
+    "five layers": lambda: fastrbm.GaussianDBM([7, 5, 4, 3, 6]),
+}
+
+
+def made(name):
+    model = MODELS[name]()
+    for tensor in model.state_dict().values():
+        tensor.normal_(0, 0.4)
+    return model
+
+
+def is_one_node(value):
+    return "Contrast" in value.grad_fn.name()
+
+
+def derivatives(value, inputs):
+    """Return the value, its gradient, and that of the gradient's square."""
+    plain = torch.autograd.grad(-2 * value, inputs, retain_graph=True)
+    first = torch.autograd.grad(value, inputs, create_graph=True)
+    square = sum(x.square().sum() for x in first)
+    return value, plain, first, torch.autograd.grad(square, inputs, materialize_grads=True)
+
+
+@pytest.mark.parametrize(("rows", "chains"), [(1, 1), (9, 4)])
+@pytest.mark.parametrize("name", MODELS)
+def test_it_has_the_derivatives_of_float64(name, rows, chains):
+    model, batch = made(name), torch.rand(rows, 7, requires_grad=True)
+    loss = fastrbm.ContrastiveLoss(model, fastrbm.Gibbs(), n_chains=chains, reweight=True)
+    value = loss(batch)
+    assert is_one_node(value)
+    wide, inputs = copy.deepcopy(model).double(), batch.detach().double().requires_grad_()
+    data, samples = ([x.double() for x in state] for state in (loss.phases.data, loss.phases.model))
+    expected = wide.state_energy([inputs, *data[1:]]).mean() - wide.state_energy(samples).mean()
+    assert_close(
+        derivatives(value, [batch, *model.parameters()]),
+        derivatives(expected, [inputs, *wide.parameters()]),
+        **CLOSE,
+    )
+
+
+@pytest.mark.parametrize("case", ["plain", "frozen", "tied", "hooked"])
+def test_descend_takes_the_step_of_autograd(case):
+    model, batch = fastrbm.GaussianDBM([6, 6, 6]), torch.randn(5, 6)
+    model.biases[1].requires_grad_(case != "frozen")
+    if case == "tied":
+        model.weights[1] = model.weights[0]
+    twin = copy.deepcopy(model)
+    for own in (model, twin) if case == "hooked" else ():
+        own.weights[0].register_hook(lambda grad: 3 * grad)
+    torch.manual_seed(1)
+    fastrbm.ContrastiveLoss(model, fastrbm.Gibbs()).descend(batch, rate=0.1)
+    torch.manual_seed(1)
+    fastrbm.ContrastiveLoss(twin, fastrbm.Gibbs())(batch).backward()
+    torch.optim.SGD(twin.parameters(), 0.1).step()
+    assert_close(model.state_dict(), twin.state_dict(), **CLOSE)
+
+
+def test_an_energy_that_is_replaced_is_used():
+    model = made("three layers")
+    model.state_energy = lambda state: 0 * model.weights[0].sum().expand(len(state[0]))
+    assert fastrbm.ContrastiveLoss(model, fastrbm.Gibbs())(torch.rand(3, 7)) == 0
+
+
+def test_a_step_before_the_backward_pass_is_noticed():
+    model = made("four layers")
+    value = fastrbm.ContrastiveLoss(model, fastrbm.Gibbs())(torch.rand(3, 7))
+    with torch.no_grad():
+        model.weights[0] += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        value.backward()
+
+
+@pytest.mark.parametrize("way", ["checkpoint", "autocast"])
+def test_a_wrapped_call_has_the_same_gradient(way):
+    model, batch = made("four layers"), torch.rand(3, 7)
+    loss = fastrbm.ContrastiveLoss(model, fastrbm.Gibbs(), persistent=False)
+
+    def gradient(call):
+        torch.manual_seed(1)
+        return torch.autograd.grad(call(batch), [*model.parameters()])
+
+    expected = gradient(loss)
+    with torch.autocast("cpu", enabled=way == "autocast"):
+        found = gradient(
+            loss if way == "autocast" else lambda x: checkpoint(loss, x, use_reentrant=False)
+        )
+    assert_close(found, expected, **CLOSE)
