@@ -6,7 +6,7 @@ import pytest
 import sites
 import torch
 import training
-from grids import LONG_CALL, gibbs, ratio
+from grids import LEAST_RATIO, LONG_CALL, gibbs, ratio
 from test_spike_slab_speed import Chains
 from torch.nn import functional
 
@@ -15,8 +15,8 @@ from fastrbm import ops
 from fastrbm.benchmark.workloads import MeanFieldWorkload, Stack, Workload, fire
 
 SHAPES = (16, 16), (100, 37), (4096, 16), (16, 4096), (784, 500), (4096, 4096)
-# It is shown and explained on the page, and does not fail the run.
-KNOWN_LOSS = "`free_energy`", (4096, 16)
+# The page explains this loss, which fails the run only below this ratio.
+KNOWN_LOSSES = {("`free_energy`", (4096, 16)): 0.25}
 ROWS = 1, 3, 17, 33, 130, 1024, 4096
 
 
@@ -119,9 +119,8 @@ def test_other_work(name, shape, tables, cell):
         fused, plain = OTHERS[name](rows, shape)
         long = rows * shape[0] * shape[1] > LONG_CALL / 10
         assert long or (fused().isfinite().all() and plain().isfinite().all())
-        speed = ratio(fused, plain, long=long)
-        known = (name, shape) == KNOWN_LOSS
-        row[f"{rows:,}"] = page.number(speed) if known else cell(speed, name, shape, rows)
+        least = KNOWN_LOSSES.get((name, shape), LEAST_RATIO)
+        row[f"{rows:,}"] = cell(ratio(fused, plain, long=long), name, shape, rows, least)
     tables["other-grid"].append(row)
 
 

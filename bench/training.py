@@ -6,6 +6,7 @@ optimiser, or else through ``descend``.
 """
 
 import copy
+from dataclasses import replace
 from itertools import cycle
 
 import torch
@@ -110,39 +111,41 @@ class PlainDeepStep(Step):
         super().__init__(model, batches, rate)
         self.advance = torch.compile(self._advance, fullgraph=True) if compiled else self._advance
         self.model.requires_grad_(False)
-        self.state, self.parity = self._stack().random_state(rungs, len(batches[0])), cycle((0, 1))
-
-    def _stack(self):
-        model = self.model
-        return Stack([*model.weights], [*model.biases], model.log_variance.exp())
+        model, rows = self.model, len(batches[0])
+        self.log_variance = model.log_variance
+        self.stack = Stack([*model.weights], [*model.biases], model.log_variance.exp())
+        self.state, self.parity = self.stack.random_state(rungs, rows), cycle((0, 1))
+        self.ladder = TemperingWorkload(self.stack, list(self.state), 1)
+        self.halves = [torch.full((rows, n), 0.5) for n in model.sizes[1:]]
+        self.signs = torch.tensor([rate, -rate]).repeat_interleave(rows) / rows
 
     def __call__(self):
         self.state = self.advance(next(self.batches), self.state, next(self.parity))
         self.state[1::2] = [None] * len(self.state[1::2])
         return self.state[0]
 
-    def _phases(self, stack, batch, state, parity):
-        start = [batch, *(batch.new_full((len(batch), n), 0.5) for n in self.model.sizes[1:])]
-        means = MeanFieldWorkload(stack, start, self.model.mean_field_steps).plain_means()
-        return means, TemperingWorkload(stack, state, 1).plain_rounds(parity)
+    def _phases(self, batch, state, parity):
+        self.stack.variance.copy_(self.log_variance.exp())
+        self.ladder.start[:] = state
+        means = MeanFieldWorkload(self.stack, [batch, *self.halves], self.model.mean_field_steps)
+        return means.plain_means(), self.ladder.plain_rounds(parity)
 
     def _advance(self, batch, state, parity):
-        stack = self._stack()
-        means, state = self._phases(stack, batch, state, parity)
+        stack, signs = self.stack, self.signs
+        means, state = self._phases(batch, state, parity)
         # A swap leaves the odd layers behind, so they are taken at their means.
         samples = [x[-1] for x in state]
         inputs = [samples[0] / stack.variance, *samples[1:]]
         for i in range(1, len(samples), 2):
             samples[i] = stack.field(i, inputs, stack.biases[i]).sigmoid_()
         visible, *hidden = map(torch.cat, zip([batch, *means[1:]], samples, strict=True))
-        signs = torch.tensor([self.rate, -self.rate]).repeat_interleave(len(batch)) / len(batch)
 
         inputs, offset = [visible / stack.variance, *hidden], visible - stack.biases[0]
         slope = offset / stack.variance
         spread = torch.addcmul(
             0.5 * offset * slope, inputs[0], hidden[0] @ stack.weights[0].T, value=-1
         )
-        self.model.log_variance.addmv_(spread.T, signs)
+        self.log_variance.addmv_(spread.T, signs)
         for bias, x in zip(stack.biases, [slope, *hidden], strict=True):
             bias.addmv_(x.T, signs)
         for weight, lower, upper in zip(stack.weights, inputs, hidden, strict=False):
@@ -159,9 +162,9 @@ class PlainAutogradDeepStep(AutogradStep, PlainDeepStep):
         self.shares = torch.tensor([-1, 1]).repeat_interleave(len(batches[0])) / len(batches[0])
 
     def loss(self, batch):
-        stack = self._stack()
+        stack = replace(self.stack, variance=self.log_variance.exp())
         with torch.no_grad():
-            means, self.state = self._phases(stack, batch, self.state, next(self.parity))
+            means, self.state = self._phases(batch, self.state, next(self.parity))
         pairs = zip([batch, *means[1:]], self.state, strict=True)
         rows = [None if i % 2 else torch.cat([x, y[-1]]) for i, (x, y) in enumerate(pairs)]
         self.state[1::2] = [None] * len(self.state[1::2])
@@ -202,7 +205,7 @@ class PlainFlowStep(AutogradStep):
         distance = distance + (own_shift - shift.detach()).abs()
         variance, parameters = base.log_variance.exp(), (base.visible_bias, base.hidden_bias)
         with torch.no_grad():
-            samples = Workload(base.weight, *parameters, y, 1, variance).plain_sweep(y)
+            samples = Workload(base.weight, *parameters, y, 1, variance, fire).plain_sweep(y)
         both = torch.cat([y, samples])
         field = torch.addmm(base.hidden_bias, both / variance, base.weight)
         energy = (0.5 / variance * (both - base.visible_bias).square()).sum(1)

@@ -101,7 +101,10 @@ def tempered_gibbs(
         if results := call.tempered_gibbs(*key.tolist(), steps, betas, first % 2 == 1, headings):
             *result, accepted, last_headings, round_trips = results
             turns = [(steps + 1 - (first + pair) % 2) // 2 for pair in range(len(accepted))]
-            attempted, after = map(accepted.new_tensor, (turns, (first + steps) % 2))
+            attempted, after = (
+                accepted.new_tensor(turns),
+                accepted.new_full((), (first + steps) % 2),
+            )
             return TemperedResult(
                 tuple(result), accepted, attempted, round_trips, after, last_headings
             )

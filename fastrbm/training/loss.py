@@ -159,7 +159,8 @@ class ContrastiveLoss(nn.Module):
 
         It is the step of ``backward`` and ``torch.optim.SGD``, but leaves ``.grad`` alone. For an
         `RBM` under `Gibbs` on the CPU it needs neither, which saves most of a small step's time,
-        and then runs no hooks.
+        and then runs no hooks. A small `GaussianRBM`, `DBM` or `GaussianDBM` there also goes around
+        autograd's engine.
         """
         rate, model = amount("rate", rate), self.model
         if lengths is None and self._descend_directly(batch, rate):
@@ -257,16 +258,21 @@ class ContrastiveLoss(nn.Module):
         data, scouts = model.data_state(batch), None
         if self.jump:
             state, scouts = self._jump(model, state, data, generator)
-        state, self.info = sampler.step(model, state, generator=generator)
+        state, info = sampler.step(model, state, generator=generator)
 
         samples = sampler.joint(state) if len(data) > 1 else (sampler.visible(state),)  # type: ignore[attr-defined]
-        with torch.no_grad():
+        hidden, whole = data[1:], self.model
+        if whole.machine is not whole:
             # Only here are a wrapped machine's rows and biases known together.
-            hidden = data[1:] if self.model.machine is self.model else (model(batch),)
-        self.phases = Phases((batch.detach(), *hidden), samples, log_weights)
+            with torch.no_grad():
+                hidden = (model(batch),)
+        vars(self).update(info=info, phases=Phases((batch.detach(), *hidden), samples, log_weights))
         n_rows, dtype = len(batch), torch.promote_types(like.dtype, torch.float32)
-        shares = batch.new_full((n_rows + n_chains,), 1 / n_rows, dtype=dtype)
-        shares[n_rows:] = -1 / n_chains if log_weights is None else -log_weights.softmax(0)
+        if log_weights is None and dtype == torch.float32 and batch.is_cpu and is_open():
+            shares = equal_shares(n_rows, n_chains)
+        else:
+            shares = batch.new_full((n_rows + n_chains,), 1 / n_rows, dtype=dtype)
+            shares[n_rows:] = -1 / n_chains if log_weights is None else -log_weights.softmax(0)
         if fused := model.fused_contrast(batch, samples[0], shares) or self._as_one_node(
             model, data, samples, shares
         ):
@@ -275,7 +281,7 @@ class ContrastiveLoss(nn.Module):
             energies = model.state_energy(self._together(data, samples)).flatten()
             loss = energies @ shares.to(energies)
         if self.persistent and self.training:
-            self.chains, self._scouts, self._weighing = state, scouts, None
+            vars(self).update(chains=state, _scouts=scouts, _weighing=None)
             if self.reweight:
                 own = energies.detach()[n_rows:]
                 self._weighing = torch.zeros_like(own) if log_weights is None else log_weights, own

@@ -115,10 +115,10 @@ class Stack:
     def _units_as_given(self) -> list[Units] | None:
         """Return them if each parameter is a vector in the weights' dtype, as a model's own are."""
         dtype, units = self.weights[0].dtype, []
-        for layer in self.layers:
+        for layer, size in zip(self.layers, self.sizes, strict=True):
             given = [x for x in vars(layer).values() if x is not None]
             for x in given:
-                if not (isinstance(x, Tensor) and x.dtype == dtype and x.ndim == 1):
+                if not (isinstance(x, Tensor) and x.dtype == dtype and x.shape == (size,)):
                     return None
             if type(layer) not in _UNITS:
                 return None

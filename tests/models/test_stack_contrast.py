@@ -80,6 +80,14 @@ def test_an_energy_that_is_replaced_is_used():
     assert fastrbm.ContrastiveLoss(model, fastrbm.Gibbs())(torch.rand(3, 7)) == 0
 
 
+@pytest.mark.parametrize("layer", [0, 1])
+def test_a_bias_of_the_wrong_length_is_named(layer):
+    model = made("three layers")
+    model.biases[layer].data = torch.zeros(2)
+    with pytest.raises(ValueError, match=rf"layers\[{layer}\].bias must broadcast"):
+        model(torch.ones(2, 7))
+
+
 def test_a_step_before_the_backward_pass_is_noticed():
     model = made("four layers")
     value = fastrbm.ContrastiveLoss(model, fastrbm.Gibbs())(torch.rand(3, 7))
