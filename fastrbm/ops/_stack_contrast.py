@@ -5,6 +5,7 @@ The ops' checks and their general derivatives cost a small model far more than i
 
 import math
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -61,7 +62,7 @@ class _Rows:
             total.sub_(self.square.sum(1), alpha=0.5).neg_() if given.log_variance else total.neg_()
         )
 
-    def gradients(self, factors: Tensor, in_visibles: bool) -> list[Tensor | None]:
+    def gradients(self, factors: Tensor, in_visibles: bool) -> list[Any]:
         """Return those of minus the energies times ``factors``, in the order of `_Given`."""
         given, column = self.given, factors.unsqueeze(1)
         weighed = [x * column for x in self.sent[1:]]
@@ -106,6 +107,12 @@ class _Contrast(torch.autograd.Function):
 _record = recorder(_Contrast)
 
 
+def is_unbatched(weights: Sequence[Tensor], vectors: Sequence[Tensor]) -> bool:
+    """Whether the biases, and then any log-variance, have one value for each unit."""
+    sizes = [weights[0].shape[0], *(x.shape[1] for x in weights), weights[0].shape[0]]
+    return all(x.shape == (n,) for x, n in zip(vectors, sizes, strict=False))
+
+
 def stack_contrast(
     data: Sequence[Tensor],
     samples: Sequence[Tensor],
@@ -119,12 +126,11 @@ def stack_contrast(
     ``data`` and ``samples`` hold the even layers, of which only the visibles may need a gradient.
     """
     vectors = [*biases] if log_variance is None else [*biases, log_variance]
-    sizes = [weights[0].shape[0], *(x.shape[1] for x in weights), weights[0].shape[0]]
     if not (
         is_open()
         and wants_one_node()
         and all(map(native.is_cpu_float, (*data, *samples, shares, *weights, *vectors)))
-        and all(x.shape == (n,) for x, n in zip(vectors, sizes, strict=False))
+        and is_unbatched(weights, vectors)
         and shares.shape[0] * sum(x.numel() for x in weights) <= _FEW_PRODUCTS
         and not torch._C._any_requires_grad(shares, *data[1:], *samples[1:])
     ):
@@ -136,19 +142,24 @@ def stack_contrast(
     return (_record((rows, loss), shares, *tensors), energies) if math.isfinite(loss) else None
 
 
-def direct_gradients(loss: Tensor, learned: Sequence[Tensor]) -> list[Any] | None:
-    """Return what ``torch.autograd.grad`` would, if this node is all that lies between them.
+def can_descend(parameters: Sequence[Tensor]) -> bool:
+    """Whether `descend_stack` gives these the step that autograd and SGD would."""
+    return (
+        all(native.is_cpu_float(x) and x.is_leaf and not x._backward_hooks for x in parameters)
+        and torch._C._any_requires_grad(*parameters)
+        and not torch.is_inference_mode_enabled()
+    )
 
-    Autograd's engine alone takes a tenth of a small step.
-    """
-    node: Any = loss.grad_fn
-    if getattr(node, "_forward_cls", None) is not _Contrast or node.needs_input_grad[2]:
-        return None
-    shares, *tensors = node.saved_tensors
-    if loss._backward_hooks or any(x._backward_hooks or not x.is_leaf for x in tensors):
-        return None
-    with torch.no_grad(), without_autocast(shares.device):
-        found = dict(zip(map(id, tensors), node.rows.gradients(-shares, False), strict=True))
-    gradients = [found.get(id(x)) for x in learned]
-    # A tensor that serves twice needs the sum of its gradients.
-    return None if len(found) < len(tensors) or any(x is None for x in gradients) else gradients
+
+def descend_stack(
+    data: Sequence[Tensor],
+    samples: Sequence[Tensor],
+    shares: Tensor,
+    parameters: Sequence[Tensor],
+    rate: float,
+) -> None:
+    """Move the weights, biases and any log-variance down the contrast. Grad mode must be off."""
+    even, depth = [*map(torch.cat, zip(data, samples, strict=True))], (len(parameters) + 1) // 2
+    slopes = _Rows(_Given.of([*even, *parameters], depth)).gradients(shares, False)[len(even) :]
+    learned = [x.requires_grad for x in parameters]
+    torch._foreach_add_([*compress(parameters, learned)], [*compress(slopes, learned)], alpha=rate)

@@ -1,7 +1,7 @@
 """Contrastive divergence, plain and persistent."""
 
 from operator import itemgetter
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,7 @@ from fastrbm.models.rbm import RBM, GaussianRBM
 from fastrbm.models.recurrent import Recurrent
 from fastrbm.ops._contrast import contrast, descend, equal_shares, swept
 from fastrbm.ops._shortcut import ON_CPU, is_open
-from fastrbm.ops._stack_contrast import direct_gradients, stack_contrast
+from fastrbm.ops._stack_contrast import can_descend, descend_stack, is_unbatched, stack_contrast
 from fastrbm.sampling.gibbs import Gibbs, GibbsInfo
 from fastrbm.sampling.sampler import Sampler, check_sampler
 from fastrbm.sampling.tempering import ParallelTempering
@@ -63,6 +63,22 @@ def _moved(chains: Any, visible: Tensor, like: Tensor) -> Any:
     return tree_map_only(
         Tensor, lambda x: x.to(like if x.dtype == visible.dtype else like.device), chains
     )
+
+
+def _is_stack(model: Any) -> bool:
+    """Whether `stack_contrast` knows the model's energy, and nothing must see its ops."""
+    return is_open() and type(model) in _STACKS and _ENERGIES.isdisjoint(vars(model))
+
+
+class _Drawn(NamedTuple):
+    """The states of both phases and each row's share of the loss, then the chains' own state."""
+
+    data: Any
+    samples: Any
+    shares: Tensor
+    state: Any
+    scouts: Tensor | None
+    log_weights: Tensor | None
 
 
 class ContrastiveLoss(nn.Module):
@@ -159,18 +175,19 @@ class ContrastiveLoss(nn.Module):
 
         It is the step of ``backward`` and ``torch.optim.SGD``, but leaves ``.grad`` alone. For an
         `RBM` under `Gibbs` on the CPU it needs neither, which saves most of a small step's time,
-        and then runs no hooks. A small `GaussianRBM`, `DBM` or `GaussianDBM` there also goes around
-        autograd's engine.
+        and then runs no hooks. A `GaussianRBM`, `DBM` or `GaussianDBM` there goes around them too,
+        unless it has hooks or is reweighted.
         """
         rate, model = amount("rate", rate), self.model
-        if lengths is None and self._descend_directly(batch, rate):
+        if (
+            lengths is None
+            and getattr(self.forward, "__func__", None) is ContrastiveLoss.forward
+            and (self._descend_directly(batch, rate) or self._descend_stack(batch, rate))
+        ):
             return
         learned: list[Tensor] = [x for x in model.parameters() if x.requires_grad]
         with torch.inference_mode(False), torch.enable_grad():
-            loss = self(batch, lengths)
-            grads = direct_gradients(loss, learned) or torch.autograd.grad(
-                loss, learned, materialize_grads=True
-            )
+            grads = torch.autograd.grad(self(batch, lengths), learned, materialize_grads=True)
         with torch.no_grad():
             torch._foreach_add_(learned, grads, alpha=-rate)
 
@@ -204,8 +221,6 @@ class ContrastiveLoss(nn.Module):
         )
 
     def _descend_directly(self, batch: Any, rate: float) -> bool:
-        if getattr(self.forward, "__func__", None) is not ContrastiveLoss.forward:
-            return False
         if not (operands := self._direct_operands(batch)):
             return False
         chains, parameters, sweeps, generator = operands
@@ -214,6 +229,22 @@ class ContrastiveLoss(nn.Module):
         if state := descend(batch, chains, parameters, sweeps, rate, generator):
             self._keep(batch, state, sweeps)
         return state is not None
+
+    def _descend_stack(self, batch: Any, rate: float) -> bool:
+        model: Any = self._modules["model"]
+        if not _is_stack(model) or self.reweight or self._forward_hooks or self._forward_pre_hooks:
+            return False
+        weights, biases, log_variance = model.tensors()
+        parameters = [*weights, *biases, *([] if log_variance is None else [log_variance])]
+        if not (can_descend(parameters) and is_unbatched(weights, parameters[len(weights) :])):
+            return False
+        rows = model.domain.typed(model.checked_rows("batch", batch), weights[0])
+        with torch.no_grad(), without_autocast(rows.device):
+            generator = self.generator or _ranks.own_stream(rows.device)
+            drawn = self._draw(model, rows, weights[0], generator)
+            descend_stack(drawn.data[::2], drawn.samples[::2], drawn.shares, parameters, rate)
+        self._continue(drawn, None)
+        return True
 
     def _contrast_directly(self, batch: Any) -> Tensor | None:
         if not ((operands := self._direct_operands(batch)) and (state := swept(batch, *operands))):
@@ -231,7 +262,32 @@ class ContrastiveLoss(nn.Module):
         return loss
 
     def _contrast(self, model: Model, batch: Tensor, generator: torch.Generator | None) -> Tensor:
-        sampler, like = self.sampler, next(model.parameters())
+        drawn = self._draw(model, batch, next(model.parameters()), generator)
+        data, samples, shares = drawn[:3]
+        fused = model.fused_contrast(batch, samples[0], shares)
+        if not fused and _is_stack(model):
+            fused = stack_contrast(data[::2], samples[::2], shares, *cast(DBM, model).tensors())
+        if fused:
+            loss, energies = fused
+        else:
+            energies = model.state_energy(self._together(data, samples)).flatten()
+            loss = energies @ shares.to(energies)
+        self._continue(drawn, energies.detach()[len(batch) :] if self.reweight else None)
+        return loss
+
+    def _continue(self, drawn: _Drawn, energies: Tensor | None) -> None:
+        """Keep the chains for the next call, with their ``energies`` if they are weighed."""
+        if not (self.persistent and self.training):
+            return
+        log_weights, weighing = drawn.log_weights, None
+        if energies is not None:
+            weighing = torch.zeros_like(energies) if log_weights is None else log_weights, energies
+        vars(self).update(chains=drawn.state, _scouts=drawn.scouts, _weighing=weighing)
+
+    def _draw(
+        self, model: Model, batch: Tensor, like: Tensor, generator: torch.Generator | None
+    ) -> _Drawn:
+        sampler = self.sampler
 
         def fresh(n_chains: int) -> Any:
             if (
@@ -273,28 +329,7 @@ class ContrastiveLoss(nn.Module):
         else:
             shares = batch.new_full((n_rows + n_chains,), 1 / n_rows, dtype=dtype)
             shares[n_rows:] = -1 / n_chains if log_weights is None else -log_weights.softmax(0)
-        if fused := model.fused_contrast(batch, samples[0], shares) or self._as_one_node(
-            model, data, samples, shares
-        ):
-            loss, energies = fused
-        else:
-            energies = model.state_energy(self._together(data, samples)).flatten()
-            loss = energies @ shares.to(energies)
-        if self.persistent and self.training:
-            vars(self).update(chains=state, _scouts=scouts, _weighing=None)
-            if self.reweight:
-                own = energies.detach()[n_rows:]
-                self._weighing = torch.zeros_like(own) if log_weights is None else log_weights, own
-        return loss
-
-    @staticmethod
-    def _as_one_node(
-        model: Model, data: Any, samples: Any, shares: Tensor
-    ) -> tuple[Tensor, Tensor] | None:
-        """Return the loss and the energies, if the model's energy is one of the library's own."""
-        if not is_open() or type(model) not in _STACKS or not _ENERGIES.isdisjoint(vars(model)):
-            return None
-        return stack_contrast(data[::2], samples[::2], shares, *cast(DBM, model).tensors())
+        return _Drawn(data, samples, shares, state, scouts, log_weights)
 
     def _together(self, data: Partial, samples: Partial) -> Partial:
         """One call for both phases packs the weights once, and its backward is a single product."""

@@ -58,8 +58,9 @@ def test_it_has_the_derivatives_of_float64(name, rows, chains):
 
 
 @pytest.mark.parametrize("case", ["plain", "frozen", "tied", "hooked"])
-def test_descend_takes_the_step_of_autograd(case):
-    model, batch = fastrbm.GaussianDBM([6, 6, 6]), torch.randn(5, 6)
+@pytest.mark.parametrize("kind", [fastrbm.DBM, fastrbm.GaussianDBM])
+def test_descend_takes_the_step_of_autograd(kind, case):
+    model, batch = kind([6, 6, 6]), torch.rand(5, 6)
     model.biases[1].requires_grad_(case != "frozen")
     if case == "tied":
         model.weights[1] = model.weights[0]
@@ -72,6 +73,24 @@ def test_descend_takes_the_step_of_autograd(case):
     fastrbm.ContrastiveLoss(twin, fastrbm.Gibbs())(batch).backward()
     torch.optim.SGD(twin.parameters(), 0.1).step()
     assert_close(model.state_dict(), twin.state_dict(), **CLOSE)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_descend_continues_its_chains_without_autograd(monkeypatch, name):
+    model, batches = made(name), torch.rand(3, 5, 7)
+    twin = copy.deepcopy(model)
+    own, other = (fastrbm.ContrastiveLoss(x, fastrbm.ParallelTempering(3)) for x in (model, twin))
+    optimiser = torch.optim.SGD(twin.parameters(), 0.05)
+    monkeypatch.setattr(torch.autograd, "grad", None)
+    for seed, batch in enumerate(batches):
+        torch.manual_seed(seed)
+        own.descend(batch, rate=0.05)
+        torch.manual_seed(seed)
+        optimiser.zero_grad()
+        other(batch).backward()
+        optimiser.step()
+    assert_close(model.state_dict(), twin.state_dict(), **CLOSE)
+    assert_close(own.chains["chains"], other.chains["chains"], **CLOSE)
 
 
 def test_an_energy_that_is_replaced_is_used():
