@@ -123,7 +123,7 @@ class DeepModel(LayeredModel):
 
 
 def _listed(parameters: nn.ParameterList) -> list[Tensor]:
-    """Its own iterator takes ten times as long, and is needed only for a derived parameter."""
+    """Its own iterator is slower, and is needed only for a derived parameter."""
     own = [parameters._parameters.get(str(i)) for i in range(len(parameters))]
     return [parameters[i] if x is None else x for i, x in enumerate(own)]
 
