@@ -9,6 +9,7 @@
 #include <atomic>
 
 #include "cpu/block.h"
+#include "cpu/narrow_scores.h"
 
 namespace fastrbm::cpu {
 namespace {
@@ -30,6 +31,8 @@ constexpr double kVeryLongSweep = 1 << 25;
 
 // Storing this many packed weights costs more than the barriers of one sweep.
 constexpr double kManyWeights = 1 << 18;
+// The same for few rows, whose state is cheap to pass among threads.
+constexpr double kSomeWeights = 1 << 15, kFewRows = 160;
 
 // Panels that fit in no cache are packed afresh in a call of up to this many steps.
 constexpr int64_t kUnstoredSteps = 3;
@@ -58,10 +61,13 @@ Plan plan_for(const Network& network, int64_t steps) {
   const bool uneven = 7 * divide_up(chains, threads) * threads > 8 * chains;
   // One block needs each panel just once in a sweep, and packs it best just before, in the cache.
   const bool brief = steps <= (network.weights() >= 2 * kUncachedWeights ? kUnstoredSteps : 1);
-  const bool unstored = brief && chains <= most_chains && network.weights() >= kManyWeights;
-  const bool tiles_pay =
-      chains < threads || unstored || ((thin || uneven) && sweep >= kLongSweep * threads) ||
-      (tiles >= 4 * threads && sweep >= kVeryLongSweep * threads) || sweep >= kPollInterval;
+  const bool unstored = brief && chains <= most_chains &&
+                        network.weights() >= (rows <= kFewRows ? kSomeWeights : kManyWeights);
+  // A layer of one tile is divided by rows in any case. Over many sweeps, its neighbours' tiles had
+  // better stay with those rows.
+  const bool thinly = ((thin && (brief || tiles > 1)) || uneven) && sweep >= kLongSweep * threads;
+  const bool tiles_pay = chains < threads || unstored || thinly || sweep >= kPollInterval ||
+                         (tiles >= 4 * threads && sweep >= kVeryLongSweep * threads);
   const bool by_rows =
       runtime.split == Split::kAutomatic ? !tiles_pay : runtime.split == Split::kRows;
   // Where the tiles do not divide evenly, each thread's share of many rows makes a block.
@@ -243,7 +249,8 @@ void sweep_layers(const Problem& problem, Task task, Key key, int64_t steps, con
 }
 
 void score(const Problem& problem, Task task, float* energies, const Runtime& runtime) {
-  if (problem.rows == 0) return;
+  if (problem.rows == 0 || score_narrow(problem, task == Task::kFreeEnergy, energies, runtime))
+    return;
   const auto advance = [](const Team& team, int64_t) {
     team.load(1.0f);
     team.prepare(0, 1, Sweep{});

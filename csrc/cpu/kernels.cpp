@@ -16,6 +16,7 @@
 #include "cpu/simd/slabs.h"
 #include "cpu/simd/tables.h"
 #include "cpu/simd/thin.h"
+#include "cpu/simd/whole_rows.h"
 
 namespace fastrbm::cpu::FASTRBM_ISA {
 
@@ -29,10 +30,11 @@ bool draw(const Draw& job) {
 
 extern const Kernels kKernels;
 const Kernels kKernels = {
-    survey,        load,           pack_floats,   pack_integers,   coarsen,         count_changes,
-    list_changes,  sum_by_lists,   sum_by_tables, sum_by_products, sum_in_place,    are_in_range,
-    draw,          relax,          score,         update_sites,    read_bits,       add_outer,
-    multiply_thin, masked_product, apply_slopes,  gated_affine,    gated_gradients, invert_band,
-    load_visibles, draw_slabs,     draw_visibles};
+    survey,        load,           pack_floats,  pack_integers, coarsen,
+    count_changes, list_changes,   sum_by_lists, sum_by_tables, sum_by_products,
+    sum_in_place,  are_in_range,   draw,         relax,         score,
+    update_sites,  add_potentials, couple,       read_bits,     add_outer,
+    multiply_thin, masked_product, apply_slopes, gated_affine,  gated_gradients,
+    invert_band,   load_visibles,  draw_slabs,   draw_visibles};
 
 }  // namespace fastrbm::cpu::FASTRBM_ISA

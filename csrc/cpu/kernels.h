@@ -164,6 +164,27 @@ struct Score {
   double* energies;     // [row]
 };
 
+// Whole rows of a layer, with consecutive units and parameters that they all share.
+struct Potentials {
+  Matrix state;
+  int64_t rows, units;
+  const float *location, *variance, *scale;  // the last two may be null
+  float* sent;                               // [row][unit]: gets the state times any scale
+  double* energies;                          // [row]
+};
+
+// The sums into one tile from such rows. Weights to neighbouring units of the tile are consecutive.
+struct Coupling {
+  Matrix lower;
+  int64_t rows, depth;
+  const float* weights;
+  int64_t pitch;
+  int width;
+  float* sums;       // [row][64]; whole vectors beyond `width` are left unwritten
+  Matrix upper;      // the tile's own scaled state, or absent
+  double* energies;  // [row]: loses the product of `upper` and the sums
+};
+
 // Up to 64 columns of the sum over the rows of factor * outer(left, right), for some left units.
 struct OuterSum {
   Lists lists;  // for each left unit, the rows in which it is on
@@ -234,6 +255,9 @@ struct Kernels {
   void (*score)(const Score&);
   // Those three for a categorical layer. The inflows and the sinks are those of its first tile.
   bool (*update_sites)(const Draw&, SiteTask, float* scratch);
+
+  void (*add_potentials)(const Potentials&);
+  void (*couple)(const Coupling&);
 
   // Turns at most 64 x 64 zeros and ones into 64 words, and into a word for each column. Returns
   // the number of ones, or -1 if there is any other value.

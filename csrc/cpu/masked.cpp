@@ -151,4 +151,12 @@ void masked_linear_gradients(const MaskedLayer& layer, Matrix output, Matrix gra
   });
 }
 
+void multiply(Matrix left, Matrix right, ProductShape shape, float* out, const Runtime& runtime) {
+  const std::vector<int32_t> keys(divide_up(shape.columns, kTile) * kTile);
+  const Tasks tasks(product_of(left, right, shape.depth, keys.data(), out), shape.rows,
+                    shape.columns, runtime);
+  runtime.share(tasks.count, tasks.cost,
+                [&](int64_t i, int64_t) { runtime.kernels->masked_product(tasks[i]); });
+}
+
 }  // namespace fastrbm::cpu

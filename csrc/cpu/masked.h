@@ -28,4 +28,11 @@ void masked_linear(const MaskedLayer& layer, Matrix bias, float* out, const Runt
 void masked_linear_gradients(const MaskedLayer& layer, Matrix output, Matrix grad,
                              const MaskedGradients& gradients, const Runtime& runtime);
 
+struct ProductShape {
+  int64_t rows, depth, columns;
+};
+
+// The same product with no mask. `out` is contiguous.
+void multiply(Matrix left, Matrix right, ProductShape shape, float* out, const Runtime& runtime);
+
 }  // namespace fastrbm::cpu

@@ -3,6 +3,7 @@
 // alive.
 #include "cpu/binding.h"
 #include "cpu/binding_flows.h"
+#include "cpu/binding_gradients.h"
 #include "cpu/binding_layers.h"
 #include "cpu/binding_outer.h"
 #include "cpu/binding_slabs.h"
@@ -26,6 +27,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("is_open", [](py::handle forced) { return Gate::get().runtime(forced).has_value(); });
 
   bind_flows(module);
+  bind_gradients(module);
   bind_layers(module);
   bind_outer(module);
   bind_slabs(module);

@@ -35,4 +35,11 @@ const std::vector<Axis>& Batch::row_axes(const Sizes& shape, const Sizes& stride
   return axes;
 }
 
+Consecutive::Consecutive(Matrix row, int64_t count) : data(row.data) {
+  if (!data || row.across == 1) return;
+  copy_.resize(count);
+  for (int64_t i = 0; i < count; ++i) copy_[i] = row(0, i);
+  data = copy_.data();
+}
+
 }  // namespace fastrbm::cpu

@@ -33,4 +33,16 @@ class Batch {
   std::vector<std::vector<Axis>> axes_;  // Moving a vector leaves its elements in place.
 };
 
+// The first row of a matrix as consecutive floats, which are copied only if they are not.
+class Consecutive {
+ public:
+  Consecutive(Matrix row, int64_t count);
+  Consecutive(Consecutive&&) = default;
+
+  const float* data;  // null if the matrix is absent
+
+ private:
+  std::vector<float> copy_;
+};
+
 }  // namespace fastrbm::cpu

@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,7 +19,13 @@ from fastrbm._backends.flows import Autoregression, Gated, Masked
 from fastrbm._backends.held_first import held_first, restored
 from fastrbm._backends.problem import Exchange, Ladder, Problem, Tempered
 from fastrbm._backends.slabs import Slabs
-from fastrbm._backends.units import BernoulliUnits, CategoricalUnits, GaussianUnits, SpinUnits
+from fastrbm._backends.units import (
+    BernoulliUnits,
+    CategoricalUnits,
+    GaussianUnits,
+    SpinUnits,
+    flatten,
+)
 
 UNAVAILABLE = LOAD_FAILURE
 
@@ -134,6 +141,9 @@ class CpuBackend:
     def gradients(
         self, problem: Problem, grad: Tensor, means: Tensor | None, needed: Sequence[bool]
     ) -> list[Tensor]:
+        given = grad, means, gradients.inputs(problem), flatten(problem.layers)[1], needed
+        if found := native.energy_gradients(*given, self.runtime()):
+            return list(compress(found, needed))
         results = gradients.of_energy(problem, grad, means, needed, self._sum_outer_products)
         return [x.contiguous() for x in results]
 

@@ -9,12 +9,25 @@ from torch import Tensor
 
 from fastrbm._backends import choice, formulas, gradients, reference
 from fastrbm._backends.choice import autocasting, choose, without_autocast
+from fastrbm._backends.cpu_native import native
 from fastrbm._backends.problem import Problem
-from fastrbm._backends.units import BernoulliUnits, CategoricalUnits, Units, flatten, unflatten
+from fastrbm._backends.units import (
+    CATEGORY,
+    GAUSSIAN,
+    SCALED,
+    SPIN,
+    BernoulliUnits,
+    CategoricalUnits,
+    Units,
+    flatten,
+    unflatten,
+)
 from fastrbm.ops._checks import Arguments
-from fastrbm.ops._layers import Layer
+from fastrbm.ops._layers import Bernoulli, Categorical, Gaussian, Layer, Spin
 from fastrbm.ops._library import Op, is_transformed, wants_plain_gradients
-from fastrbm.ops._shortcut import ordinary_call
+from fastrbm.ops._shortcut import is_barred, ordinary_call, recorder
+
+_CODES: dict[type, int] = {Bernoulli: 0, Gaussian: GAUSSIAN, Spin: SPIN}
 
 
 def energy(state: Sequence[Tensor], weights: Sequence[Tensor], layers: Sequence[Layer]) -> Tensor:
@@ -27,8 +40,9 @@ def energy(state: Sequence[Tensor], weights: Sequence[Tensor], layers: Sequence[
         >>> energy(state, [torch.tensor([[2.0], [3.0]])], [Bernoulli(0.5), Bernoulli(0.0)])
         tensor(-2.5000)
     """
-    if (call := _constant_call(state, weights, layers)) and (results := call.energy()):
-        return results[0]  # type: ignore[no-any-return]
+    if (call := ordinary_call(1, state, weights, layers, None)) and (results := call.energy()):
+        learns = _needs_gradient((*state, *weights), layers)
+        return _recorded(results, state, weights, layers) if learns else results[0]
     arguments = Arguments(weights, layers)
     state = arguments.state(state, means=True)
     parameters, codes = _flat(arguments.layers(layers), state)
@@ -48,9 +62,10 @@ def free_energy(visible: Tensor, weight: Tensor, layers: Sequence[Layer]) -> Ten
         >>> free_energy(torch.zeros(3), torch.ones(3, 1), [Bernoulli(0.0), Bernoulli(0.0)])
         tensor(-0.6931)
     """
-    call = _constant_call((visible, None), (weight,), layers)
-    if call and (results := call.free_energy(False)):
-        return results[0]  # type: ignore[no-any-return]
+    if call := ordinary_call(1, (visible, None), (weight,), layers, None):
+        learns = _needs_gradient((visible, weight), layers)
+        if results := call.free_energy(learns):
+            return _recorded(results, (visible,), (weight,), layers) if learns else results[0]
     arguments = Arguments([weight], layers, lone_name="weight")
     visible = arguments.units("visible", visible, 0, means=True)
     parameters, codes = _flat(arguments.layers(layers), [visible])
@@ -62,14 +77,33 @@ def free_energy(visible: Tensor, weight: Tensor, layers: Sequence[Layer]) -> Ten
     return result
 
 
-def _constant_call(state: Any, weights: Any, layers: Any) -> Any:
-    """Return the call of the shortcut, unless the result needs a gradient."""
-    call = ordinary_call(1, state, weights, layers, None)
-    if call and torch.is_grad_enabled():
-        parameters = [x for layer in layers for x in vars(layer).values()]
-        if torch._C._any_requires_grad(*state, *weights, *parameters):
-            return None
-    return call
+def _needs_gradient(tensors: Sequence[Tensor], layers: Sequence[Layer]) -> bool:
+    if not torch.is_grad_enabled():
+        return False
+    for layer in layers:
+        tensors = *tensors, *vars(layer).values()
+    return torch._C._any_requires_grad(*tensors)
+
+
+def _recorded(
+    results: list[Tensor],
+    state: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    layers: Sequence[Layer],
+) -> Tensor:
+    """Return the shortcut's energies as a node of autograd. The layers have passed its checks."""
+    tensors, codes = [*state, *weights], []
+    for layer in layers:
+        if type(layer) is Categorical:
+            tensors.append(layer.bias.flatten())
+            codes.append(CATEGORY * layer.bias.shape[1])
+            continue
+        for x in vars(layer).values():
+            if x is not None:
+                tensors.append(weights[0].new_full((), x) if type(x) is float else x)
+        codes.append(_CODES[type(layer)] + SCALED * (layer.scale is not None))
+    energies: Tensor = _record((results, codes), *tensors)
+    return energies
 
 
 def _flat(layers: list[Units], state: Sequence[Tensor]) -> tuple[list[Tensor], list[int]]:
@@ -167,6 +201,12 @@ def _save_free_energy(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, T
 def _backward(
     ctx: Any, needed: list[bool], grad: Tensor, tensors: Sequence[Tensor], means: Tensor | None
 ) -> list[Tensor]:
+    # The saved means are constants, which will not do for a second derivative.
+    if means is not None and (torch.is_grad_enabled() or not ctx.with_means):
+        problem = _problem(grad.shape, tensors, ctx.codes, 1).widened()
+        with without_autocast(grad.device):
+            tilt = formulas.hidden_tilt(tensors[0], problem.weights[0], problem.layers)
+            means = problem.layers[1].expectation(tilt)
     if wants_plain_gradients(grad):
         problem = _problem(grad.shape, tensors, ctx.codes, len(ctx.codes) if means is None else 1)
         with without_autocast(grad.device):
@@ -183,14 +223,31 @@ def _energy_backward(ctx: Any, needed: list[bool], grad: Tensor) -> list[Tensor]
 
 def _free_energy_backward(ctx: Any, needed: list[bool], grad: Tensor, _: Tensor) -> list[Tensor]:
     *tensors, means = ctx.saved_tensors
-    # The saved means are constants, which will not do for a second derivative.
-    if torch.is_grad_enabled() or not ctx.with_means:
-        problem = _problem(grad.shape, tensors, ctx.codes, 1).widened()
-        with without_autocast(grad.device):
-            tilt = formulas.hidden_tilt(tensors[0], problem.weights[0], problem.layers)
-            means = problem.layers[1].expectation(tilt)
     return _backward(ctx, needed, grad, tensors, means)
 
+
+class _Scored(torch.autograd.Function):
+    """Gives its derivatives to a result of the shortcut. It saves what the op would."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Any, *tensors: Tensor) -> Any:
+        (energies, *means), ctx.codes = call
+        ctx.to_save, ctx.with_means, ctx.forced = (*tensors, *means), bool(means), choice.forced()
+        return energies
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (_, *needed), tensors = ctx.needs_input_grad, ctx.saved_tensors
+        tensors, means = (tensors[:-1], tensors[-1]) if ctx.with_means else (tensors, None)
+        if not (torch.is_grad_enabled() or is_barred()) and (
+            results := native.energy_gradients(grad, means, tensors, ctx.codes, needed, ctx.forced)
+        ):
+            return None, *results
+        found = iter(_backward(ctx, needed, grad, tensors, means))
+        return None, *[next(found) if wanted else None for wanted in needed]
+
+
+_record = recorder(_Scored)
 
 _MODEL = "SymInt[] batch, Tensor[] tensors, int[] codes"
 _ENERGY = Op(f"energy({_MODEL}) -> Tensor", _energy, _fake_energy)

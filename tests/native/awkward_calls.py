@@ -143,6 +143,20 @@ def site_results(arrange):
     return results
 
 
+def shared_results(arrange):
+    """Energies and their gradients, under parameters that all rows share."""
+    results = []
+    for rows, sizes in ((1, (531, 7)), (13, (23, 131)), (70, (65, 64))):
+        torch.manual_seed(rows)
+        state = [torch.rand(rows, n, requires_grad=True) for n in sizes]
+        given = torch.randn(sizes) / 16, *(1 + torch.rand(n) for n in sizes)
+        weight, *vectors = learned = [arrange(x).requires_grad_() for x in given]
+        layers = ops.Gaussian(0.5, vectors[0], scale=vectors[0]), ops.Bernoulli(vectors[1])
+        both = ops.energy(state, [weight], layers) + ops.free_energy(state[0], weight, layers)
+        results += [both, *torch.autograd.grad(both.mean(), [*state, *learned])]
+    return results
+
+
 def main():
     torch.manual_seed(0)
     torch.set_num_threads(2)
@@ -165,8 +179,10 @@ def main():
             assert_close(flow_results(arrange), expected, rtol=1e-5, atol=1e-4)
     with backend("reference"):
         expected = site_results(LAYOUTS["reversed axes"])
+        shared = [shared_results(x) for x in LAYOUTS.values()]
     for name in usable:
         with backend("cpu", instruction_set=name):
+            assert_close([*map(shared_results, LAYOUTS.values())], shared, rtol=1e-5, atol=1e-4)
             assert_close(site_results(LAYOUTS["reversed axes"]), expected, rtol=1e-5, atol=1e-4)
             check_errors()
     print(json.dumps({"module": _cpu.__file__, "instruction_sets": usable}))

@@ -161,6 +161,16 @@ def test_a_row_does_not_depend_on_the_others(backend):
     assert_close(ops.masked_linear(x[69], weight, bias, **options), results[0][0][-1])
 
 
+@pytest.mark.parametrize("kind", ["sorted", "unsorted"])
+def test_a_lone_row_has_the_gradient_that_it_has_among_others(kind):
+    (x, weight, bias), options = random_layer([3], 200, 150, kind)
+    weight, grad = weight.where(mask(**options), math.nan), torch.randn(3, 150)
+    together, alone = (
+        gradients(ops.masked_linear, [x[:n], weight, bias], grad[:n], **options) for n in (3, 1)
+    )
+    assert_identical([y[:1] for y in together[:2]], list(alone[:2]))
+
+
 def test_degrees_that_change_in_place_are_read_anew(backend):
     tensors, options = random_layer([3], 20, 20)
     assert_right(tensors, options)

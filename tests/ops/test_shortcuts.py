@@ -77,12 +77,24 @@ def test_ordinary_sweeps_skip_the_checks_and_change_no_bit(monkeypatch, batch, s
 
 @pytest.mark.parametrize("batch", [(), (4,), (2, 3)], ids=str)
 @pytest.mark.parametrize("op", op_calls.ENERGIES)
-def test_constant_energies_skip_the_checks_and_change_no_bit(monkeypatch, op, batch):
-    given = example("GB", *batch)
+@pytest.mark.parametrize("kinds", ["GB", "CB", "SG"])
+def test_energies_skip_the_checks_and_change_no_bit(monkeypatch, op, batch, kinds):
+    (state, model), outer = example(kinds, *batch), torch.randn(batch)
+    learned = [x.requires_grad_() for x in model.tensors()]
+    if kinds == "GB":
+        model.layers[1] = replace(model.layers[1], scale=0.5)
+
+    def results():
+        with torch.no_grad():
+            constant = op(state, model)
+        return constant, torch.autograd.grad(
+            op(state, model), learned, outer, materialize_grads=True
+        )
+
     with Dispatched():
-        expected = op(*given)
+        expected = results()
     monkeypatch.setattr(_checks.Arguments, "__init__", None)
-    assert_identical(op(*given), expected)
+    assert_identical(results(), expected)
 
 
 @pytest.mark.parametrize("op", op_calls.ENERGIES)

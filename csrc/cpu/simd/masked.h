@@ -201,6 +201,31 @@ bool multiply_shallow(const MaskedProduct& job, const Columns& columns, Range ro
   return !terms.are_none();
 }
 
+// The sums of a lone row, as `Terms` forms them. It would read each packed weight only once.
+void add_lone_row(const MaskedProduct& job, const Columns& columns, int row, Row& sums) {
+  const Matrix left = job.left.from(row, 0), right = job.right;
+  constexpr int kWidth = vectors_for(1);
+  for (int64_t first = 0; first < job.depth; first += kTile) {
+    const int32_t* keys = job.term_keys ? job.term_keys + first : nullptr;
+    const Range terms = seen_by(columns.highest, keys, int(smaller(kTile, job.depth - first)));
+    for (int column = 0; column < kTile && terms.first < terms.end; column += kWidth * kLanes) {
+      Floats total[kWidth] = {};
+      for (int k = terms.first; k < terms.end; ++k) {
+        const float* from = right.data + (first + k) * right.down + column;
+        prefetch_run(from, 16 * right.down);
+        const Floats value = splat(left(0, first + k));
+        const int32_t key = keys ? keys[k] : INT32_MIN;
+        FASTRBM_UNROLL
+        for (int v = 0; v < kWidth; ++v) {
+          const Ints seen = read<Ints>(columns.keys + column + v * kLanes) >= key;
+          total[v] = fma(value, Floats(read<Ints>(from + v * kLanes) & seen), total[v]);
+        }
+      }
+      for (int v = 0; v < kWidth; ++v) sums[column / kLanes + v] += total[v];
+    }
+  }
+}
+
 void masked_product(const MaskedProduct& job) {
   const Columns columns(job.column_keys, job.width);
   const Range rows = seen_by(columns.highest, job.row_keys, job.rows);
@@ -219,7 +244,9 @@ void masked_product(const MaskedProduct& job) {
       if (count == 1 || v < columns.groups * kGroupVectors) sums[r][v] = zero;
     }
   }
-  for (int64_t first = 0; first < job.depth; first += kTile) {
+  const bool lone = count == 1 && job.width == kTile && job.right.across == 1;
+  if (lone) add_lone_row(job, columns, rows.first, sums[0]);
+  for (int64_t first = 0; !lone && first < job.depth; first += kTile) {
     Terms terms(job, columns, first, rows);
     if (terms.are_none()) continue;
     if (count == 1) terms.apply_to_one(sums);

@@ -1,0 +1,121 @@
+// The Python module's function for the derivatives of an energy.
+#pragma once
+
+#include "cpu/binding_intake.h"
+#include "cpu/energy_gradients.h"
+
+namespace fastrbm::cpu {
+
+// The tensors of an energy's op: the given states, the weights, then the layers' parameters.
+class GradientCall : Intake {
+ public:
+  // `means` are those of a last layer that was summed out, or None.
+  GradientCall(py::handle grad, py::handle means, const Items& tensors, const Items& codes,
+               const Items& needed, const Runtime& runtime)
+      : Intake(true, runtime), grad_(checked(grad, kFloat32)), layers_(codes.size()) {
+    require(layers_.size() > 1 && needed.size() == tensors.size(), "the lists do not fit");
+    like_ = py::reinterpret_borrow<py::object>(grad);
+    grad_.shape.copy_to(shape_);
+    settle_batch(py::none());
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      given_.push_back(checked(tensors[i], kFloat32));
+      needed_.push_back(needed[i].cast<bool>());
+    }
+    if (!means.is_none()) means_ = checked(means, kFloat32);
+    for (size_t l = 0; l < layers_.size(); ++l) {
+      layers_[l].summed_out = means_.owner && l + 1 == layers_.size();
+      layers_[l].summed_out ? take_state(means_, layers_[l])
+                            : take_state(next(layers_[l].of_state), layers_[l]);
+    }
+    for (size_t l = 1; l < layers_.size(); ++l) {
+      const Strided& weight = next(layers_[l].of_weight);
+      require(weight.has_shape({layers_[l - 1].units, layers_[l].units}), "a weight does not fit");
+      layers_[l].weight = weight.matrix();
+      products_ += double(batch_->rows()) * weight.shape[0] * weight.shape[1];
+    }
+    for (size_t l = 0; l < layers_.size(); ++l) {
+      const int code = codes[l].cast<int>();
+      require(code >= 0 && code < kCategory, "sites are not differentiated here");
+      take_parameter(layers_[l].location, layers_[l].units);
+      if (code & kGaussian) take_parameter(layers_[l].variance, layers_[l].units);
+      if (code & kScaled) take_parameter(layers_[l].scale, layers_[l].units);
+    }
+    require(outputs_.size() == given_.size(), "there are too many tensors");
+  }
+
+  // One for each tensor, or None where none is needed.
+  py::object gradients() {
+    if (products_ > kMostProducts) return py::none();
+    sizes_ = shape_, sizes_.push_back(1);
+    grad_.strides.copy_to(strides_), strides_.push_back(0);
+    const Matrix grad = rows_of(grad_, 1);
+    py::list results;
+    for (size_t i = 0; i < given_.size(); ++i) {
+      if (!needed_[i]) results.append(py::none());
+      if (needed_[i]) *outputs_[i] = add<float>(results, given_[i].shape);
+    }
+    return run(results, [&] { energy_gradients(layers_, batch_->rows(), grad, runtime_); });
+  }
+
+ private:
+  // As in fastrbm/_backends/units.py.
+  static constexpr int kGaussian = 1, kScaled = 2, kCategory = 8;
+
+  // Beside more multiply-adds Python costs nothing, and a BLAS is faster.
+  static constexpr double kMostProducts = 1 << 28;
+
+  const Strided& next(float*& gradient) {
+    require(outputs_.size() < given_.size(), "there are too few tensors");
+    outputs_.push_back(&gradient);
+    return given_[outputs_.size() - 1];
+  }
+
+  // Of the shape and strides that `sizes_` and `strides_` hold.
+  Matrix rows_of(const Strided& x, int64_t units) {
+    const Operand<float> rows =
+        batch_->operand(static_cast<const float*>(x.data), sizes_, strides_, units);
+    require(rows.n_axes <= 1 && (rows.unit_stride == 1 || units == 1), "rows lie unevenly");
+    return {rows.data, rows.n_axes ? rows.axes[0].stride : 0, 1};
+  }
+
+  void take_state(const Strided& x, GradientLayer& layer) {
+    x.shape.copy_to(sizes_), x.strides.copy_to(strides_);
+    require(sizes_.size() == shape_.size() + 1 && sizes_.back() > 0 &&
+                std::equal(shape_.begin(), shape_.end(), sizes_.begin()),
+            "a state is broadcast");
+    layer.state = rows_of(x, layer.units = sizes_.back());
+  }
+
+  void take_parameter(Differentiated& parameter, int64_t units) {
+    const Strided& x = next(parameter.gradient);
+    parameter.is_single = x.has_shape({}) || x.has_shape({1});
+    require(parameter.is_single || x.has_shape({units}), "a parameter varies by row");
+    parameter.value = {static_cast<const float*>(x.data), 0,
+                       parameter.is_single ? 0 : x.strides[0]};
+  }
+
+  Strided grad_, means_;
+  std::vector<Strided> given_;
+  std::vector<bool> needed_;
+  std::vector<GradientLayer> layers_;
+  std::vector<float**> outputs_;  // for each tensor that has been taken
+  double products_ = 0;
+};
+
+inline void bind_gradients(py::module_& module) {
+  using py::handle;
+  // It returns None for what it does not suit. `way` is that of `either_way`.
+  module.def("energy_gradients", [](handle grad, handle means, handle tensors, handle codes,
+                                    handle needed, handle way) {
+    return either_way(way, [&](bool, const Runtime& runtime) -> py::object {
+      try {
+        return GradientCall(grad, means, Items(tensors), Items(codes), Items(needed), runtime)
+            .gradients();
+      } catch (const std::invalid_argument&) {
+        return py::none();
+      }
+    });
+  });
+}
+
+}  // namespace fastrbm::cpu

@@ -1,0 +1,193 @@
+#include "cpu/energy_gradients.h"
+
+#include <numeric>
+
+#include "cpu/buffer.h"
+#include "cpu/masked.h"
+#include "cpu/operands.h"
+#include "cpu/outer.h"
+
+namespace fastrbm::cpu {
+namespace {
+
+// A task takes this many units, whose float sums are handed on to doubles every so many rows.
+constexpr int64_t kSpan = 512, kSummedRows = 32;
+
+// Touching a value once, in multiply-adds.
+constexpr double kTouchCost = 8;
+
+// For fewer rows, upper units or multiply-adds, looking for zeros costs more than it can save.
+constexpr int64_t kSparseRows = 32, kSparseUnits = 64;
+constexpr double kSparseProduct = 1 << 21;
+
+// Up to this many rows, the gradient in wide weights is a thin product.
+constexpr int64_t kThinRows = 64;
+
+// Rows that are a matrix of the caller's, or that were made from one.
+struct Values {
+  Matrix matrix;
+  Buffer<float> own;
+};
+
+class Differentiator {
+ public:
+  Differentiator(const std::vector<GradientLayer>& layers, int64_t rows, Matrix grad,
+                 const Runtime& runtime)
+      : layers_(layers), rows_(rows), runtime_(runtime), factors_(rows) {
+    for (int64_t r = 0; r < rows; ++r) factors_[r] = -grad(r, 0);
+    for (const GradientLayer& layer : layers) {
+      const Consecutive scale(layer.scale.value, layer.units);
+      const auto scaled = [&](int64_t, int64_t i, float x) { return x * scale.data[i]; };
+      sent_.push_back(scale.data ? mapped(layer.state, layer.units, scaled)
+                                 : Values{layer.state, {}});
+    }
+  }
+
+  void of_weight(size_t l) const {
+    const int64_t below = layers_[l - 1].units, above = layers_[l].units;
+    const Matrix lower = sent_[l - 1].matrix, upper = sent_[l].matrix;
+    float* out = layers_[l].of_weight;
+    if (rows_ >= kSparseRows && above >= kSparseUnits &&
+        double(rows_) * below * above >= kSparseProduct &&
+        sum_outer_products({rows_, below, above, lower, upper, {factors_.data(), 1, 0}}, out,
+                           runtime_))
+      return;
+    if (rows_ <= kThinRows && above >= kTile) return write_thin(lower, upper, below, above, out);
+    const bool up = above <= below;
+    const Values weighed = mapped(up ? upper : lower, up ? above : below,
+                                  [&](int64_t r, int64_t, float x) { return factors_[r] * x; });
+    multiply((up ? lower : weighed.matrix).transposed(), up ? weighed.matrix : upper,
+             {below, rows_, above}, out, runtime_);
+  }
+
+  void of_units(size_t l) const {
+    const GradientLayer& layer = layers_[l];
+    const int64_t units = layer.units;
+    const Buffer<float> field =
+        layer.of_state || layer.scale.gradient ? received(l) : Buffer<float>();
+    const Consecutive locations(layer.location.value, units),
+        variances(layer.variance.value, units);
+    const Consecutive scales(layer.scale.value, units);
+    const float *location = locations.data, *variance = variances.data, *scale = scales.data;
+    const float* input = field.at(0);
+    const auto slope = [=](int64_t i, float x) { return (x - location[i]) / variance[i]; };
+    if (variance) {
+      add_up(layer, layer.location, [=](int64_t, int64_t i, float x) { return slope(i, x); });
+      // The square of a layer that was summed out is averaged over its units' law.
+      add_up(layer, layer.variance,
+             [=, free = float(layer.summed_out)](int64_t, int64_t i, float x) {
+               return 0.5f * (slope(i, x) * slope(i, x) + free / variance[i]);
+             });
+    } else {
+      add_up(layer, layer.location, [](int64_t, int64_t, float x) { return x; });
+    }
+    add_up(layer, layer.scale,
+           [=](int64_t r, int64_t i, float x) { return x * input[r * units + i]; });
+    if (!layer.of_state) return;
+    map(layer.state, units, layer.of_state, [&](int64_t r, int64_t i, float x) {
+      const float tilt = scale ? scale[i] * input[r * units + i] : input[r * units + i];
+      return factors_[r] * (variance ? tilt - slope(i, x) : tilt + location[i]);
+    });
+  }
+
+ private:
+  // A product of few rows takes as long as writing it, which is fastest from end to end.
+  void write_thin(Matrix lower, Matrix upper, int64_t below, int64_t above, float* out) const {
+    const Buffer<float> right(divide_up(above, kTile) * rows_ * kTile);
+    float* to = right.at(0);
+    for (int64_t first = 0; first < above; first += kTile) {
+      const int width = width_at(first, above);
+      for (int64_t r = 0; r < rows_; ++r, to += kTile) {
+        const float *x = upper.from(r, first).data, factor = factors_[r];
+        for (int i = 0; i < width; ++i) to[i] = factor * x[i];
+        std::fill(to + width, to + kTile, 0.0f);
+      }
+    }
+    const int64_t tasks = std::min(below, runtime_.workers());
+    runtime_.each(tasks, (rows_ + kTouchCost / 2) * below * above, [&](int64_t task) {
+      const int64_t first = below * task / tasks, end = below * (task + 1) / tasks;
+      runtime_.kernels->multiply_thin({lower.transposed().from(first, 0), int(end - first), rows_,
+                                       right.at(0), above, out + first * above, false});
+    });
+  }
+
+  // Writes term(row, unit, value) for each value.
+  template <class Term>
+  void map(Matrix from, int64_t units, float* out, const Term& term) const {
+    const int64_t tasks = std::min(rows_, runtime_.workers());
+    runtime_.each(tasks, kTouchCost * rows_ * units, [&](int64_t task) {
+      for (int64_t r = rows_ * task / tasks, end = rows_ * (task + 1) / tasks; r < end; ++r) {
+        const float* x = from.data + r * from.down;
+        float* __restrict to = out + r * units;
+        for (int64_t i = 0; i < units; ++i) to[i] = term(r, i, x[i]);
+      }
+    });
+  }
+
+  template <class Term>
+  Values mapped(Matrix from, int64_t units, const Term& term) const {
+    Buffer<float> own(rows_ * units);
+    map(from, units, own.at(0), term);
+    return {{own.at(0), units, 1}, std::move(own)};
+  }
+
+  // The sum over a layer's neighbours.
+  Buffer<float> received(size_t l) const {
+    const int64_t units = layers_[l].units;
+    Buffer<float> total;
+    for (const size_t other : {l - 1, l + 1}) {
+      if (other >= layers_.size()) continue;
+      const Matrix weight = other < l ? layers_[l].weight : layers_[other].weight.transposed();
+      Buffer<float> part(rows_ * units);
+      multiply(sent_[other].matrix, weight, {rows_, layers_[other].units, units}, part.at(0),
+               runtime_);
+      if (float* sum = total.at(0)) {
+        std::transform(sum, sum + rows_ * units, part.at(0), sum, std::plus<float>());
+      } else {
+        total = std::move(part);
+      }
+    }
+    return total;
+  }
+
+  // Makes a parameter's gradient the sum over the rows of term(row, unit, value) times the factor.
+  template <class Term>
+  void add_up(const GradientLayer& layer, const Differentiated& parameter, const Term& term) const {
+    if (!parameter.gradient) return;
+    std::vector<double> totals(layer.units);
+    runtime_.each(
+        divide_up(layer.units, kSpan), kTouchCost * rows_ * layer.units, [&](int64_t span) {
+          const int64_t first = span * kSpan, width = std::min(kSpan, layer.units - first);
+          float sums[kSpan];
+          for (int64_t band = 0; band < rows_; band += kSummedRows) {
+            std::fill_n(sums, width, 0.0f);
+            for (int64_t r = band; r < std::min(band + kSummedRows, rows_); ++r) {
+              const float *x = layer.state.from(r, first).data, factor = factors_[r];
+              for (int64_t i = 0; i < width; ++i) sums[i] += factor * term(r, first + i, x[i]);
+            }
+            for (int64_t i = 0; i < width; ++i) totals[first + i] += sums[i];
+          }
+        });
+    if (parameter.is_single) totals = {std::accumulate(totals.begin(), totals.end(), 0.0)};
+    std::copy(totals.begin(), totals.end(), parameter.gradient);
+  }
+
+  const std::vector<GradientLayer>& layers_;
+  const int64_t rows_;
+  const Runtime& runtime_;
+  std::vector<float> factors_;
+  std::vector<Values> sent_;  // each layer's state times its scale
+};
+
+}  // namespace
+
+void energy_gradients(const std::vector<GradientLayer>& layers, int64_t rows, Matrix grad,
+                      const Runtime& runtime) {
+  const Differentiator differentiator(layers, rows, grad, runtime);
+  for (size_t l = 0; l < layers.size(); ++l) {
+    if (layers[l].of_weight) differentiator.of_weight(l);
+    differentiator.of_units(l);
+  }
+}
+
+}  // namespace fastrbm::cpu

@@ -1,0 +1,159 @@
+#include "cpu/narrow_scores.h"
+
+#include <limits>
+#include <vector>
+
+#include "cpu/buffer.h"
+#include "cpu/operands.h"
+
+namespace fastrbm::cpu {
+namespace {
+
+// A side of up to this many units is short, and so are both of a matrix of this many weights.
+constexpr int64_t kShortSide = kTile, kFewWeights = 1 << 14;
+
+// A block's rows stay in L2 from their potentials to their products. They go in bands of six.
+constexpr int64_t kBand = 6, kMostRows = 96, kBlockValues = 1 << 16;
+
+// From this many rows on, weights that lie far apart are first brought together.
+constexpr int64_t kPackedRows = 12, kFarApart = 2 * kTile;
+
+bool suits(const Problem& problem, int given) {
+  for (int l = 0; l < problem.n_layers; ++l) {
+    const Layer& layer = problem.layers[l];
+    if (layer.kind == Kind::kCategorical || layer.variance.n_axes) return false;
+    if (l < given && (!layer.is_uniform() || layer.state.n_axes > 1 ||
+                      (layer.state.unit_stride != 1 && layer.units > 1)))
+      return false;
+    const int64_t lower = problem.layers[std::max(l - 1, 0)].units;
+    if (l > 0 && std::min(lower, layer.units) > kShortSide && lower * layer.units > kFewWeights)
+      return false;
+  }
+  return true;
+}
+
+// A layer, and the weights into it from the one below.
+struct Stage {
+  Consecutive location, variance, scale;
+  Buffer<float> panels;  // [tile][lower unit][64]; absent if the weights are read in place
+  int64_t sent_at;       // where a worker's scratch holds the rows times the scale
+};
+
+class Scorer {
+ public:
+  Scorer(const Problem& problem, int given, const Runtime& runtime)
+      : problem_(problem), given_(given), runtime_(runtime) {
+    int64_t units = 0;
+    for (int l = 0; l < problem.n_layers; ++l) {
+      const int64_t own = problem.layers[l].units;
+      units += own;
+      row_cost_ += own * (l < given ? kReadCost / 4 : kDrawCost);
+      if (l > 0) row_cost_ += double(problem.layers[l - 1].units) * divide_up(own, 16) * 16;
+    }
+    const int64_t most = std::clamp(kBlockValues / units / kBand * kBand, kBand, kMostRows);
+    const int64_t blocks = divide_up(problem.rows, most * runtime.workers()) * runtime.workers();
+    block_rows_ = std::min(divide_up(problem.rows, blocks * kBand) * kBand, problem.rows);
+    stages_.reserve(problem.n_layers);
+    for (int l = 0; l < problem.n_layers; ++l) add_stage(l);
+  }
+
+  bool has_good_variances() const {
+    using Limits = std::numeric_limits<float>;
+    int good = 1;
+    for (int l = 0; l < problem_.n_layers; ++l) {
+      const float* x = stages_[l].variance.data;
+      for (int64_t i = 0, end = x ? problem_.layers[l].units : 0; i < end; ++i)
+        good &= (x[i] >= Limits::min()) & (x[i] <= Limits::max());
+    }
+    return good;
+  }
+
+  void write(float* energies) const {
+    const int64_t blocks = divide_up(problem_.rows, block_rows_);
+    const Buffer<float> scratch(std::min(blocks, runtime_.workers()) * room_ + 1);
+    runtime_.share(blocks, row_cost_ * problem_.rows, [&](int64_t block, int64_t worker) {
+      const int64_t first = block * block_rows_,
+                    rows = std::min(block_rows_, problem_.rows - first);
+      double totals[kMostRows];
+      std::fill_n(totals, rows, 0.0);
+      score(first, rows, scratch.at(worker * room_), totals);
+      std::copy_n(totals, rows, energies + first);
+    });
+  }
+
+ private:
+  void add_stage(int l) {
+    const Layer& layer = problem_.layers[l];
+    const auto given = [&](const Operand<float>& x) {
+      return Consecutive({l < given_ ? x.data : nullptr, 0, x.unit_stride}, layer.units);
+    };
+    const Matrix variance = {layer.variance.data, 0, layer.variance.unit_stride};
+    stages_.push_back(
+        {given(layer.location), {variance, layer.units}, given(layer.scale), {}, room_});
+    if (stages_[l].scale.data) room_ += block_rows_ * layer.units;
+    if (l == 0) return;
+    const Layer& lower = problem_.layers[l - 1];
+    const Weight& weight = problem_.weights[l - 1];
+    const bool scattered = weight.upper_stride != 1 && layer.units > 1;
+    if (!scattered && (problem_.rows < kPackedRows || weight.lower_stride <= kFarApart)) return;
+    const int64_t tiles = tiles_of(layer), size = lower.units * kTile;
+    const Buffer<float>& panels = stages_[l].panels = Buffer<float>(tiles * size);
+    runtime_.each(tiles, kReadCost * tiles * size, [&](int64_t tile) {
+      runtime_.kernels->pack_floats(
+          {&lower, &layer, tile, weight.data, weight.lower_stride, weight.upper_stride}, 0,
+          lower.units, panels.at(tile * size));
+    });
+  }
+
+  void score(int64_t first, int64_t rows, float* scratch, double* totals) const {
+    const Kernels& kernels = *runtime_.kernels;
+    alignas(64) float sums[kMostRows * kTile];
+    Matrix lower;
+    for (int l = 0; l < problem_.n_layers; ++l) {
+      const Layer& layer = problem_.layers[l];
+      const Stage& stage = stages_[l];
+      Matrix own;
+      if (l < given_) {
+        own = {layer.state.row(first), layer.state.n_axes ? layer.state.axes[0].stride : 0, 1};
+        kernels.add_potentials({own, rows, layer.units, stage.location.data, stage.variance.data,
+                                stage.scale.data, scratch + stage.sent_at, totals});
+        if (stage.scale.data) own = {scratch + stage.sent_at, layer.units, 1};
+      }
+      for (int64_t tile = 0; l > 0 && tile < tiles_of(layer); ++tile) {
+        const Weight& weight = problem_.weights[l - 1];
+        const int64_t depth = problem_.layers[l - 1].units, column = tile * kTile;
+        const float* panel = stage.panels.at(column * depth);
+        const int width = width_at(column, layer.units);
+        // Scoring reads on beyond the last unit.
+        if (l == given_ && width < kTile) std::fill_n(sums, rows * kTile, 0.0f);
+        kernels.couple({lower, rows, depth, panel ? panel : weight.data + column,
+                        panel ? kTile : weight.lower_stride, width, sums, own.from(0, column),
+                        totals});
+        const Inflow below = {sums, nullptr, {}};
+        if (l == given_) kernels.score({{&layer, tile, first, rows}, &below, true, totals});
+      }
+      lower = own;
+    }
+  }
+
+  const Problem& problem_;
+  const int given_;  // layers; any other is summed out
+  const Runtime& runtime_;
+  std::vector<Stage> stages_;
+  int64_t block_rows_, room_ = 0;
+  double row_cost_ = 0;
+};
+
+}  // namespace
+
+bool score_narrow(const Problem& problem, bool summed_out, float* energies,
+                  const Runtime& runtime) {
+  const int given = problem.n_layers - summed_out;
+  if (!suits(problem, given)) return false;
+  const Scorer scorer(problem, given, runtime);
+  if (!scorer.has_good_variances()) return false;
+  scorer.write(energies);
+  return true;
+}
+
+}  // namespace fastrbm::cpu

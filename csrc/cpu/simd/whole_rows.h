@@ -1,0 +1,114 @@
+// The parts of an energy, from whole rows of the caller's state where they lie.
+#pragma once
+
+#include "cpu/simd/in_place.h"
+#include "cpu/simd/products.h"
+#include "cpu/simd/strided.h"
+
+namespace fastrbm::cpu::FASTRBM_ISA {
+namespace {
+
+// Float sums are handed on to a double after this many units.
+constexpr int64_t kSummedUnits = 8 * kTile;
+
+// The sum of term(fetch) over `count` units. fetch(from) reads the next of those, or zeros.
+template <class Term>
+FASTRBM_INLINE double sum_along(int64_t count, const Term& term) {
+  double total = 0;
+  for (int64_t at = 0; at < count;) {
+    const int64_t end = smaller(at + kSummedUnits, count);
+    const auto whole = [&](const float* from) { return read<Floats>(from + at); };
+    Floats even = {}, odd = {};
+    for (; at + 2 * kLanes <= end; at += kLanes) {
+      even += term(whole);
+      at += kLanes;
+      odd += term(whole);
+    }
+    for (; at < end; at += kLanes)
+      even += term([&](const float* from) { return read_first(from + at, end - at); });
+    total += sum_lanes(even + odd);
+  }
+  return total;
+}
+
+void add_potentials(const Potentials& given) {
+  const Potentials job = given;
+  for (int64_t r = 0; r < job.rows; ++r) {
+    const float* x = job.state.data + r * job.state.down;
+    if (job.variance) {
+      job.energies[r] += sum_along(job.units, [&](auto fetch) {
+        const Floats variance = max(fetch(job.variance), splat(0x1p-126f));  // for the zeros
+        return GaussianUnit<Floats>{fetch(job.location), variance, {}}.potential(fetch(x));
+      });
+      continue;
+    }
+    double sum = sum_along(job.units, [&](auto fetch) { return fetch(job.location) * fetch(x); });
+    if (sum != sum) {
+      // A unit that is off costs nothing, even at a bias of -inf.
+      sum = sum_along(job.units, [&](auto fetch) {
+        const Floats bias = fetch(job.location), value = fetch(x);
+        return (value == 0.0f) & (bias == -kInfinity) ? Floats{} : bias * value;
+      });
+    }
+    job.energies[r] -= sum;
+  }
+  for (int64_t r = 0; job.scale && r < job.rows; ++r) {
+    const float* __restrict x = job.state.data + r * job.state.down;
+    float* __restrict sent = job.sent + r * job.units;
+    for (int64_t i = 0; i < job.units; ++i) sent[i] = x[i] * job.scale[i];
+  }
+}
+
+// Only a lone vector may be ragged. Each sum adds its terms in order, 64 at a time.
+template <int Rows, int Vectors>
+FASTRBM_INLINE void couple_columns(const Coupling& job, int64_t row, int column) {
+  const StridedRows<Rows> lower(job.lower, row, job.rows);
+  float* const sums = job.sums + row * kTile + column;
+  const float* weights = job.weights + column;
+  const int64_t pitch = job.pitch, depth = job.depth, width = job.width - column;
+  for (int64_t first = 0; first < depth; first += kTile) {
+    Floats total[Rows][Vectors] = {};
+    for (int64_t k = first, end = smaller(first + kTile, depth); k < end; ++k, weights += pitch) {
+      Floats run[Vectors];
+      FASTRBM_UNROLL
+      for (int v = 0; v < Vectors; ++v)
+        run[v] = read_first(weights + v * kLanes, Vectors > 1 ? kLanes : width);
+      FASTRBM_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        const Floats value = splat(lower.starts[r][k]);
+        FASTRBM_UNROLL
+        for (int v = 0; v < Vectors; ++v) total[r][v] = fma(value, run[v], total[r][v]);
+      }
+    }
+    FASTRBM_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      FASTRBM_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        float* at = sums + r * kTile + v * kLanes;
+        write(at, first ? read<Floats>(at) + total[r][v] : total[r][v]);
+      }
+    }
+  }
+}
+
+template <int Rows, int Vectors = vectors_for(Rows)>
+FASTRBM_INLINE void couple_band(const Coupling& job, int64_t row, int column = 0) {
+  for (; Vectors > 1 ? column + Vectors * kLanes <= job.width : column < job.width;
+       column += Vectors * kLanes) {
+    couple_columns<Rows, Vectors>(job, row, column);
+  }
+  if constexpr (Vectors > 1) couple_band<Rows, Vectors / 2>(job, row, column);
+}
+
+void couple(const Coupling& given) {
+  const Coupling job = given;
+  in_bands<kProductRows>(
+      0, job.rows, [&](auto band, int64_t row) { couple_band<decltype(band)::value>(job, row); });
+  for (int64_t r = 0; job.upper.data && r < job.rows; ++r) {
+    const float *sums = job.sums + r * kTile, *upper = job.upper.data + r * job.upper.down;
+    job.energies[r] -= sum_along(job.width, [&](auto fetch) { return fetch(sums) * fetch(upper); });
+  }
+}
+
+}  // namespace
+}  // namespace fastrbm::cpu::FASTRBM_ISA
