@@ -145,6 +145,8 @@ class DBM(DeepModel):
         (torch.Size([3, 4]), torch.Size([3, 5]))
     """
 
+    _is_stack = True
+
 
 class GaussianDBM(DeepModel):
     """A deep Boltzmann machine with real visibles, which enter as in `GaussianRBM`.
@@ -154,6 +156,7 @@ class GaussianDBM(DeepModel):
     """
 
     log_variance: Tensor
+    _is_stack = True
 
     def __init__(
         self,

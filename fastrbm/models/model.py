@@ -32,6 +32,16 @@ def rebound(module: _Module, **attributes: Any) -> _Module:
     return other
 
 
+def first_parameter(module: nn.Module) -> Tensor:
+    """Return the one that gives a model its device and dtype, faster than ``parameters`` does."""
+    for parameter in module._parameters.values():
+        if parameter is not None:
+            return parameter
+    inner = next(iter(module._modules.values()), None)
+    own = None if inner is None else next(iter(inner._parameters.values()), None)
+    return next(module.parameters()) if own is None else own
+
+
 class Reduced(NamedTuple):
     """A batch as a loss sees it: the rows of a machine with no wrappers, and what those add."""
 
@@ -88,7 +98,7 @@ class Model(nn.Module, ABC):
         return self
 
     def checked_rows(self, name: str, data: Any) -> Tensor:
-        dtype = next(self.parameters()).dtype
+        dtype = first_parameter(self).dtype
         return self.domain.checked_rows(name, data, self.n_visible, dtype)
 
     def encoded_rows(self, name: str, data: Any) -> Tensor:
@@ -107,9 +117,9 @@ class Model(nn.Module, ABC):
         return self.free_energy(state[0])
 
     def fused_contrast(
-        self, data: Tensor, samples: Tensor, shares: Tensor
+        self, data: Partial, samples: Partial, shares: Tensor
     ) -> tuple[Tensor, Tensor] | None:
-        """Return ``energies @ shares`` and the energies of these rows, if one kernel can."""
+        """Return ``energies @ shares`` and the energies of these states, if one node can."""
         return None
 
     def sample(
@@ -160,7 +170,7 @@ class Model(nn.Module, ABC):
         return visible
 
     def _placed(self, visible: Any) -> Tensor:
-        like = next(self.parameters())
+        like = first_parameter(self)
         if isinstance(visible, Tensor) and visible.device != like.device:
             raise ValueError(f"visible is on {visible.device}, but the model is on {like.device}.")
         return _data.as_tensor("visible", visible, self.n_visible).to(like.device)
@@ -169,4 +179,4 @@ class Model(nn.Module, ABC):
         visible, domain = self._placed(visible), self.domain
         if domain.categories and visible.numel():
             domain.check_members("visible", visible)
-        return domain.typed(visible, next(self.parameters()))
+        return domain.typed(visible, first_parameter(self))

@@ -1,5 +1,6 @@
 """A pairwise inverse autoregressive flow over a continuous RBM (Liu, Xie and Wang, 2019)."""
 
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any, Self, cast
@@ -119,7 +120,8 @@ class PIAF(Model):
 
     def _auxiliary(self, results: list[Encoded]) -> Tensor:
         pairs = zip(self._steps(), results, strict=True)
-        return torch.stack([step.auxiliary_loss(result) for step, result in pairs]).sum(0)
+        first, *others = [step.auxiliary_loss(result) for step, result in pairs]
+        return sum(others, first)
 
     @property
     def machine(self) -> Model:
@@ -135,7 +137,7 @@ class PIAF(Model):
 
     def reduce(self, rows: Tensor) -> Reduced:
         y, log_det, results = self._encoded(rows, precise=False)
-        if not is_traced() and not torch.stack(y.detach().aminmax()).isfinite().all():
+        if not is_traced() and not all(map(math.isfinite, y.detach().aminmax())):
             raise ValueError("The flow took a row of the batch to inf or NaN.")
         return Reduced(self.base.snapshot(), y, log_det.mean(), self._auxiliary(results).mean())
 

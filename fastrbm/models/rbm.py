@@ -12,6 +12,7 @@ from fastrbm._backends.gathering import gather_rows
 from fastrbm.models.layered import INITIAL_STD, LayeredModel, Tensors
 from fastrbm.models.model import rebound
 from fastrbm.ops._contrast import fused_contrast
+from fastrbm.views.stack import Partial
 
 
 class RestrictedModel(LayeredModel):
@@ -57,7 +58,7 @@ class RestrictedModel(LayeredModel):
 
     def forward(self, visible: Any) -> Tensor:
         """Return the features ``P(h = 1 | v)``: ``(..., n_visible) -> (..., n_hidden)``."""
-        visible, scale = self._visible(visible), self.layers()[0].scale
+        visible, scale = self._visible(visible), self.tensors().lowest().scale
         if self.domain.categories:
             return torch.sigmoid(gather_rows(visible, self.weight) + self.hidden_bias)
         inputs = visible if scale is None else visible * scale
@@ -85,11 +86,11 @@ class RBM(RestrictedModel):
         )
 
     def fused_contrast(
-        self, data: Tensor, samples: Tensor, shares: Tensor
+        self, data: Partial, samples: Partial, shares: Tensor
     ) -> tuple[Tensor, Tensor] | None:
         if not self.has_own_energy:
             return None
-        return fused_contrast(data, samples, shares, self.weight, self.layers())
+        return fused_contrast(data[0], samples[0], shares, self.weight, self.layers())
 
     @classmethod
     def from_sklearn(cls, estimator: Any) -> Self:
@@ -113,6 +114,7 @@ class GaussianRBM(RestrictedModel):
     """
 
     log_variance: Tensor
+    _is_stack = True
 
     def __init__(
         self,

@@ -22,6 +22,11 @@ _UP_TO_SINGLE = (torch.float32, torch.bfloat16, torch.float16)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """As ``x.to(dtype)``, which is slow beside a small call even where it does nothing."""
+    return x if x.dtype == dtype else x.to(dtype)
+
+
 def require_tensor(name: str, value: Any) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}.")

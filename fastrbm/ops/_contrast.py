@@ -1,13 +1,11 @@
 """A binary RBM's contrastive loss and its gradient in one pass of the CPU kernels."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from fastrbm._backends.choice import forced, without_autocast
 from fastrbm._backends.cpu_native import native
@@ -16,7 +14,6 @@ from fastrbm.ops._library import is_plain, is_watched, wants_plain_gradients
 from fastrbm.ops._shortcut import (
     brief_key,
     is_barred,
-    is_open,
     ordinary_call,
     recorder,
     wants_one_node,
@@ -25,12 +22,10 @@ from fastrbm.ops._shortcut import (
 _LARGEST_FLOAT = torch.finfo(torch.float32).max
 # A matrix product sums so many rows in registers, and with so many weights a second pass is dear.
 _ONE_BLOCK, _UNCACHED = 128, 2**18
-# Up to this many multiply-adds, torch's products beat `free_energy`, which packs the weights.
-_FEW_PRODUCTS = 2**27
 
 
 def fused_contrast(
-    data: Tensor, samples: Tensor, shares: Tensor, weight: Tensor, layers: Sequence[Layer]
+    data: Any, samples: Any, shares: Tensor, weight: Tensor, layers: Sequence[Layer]
 ) -> tuple[Tensor, Tensor] | None:
     """Return the sum of the rows' free energies times ``shares``, and the energies, or else None.
 
@@ -52,44 +47,10 @@ def contrast(
         and not torch._C._any_requires_grad(data, samples, shares)
     ):
         return None
-    results = native.contrast(data, samples, parameters, shares, forced())
-    if not (results := results or _by_products(data, samples, shares, parameters)):
+    if not (results := native.contrast(data, samples, parameters, shares, forced())):
         return None
     # The caller is free to overwrite a batch before the backward pass.
     return _record(results, data.clone(), samples, shares, *parameters), results[0]
-
-
-def _by_products(
-    data: Tensor, samples: Tensor, shares: Tensor, parameters: Sequence[Tensor]
-) -> list[Tensor] | None:
-    """Return what the kernel would, for grey or dense rows."""
-    if not (
-        is_open()
-        and shares.shape[0] * parameters[0].numel() <= _FEW_PRODUCTS
-        and all(
-            is_plain(x) and native.is_cpu_float(x) for x in (data, samples, shares, *parameters)
-        )
-    ):
-        return None
-    weight, visible_bias, hidden_bias = (x.detach() for x in parameters)
-    if visible_bias.shape != weight.shape[:1] or hidden_bias.shape != weight.shape[1:]:
-        return None
-    if (rows := _joined(data, samples)) is None:
-        return None
-    with without_autocast(weight.device):
-        fields, factors = torch.addmm(hidden_bias, rows, weight), -shares
-        energies = functional.softplus(fields).sum(1).addmv_(rows, visible_bias, beta=-1, alpha=-1)
-        if not math.isfinite(energies.sum()):
-            return None
-        means = fields.sigmoid_().mul_(factors.unsqueeze(1))
-        return [energies, rows.T @ means, factors @ rows, means.sum(0), energies.dot(shares)]
-
-
-def _joined(data: Tensor, samples: Tensor) -> Tensor | None:
-    """Return the rows of both phases, unless a value lies outside [0, 1]."""
-    rows = torch.cat([data, samples])
-    low, high = rows.aminmax()
-    return rows if 0 <= low.item() <= high.item() <= 1 else None
 
 
 class _Contrast(torch.autograd.Function):
@@ -169,7 +130,9 @@ def descend(
         torch._C._increment_version(parameters)
         return state
     weight, visible_bias, hidden_bias = (x.detach() for x in parameters)
-    if (rows := _joined(data.detach(), state[0])) is None:
+    rows = torch.cat([data.detach(), state[0]])
+    low, high = rows.aminmax()
+    if not 0 <= low.item() <= high.item() <= 1:
         return None
     shares, columns = equal_shares(data.shape[0], chains.shape[0]), rows.T
     with without_autocast(weight.device):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastrbm._backends.choice import autocasting
 from fastrbm._backends.flows import ACTIVATION_NAMES
-from fastrbm.ops._checks import INTEGERS, Placement
+from fastrbm.ops._checks import INTEGERS, Placement, cast
 
 _UP_TO_SINGLE = (torch.float32, torch.bfloat16, torch.float16)
 FLOATS = (*_UP_TO_SINGLE, torch.float64)
@@ -73,10 +73,6 @@ def activation_code(activation: str | None) -> int:
         names = ", ".join(map(repr, ACTIVATION_NAMES))
         raise ValueError(f"activation must be one of {names}, not {activation!r}.")
     return ACTIVATION_NAMES.index(activation)
-
-
-def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x if x.dtype == dtype else x.to(dtype)
 
 
 def as_rows(x: Tensor) -> Tensor:

@@ -10,8 +10,9 @@ from fastrbm._backends import choice, flows
 from fastrbm._backends.choice import choose, without_autocast
 from fastrbm._backends.cpu_native import native
 from fastrbm._backends.flows import Gated
+from fastrbm.ops._checks import cast
 from fastrbm.ops._crossing import MISFIT
-from fastrbm.ops._flow_checks import FlowArguments, as_batch, as_rows, cast
+from fastrbm.ops._flow_checks import FlowArguments, as_batch, as_rows
 from fastrbm.ops._library import Op, is_transformed, wants_plain_gradients
 from fastrbm.ops._shortcut import is_barred, recorder
 

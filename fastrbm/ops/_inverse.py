@@ -8,14 +8,13 @@ from torch import Tensor
 
 from fastrbm._backends.choice import choose
 from fastrbm._backends.flows import ACTIVATION_NAMES, Autoregression
-from fastrbm.ops._checks import require_sequence
+from fastrbm.ops._checks import cast, require_sequence
 from fastrbm.ops._crossing import MISFIT
 from fastrbm.ops._flow_checks import (
     FlowArguments,
     activation_code,
     as_batch,
     as_rows,
-    cast,
     layer_fits,
     require_matrix,
     require_shape,

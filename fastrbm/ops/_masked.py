@@ -12,6 +12,7 @@ from fastrbm._backends import choice, flows
 from fastrbm._backends.choice import choose, without_autocast
 from fastrbm._backends.cpu_native import native
 from fastrbm._backends.flows import Masked
+from fastrbm.ops._checks import cast
 from fastrbm.ops._crossing import MISFIT
 from fastrbm.ops._flow_checks import (
     FLOATS,
@@ -19,7 +20,6 @@ from fastrbm.ops._flow_checks import (
     activation_code,
     as_batch,
     as_rows,
-    cast,
     layer_fits,
     require_matrix,
     require_shape,

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from fastrbm._backends.choice import without_autocast
 from fastrbm._backends.cpu_native import native
-from fastrbm.ops._shortcut import is_open, recorder, wants_one_node
+from fastrbm.ops._shortcut import recorder, wants_one_node
 
 # Beyond this many multiply-adds, the kernels gain more on binary rows than the checks cost.
 _FEW_PRODUCTS = 2**27
@@ -114,8 +114,8 @@ def is_unbatched(weights: Sequence[Tensor], vectors: Sequence[Tensor]) -> bool:
 
 
 def stack_contrast(
-    data: Sequence[Tensor],
-    samples: Sequence[Tensor],
+    data: Sequence[Any],
+    samples: Sequence[Any],
     shares: Tensor,
     weights: Sequence[Tensor],
     biases: Sequence[Tensor],
@@ -124,11 +124,11 @@ def stack_contrast(
     """Return the sum of the rows' free energies times ``shares``, and the energies, or else None.
 
     ``data`` and ``samples`` hold the even layers, of which only the visibles may need a gradient.
+    The shortcut must be open.
     """
     vectors = [*biases] if log_variance is None else [*biases, log_variance]
     if not (
-        is_open()
-        and wants_one_node()
+        wants_one_node()
         and all(map(native.is_cpu_float, (*data, *samples, shares, *weights, *vectors)))
         and is_unbatched(weights, vectors)
         and shares.shape[0] * sum(x.numel() for x in weights) <= _FEW_PRODUCTS

@@ -25,9 +25,10 @@ from fastrbm.sampling.trajectory import TrajectoryTempering
 from fastrbm.storage.atomic import PathLike
 from fastrbm.training import equilibrium, jumps
 from fastrbm.training.batches import Batches
+from fastrbm.training.chains import can_jump, is_persistent_gibbs, resolve_persistent
 from fastrbm.training.checkpoints import Checkpoints
 from fastrbm.training.history import History
-from fastrbm.training.loss import ContrastiveLoss, can_jump, is_persistent_gibbs, resolve_persistent
+from fastrbm.training.loss import ContrastiveLoss
 from fastrbm.training.pretraining import pretrain
 from fastrbm.training.run import Callback, Run
 from fastrbm.training.sources import Source, as_source

@@ -1,87 +1,30 @@
 """Contrastive divergence, plain and persistent."""
 
 from operator import itemgetter
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch import Tensor
 
 from fastrbm import _ranks
-from fastrbm._arguments import amount, count
+from fastrbm._arguments import amount
 from fastrbm._backends.choice import without_autocast
-from fastrbm.models.dbm import DBM, DeepModel, GaussianDBM
 from fastrbm.models.layered import LayeredModel
-from fastrbm.models.model import Model
-from fastrbm.models.rbm import RBM, GaussianRBM
+from fastrbm.models.model import Model, first_parameter
+from fastrbm.models.rbm import RBM
 from fastrbm.models.recurrent import Recurrent
 from fastrbm.ops._contrast import contrast, descend, equal_shares, swept
 from fastrbm.ops._shortcut import ON_CPU, is_open
-from fastrbm.ops._stack_contrast import can_descend, descend_stack, is_unbatched, stack_contrast
+from fastrbm.ops._stack_contrast import can_descend, descend_stack, is_unbatched
 from fastrbm.sampling.gibbs import Gibbs, GibbsInfo
-from fastrbm.sampling.sampler import Sampler, check_sampler
-from fastrbm.sampling.tempering import ParallelTempering
-from fastrbm.training import jumps, population
+from fastrbm.training.chains import Chains
 from fastrbm.training.phases import Phases, joined
 from fastrbm.views.stack import Partial
 
 _RBM_PARAMETERS = itemgetter("weight", "visible_bias", "hidden_bias")
-_STACKS, _ENERGIES = (GaussianRBM, DBM, GaussianDBM), {"free_energy", "state_energy"}
-_HINTS = {
-    "DistributedDataParallel": " Wrap the loss in DistributedDataParallel, and not the model.",
-    "Scaled": " Pass model.base, and call the loss on model.encode(batch).",
-}
 
 
-def is_persistent_gibbs(sampler: Sampler, persistent: bool) -> bool:
-    return persistent and isinstance(sampler, Gibbs)
-
-
-def resolve_persistent(model: Model | Recurrent, persistent: bool | None) -> bool:
-    if persistent and isinstance(model, Recurrent):
-        raise ValueError(
-            "A Recurrent model cannot keep persistent chains, as every frame has a distribution of "
-            "its own. Leave persistent out, or pass False."
-        )
-    return not isinstance(model, Recurrent) if persistent is None else bool(persistent)
-
-
-def can_jump(sampler: Sampler, persistent: bool) -> bool:
-    return persistent and isinstance(sampler, Gibbs | ParallelTempering)
-
-
-def _moved(chains: Any, visible: Tensor, like: Tensor) -> Any:
-    """Follow a model that has changed its device or dtype."""
-    if not visible.is_floating_point():
-        tensors = (
-            x for x in tree_leaves(chains) if isinstance(x, Tensor) and x.is_floating_point()
-        )
-        visible = next(tensors, like)
-    if (visible.device, visible.dtype) == (like.device, like.dtype):
-        return chains
-    # A sampler's tallies and temperatures keep their own dtypes.
-    return tree_map_only(
-        Tensor, lambda x: x.to(like if x.dtype == visible.dtype else like.device), chains
-    )
-
-
-def _is_stack(model: Any) -> bool:
-    """Whether `stack_contrast` knows the model's energy, and nothing must see its ops."""
-    return is_open() and type(model) in _STACKS and _ENERGIES.isdisjoint(vars(model))
-
-
-class _Drawn(NamedTuple):
-    """The states of both phases and each row's share of the loss, then the chains' own state."""
-
-    data: Any
-    samples: Any
-    shares: Tensor
-    state: Any
-    scouts: Tensor | None
-    log_weights: Tensor | None
-
-
-class ContrastiveLoss(nn.Module):
+class ContrastiveLoss(Chains):
     """The mean free energy of a batch, less that of the model's samples.
 
     Its gradient estimates that of the negative log-likelihood per row. Its value is no likelihood.
@@ -112,43 +55,7 @@ class ContrastiveLoss(nn.Module):
         torch.Size([6, 4])
     """
 
-    def __init__(
-        self,
-        model: Model | Recurrent,
-        sampler: Sampler,
-        persistent: bool | None = None,
-        *,
-        n_chains: int | None = None,
-        reweight: bool = False,
-        jump: bool = False,
-        generator: torch.Generator | None = None,
-    ) -> None:
-        super().__init__()
-        if not isinstance(model, Model | Recurrent):
-            name = type(model).__name__
-            raise TypeError(f"model must be a fastrbm model, not {name}.{_HINTS.get(name, '')}")
-        self.model, self.sampler = model, check_sampler(sampler)
-        if isinstance(model, DeepModel) and not hasattr(sampler, "joint"):
-            raise TypeError("The sampler of a deep model needs a method joint(state).")
-        persistent = resolve_persistent(model, persistent)
-        if n_chains is not None and isinstance(model, Recurrent):
-            raise ValueError("A Recurrent model takes no n_chains: it has one for each frame.")
-        self.persistent, self.generator = persistent, generator
-        self.n_chains = None if n_chains is None else count("n_chains", n_chains)
-        if self.n_chains:
-            model.view().require_chains(self.n_chains * getattr(sampler, "n_temperatures", 1))
-        if reweight and not is_persistent_gibbs(sampler, persistent):
-            raise ValueError("reweight needs persistent chains and the Gibbs sampler.")
-        if jump and not can_jump(sampler, persistent):
-            raise ValueError("jump needs persistent chains of Gibbs or ParallelTempering.")
-        self.reweight, self.jump = reweight, jump
-        # Not buffers: DistributedDataParallel would overwrite every rank's chains with rank 0's.
-        self.chains: Any = None
-        self._weighing: tuple[Tensor, Tensor] | None = None  # log-weights, last free energies
-        self._scouts: Tensor | None = None
-        self.phases: Phases | None = None
-        self.info: Any = None
-        self.auxiliary_loss: Tensor | None = None
+    auxiliary_loss: Tensor | None = None
 
     def forward(self, batch: Any, lengths: Any = None) -> Tensor:
         """Return the loss in nats per row, for ``(..., n_visible)`` rows or for sequences."""
@@ -159,7 +66,7 @@ class ContrastiveLoss(nn.Module):
         elif lengths is not None:
             raise ValueError("lengths applies only to a Recurrent model.")
         else:
-            rows, like = self.model.checked_rows("batch", batch), next(self.model.parameters())
+            rows, like = self.model.checked_rows("batch", batch), first_parameter(self.model)
             reduced = self.model.reduce(self.model.domain.typed(rows, like))
         device = reduced.rows.device
         with without_autocast(device):
@@ -231,8 +138,10 @@ class ContrastiveLoss(nn.Module):
         return state is not None
 
     def _descend_stack(self, batch: Any, rate: float) -> bool:
-        model: Any = self._modules["model"]
-        if not _is_stack(model) or self.reweight or self._forward_hooks or self._forward_pre_hooks:
+        model = self._modules["model"]
+        if not (is_open() and isinstance(model, LayeredModel) and model.is_plain_stack):
+            return False
+        if self.reweight or self._forward_hooks or self._forward_pre_hooks:
             return False
         weights, biases, log_variance = model.tensors()
         parameters = [*weights, *biases, *([] if log_variance is None else [log_variance])]
@@ -241,7 +150,7 @@ class ContrastiveLoss(nn.Module):
         rows = model.domain.typed(model.checked_rows("batch", batch), weights[0])
         with torch.no_grad(), without_autocast(rows.device):
             generator = self.generator or _ranks.own_stream(rows.device)
-            drawn = self._draw(model, rows, weights[0], generator)
+            drawn = self._draw(model, rows, generator)
             descend_stack(drawn.data[::2], drawn.samples[::2], drawn.shares, parameters, rate)
         self._continue(drawn, None)
         return True
@@ -262,74 +171,15 @@ class ContrastiveLoss(nn.Module):
         return loss
 
     def _contrast(self, model: Model, batch: Tensor, generator: torch.Generator | None) -> Tensor:
-        drawn = self._draw(model, batch, next(model.parameters()), generator)
+        drawn = self._draw(model, batch, generator)
         data, samples, shares = drawn[:3]
-        fused = model.fused_contrast(batch, samples[0], shares)
-        if not fused and _is_stack(model):
-            fused = stack_contrast(data[::2], samples[::2], shares, *cast(DBM, model).tensors())
-        if fused:
+        if fused := model.fused_contrast(data, samples, shares):
             loss, energies = fused
         else:
             energies = model.state_energy(self._together(data, samples)).flatten()
             loss = energies @ shares.to(energies)
         self._continue(drawn, energies.detach()[len(batch) :] if self.reweight else None)
         return loss
-
-    def _continue(self, drawn: _Drawn, energies: Tensor | None) -> None:
-        """Keep the chains for the next call, with their ``energies`` if they are weighed."""
-        if not (self.persistent and self.training):
-            return
-        log_weights, weighing = drawn.log_weights, None
-        if energies is not None:
-            weighing = torch.zeros_like(energies) if log_weights is None else log_weights, energies
-        vars(self).update(chains=drawn.state, _scouts=drawn.scouts, _weighing=weighing)
-
-    def _draw(
-        self, model: Model, batch: Tensor, like: Tensor, generator: torch.Generator | None
-    ) -> _Drawn:
-        sampler = self.sampler
-
-        def fresh(n_chains: int) -> Any:
-            if (
-                type(sampler) is Gibbs
-                and n_chains == len(batch)
-                and isinstance(model, LayeredModel)
-            ):
-                return model.view().start(batch)  # Its rows are checked already.
-            return sampler.init(model, n_chains, data=batch, generator=generator)
-
-        if self.persistent and self.chains is not None:
-            state = _moved(self.chains, sampler.visible(self.chains), like)
-        else:
-            state = fresh(self.n_chains or len(batch))
-        n_chains = len(sampler.visible(state))
-        log_weights = None
-        if self.reweight and self._weighing is not None:
-            with torch.no_grad():
-                now = model.state_energy(state)
-            log_weights, before = (x.to(now) for x in self._weighing)
-            state, log_weights = population.follow(
-                state, log_weights, before - now, lambda: fresh(n_chains), generator
-            )
-        data, scouts = model.data_state(batch), None
-        if self.jump:
-            state, scouts = self._jump(model, state, data, generator)
-        state, info = sampler.step(model, state, generator=generator)
-
-        samples = sampler.joint(state) if len(data) > 1 else (sampler.visible(state),)  # type: ignore[attr-defined]
-        hidden, whole = data[1:], self.model
-        if whole.machine is not whole:
-            # Only here are a wrapped machine's rows and biases known together.
-            with torch.no_grad():
-                hidden = (model(batch),)
-        vars(self).update(info=info, phases=Phases((batch.detach(), *hidden), samples, log_weights))
-        n_rows, dtype = len(batch), torch.promote_types(like.dtype, torch.float32)
-        if log_weights is None and dtype == torch.float32 and batch.is_cpu and is_open():
-            shares = equal_shares(n_rows, n_chains)
-        else:
-            shares = batch.new_full((n_rows + n_chains,), 1 / n_rows, dtype=dtype)
-            shares[n_rows:] = -1 / n_chains if log_weights is None else -log_weights.softmax(0)
-        return _Drawn(data, samples, shares, state, scouts, log_weights)
 
     def _together(self, data: Partial, samples: Partial) -> Partial:
         """One call for both phases packs the weights once, and its backward is a single product."""
@@ -338,21 +188,3 @@ class ContrastiveLoss(nn.Module):
             # Each frame and its chain share a row of the biases.
             return [cast(Tensor, both[0]).unflatten(0, (2, -1))]
         return both
-
-    def _jump(
-        self, model: Model, state: Any, data: Partial, generator: torch.Generator | None
-    ) -> tuple[Any, Tensor]:
-        view = cast(jumps.Jumpable, model.view())
-        if not isinstance(self.sampler, ParallelTempering):
-            return jumps.jump(view, state, data, self._scouts, generator)
-        # Only the coldest rung has the model's law.
-        cold, scouts = jumps.jump(view, self.sampler.joint(state), data, self._scouts, generator)
-        rungs = zip(state["chains"], cold, strict=True)
-        return {**state, "chains": tuple(torch.cat([x[:-1], y[None]]) for x, y in rungs)}, scouts
-
-    def get_extra_state(self) -> dict[str, Any]:
-        return {"chains": self.chains, "weighing": self._weighing, "scouts": self._scouts}
-
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        self.chains, self._weighing = state["chains"], state["weighing"]
-        self._scouts = state["scouts"]

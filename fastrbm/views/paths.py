@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastrbm import ops
 from fastrbm._backends.units import scaled
-from fastrbm.ops._flow_checks import cast
+from fastrbm.ops._checks import cast
 from fastrbm.ops._layers import Layer
 from fastrbm.views.protocol import State
 from fastrbm.views.stack import Stack
@@ -81,7 +81,7 @@ def centred_path(stack: Stack) -> "LayeredPath":
     measured, origin = _measured_from(stack, location)
     zeros = torch.zeros_like(location)
     lowest = _visible_base(measured, location, zeros, zeros)
-    return LayeredPath(measured, origin, [lowest, *(ops.Bernoulli(0.0) for _ in stack.weights)])
+    return LayeredPath(measured, origin, [lowest, *[_FAIR] * len(stack.weights)])
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,7 @@ from fastrbm._backends import formulas
 from fastrbm._backends.gathering import gather_held
 from fastrbm._backends.units import BernoulliUnits, GaussianUnits, Units, flatten, scaled, unflatten
 from fastrbm._domains import BINARY, REAL, SPIN, Domain
-from fastrbm.ops._checks import Arguments
-from fastrbm.ops._flow_checks import cast
+from fastrbm.ops._checks import Arguments, cast
 from fastrbm.ops._layers import Layer
 from fastrbm.ops._library import is_transformed
 from fastrbm.ops._shortcut import is_open

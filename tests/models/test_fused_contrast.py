@@ -10,7 +10,6 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import fastrbm
-from fastrbm.ops import _contrast
 
 CLOSE = {"rtol": 1e-5, "atol": 1e-5, "check_dtype": False}
 
@@ -84,8 +83,7 @@ def test_it_has_the_value_and_the_gradient_of_float64(backend, sizes, rows, chai
     ],
     ids=str,
 )
-def test_a_few_rows_need_none_of_torchs_products(monkeypatch, sizes, rows, chains, grey, layout):
-    monkeypatch.setattr(_contrast, "_by_products", None)
+def test_a_few_rows_are_fused_however_dense(sizes, rows, chains, grey, layout):
     model = sparse_rbm(*sizes)
     model.weight.data = layout(model.weight.data)
     loss = fastrbm.ContrastiveLoss(model, fastrbm.Gibbs(), n_chains=chains)

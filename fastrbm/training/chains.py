@@ -1,0 +1,182 @@
+"""The chains of a contrastive loss: how they start, advance, jump and are saved."""
+
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fastrbm._arguments import count
+from fastrbm.models.dbm import DeepModel
+from fastrbm.models.layered import LayeredModel
+from fastrbm.models.model import Model, first_parameter
+from fastrbm.models.recurrent import Recurrent
+from fastrbm.ops._contrast import equal_shares
+from fastrbm.ops._shortcut import is_open
+from fastrbm.sampling.gibbs import Gibbs
+from fastrbm.sampling.sampler import Sampler, check_sampler
+from fastrbm.sampling.tempering import ParallelTempering
+from fastrbm.training import jumps, population
+from fastrbm.training.phases import Phases
+from fastrbm.views.stack import Partial
+
+_HINTS = {
+    "DistributedDataParallel": " Wrap the loss in DistributedDataParallel, and not the model.",
+    "Scaled": " Pass model.base, and call the loss on model.encode(batch).",
+}
+
+
+def is_persistent_gibbs(sampler: Sampler, persistent: bool) -> bool:
+    return persistent and isinstance(sampler, Gibbs)
+
+
+def resolve_persistent(model: Model | Recurrent, persistent: bool | None) -> bool:
+    if persistent and isinstance(model, Recurrent):
+        raise ValueError(
+            "A Recurrent model cannot keep persistent chains, as every frame has a distribution of "
+            "its own. Leave persistent out, or pass False."
+        )
+    return not isinstance(model, Recurrent) if persistent is None else bool(persistent)
+
+
+def can_jump(sampler: Sampler, persistent: bool) -> bool:
+    return persistent and isinstance(sampler, Gibbs | ParallelTempering)
+
+
+def _moved(chains: Any, visible: Tensor, like: Tensor) -> Any:
+    """Follow a model that has changed its device or dtype."""
+    if not visible.is_floating_point():
+        tensors = (
+            x for x in tree_leaves(chains) if isinstance(x, Tensor) and x.is_floating_point()
+        )
+        visible = next(tensors, like)
+    if (visible.device, visible.dtype) == (like.device, like.dtype):
+        return chains
+    # A sampler's tallies and temperatures keep their own dtypes.
+    return tree_map_only(
+        Tensor, lambda x: x.to(like if x.dtype == visible.dtype else like.device), chains
+    )
+
+
+class Drawn(NamedTuple):
+    """The states of both phases and each row's share of the loss, then the chains' own state."""
+
+    data: Any
+    samples: Any
+    shares: Tensor
+    state: Any
+    scouts: Tensor | None
+    log_weights: Tensor | None
+
+
+class Chains(nn.Module):
+    """The part of `ContrastiveLoss` that draws both phases. It describes the arguments."""
+
+    def __init__(
+        self,
+        model: Model | Recurrent,
+        sampler: Sampler,
+        persistent: bool | None = None,
+        *,
+        n_chains: int | None = None,
+        reweight: bool = False,
+        jump: bool = False,
+        generator: torch.Generator | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(model, Model | Recurrent):
+            name = type(model).__name__
+            raise TypeError(f"model must be a fastrbm model, not {name}.{_HINTS.get(name, '')}")
+        self.model, self.sampler = model, check_sampler(sampler)
+        if isinstance(model, DeepModel) and not hasattr(sampler, "joint"):
+            raise TypeError("The sampler of a deep model needs a method joint(state).")
+        persistent = resolve_persistent(model, persistent)
+        if n_chains is not None and isinstance(model, Recurrent):
+            raise ValueError("A Recurrent model takes no n_chains: it has one for each frame.")
+        self.persistent, self.generator = persistent, generator
+        self.n_chains = None if n_chains is None else count("n_chains", n_chains)
+        if self.n_chains:
+            model.view().require_chains(self.n_chains * getattr(sampler, "n_temperatures", 1))
+        if reweight and not is_persistent_gibbs(sampler, persistent):
+            raise ValueError("reweight needs persistent chains and the Gibbs sampler.")
+        if jump and not can_jump(sampler, persistent):
+            raise ValueError("jump needs persistent chains of Gibbs or ParallelTempering.")
+        self.reweight, self.jump = reweight, jump
+        # Not buffers: DistributedDataParallel would overwrite every rank's chains with rank 0's.
+        self.chains: Any = None
+        self._weighing: tuple[Tensor, Tensor] | None = None  # log-weights, last free energies
+        self._scouts: Tensor | None = None
+        self.phases: Phases | None = None
+        self.info: Any = None
+
+    def _continue(self, drawn: Drawn, energies: Tensor | None) -> None:
+        """Keep the chains for the next call, with their ``energies`` if they are weighed."""
+        if not (self.persistent and self.training):
+            return
+        log_weights, weighing = drawn.log_weights, None
+        if energies is not None:
+            weighing = torch.zeros_like(energies) if log_weights is None else log_weights, energies
+        vars(self).update(chains=drawn.state, _scouts=drawn.scouts, _weighing=weighing)
+
+    def _draw(self, model: Model, batch: Tensor, generator: torch.Generator | None) -> Drawn:
+        sampler, like = self.sampler, first_parameter(model)
+
+        def fresh(n_chains: int) -> Any:
+            if (
+                type(sampler) is Gibbs
+                and n_chains == len(batch)
+                and isinstance(model, LayeredModel)
+            ):
+                return model.view().start(batch)  # Its rows are checked already.
+            return sampler.init(model, n_chains, data=batch, generator=generator)
+
+        if self.persistent and self.chains is not None:
+            state = _moved(self.chains, sampler.visible(self.chains), like)
+        else:
+            state = fresh(self.n_chains or len(batch))
+        n_chains = len(sampler.visible(state))
+        log_weights = None
+        if self.reweight and self._weighing is not None:
+            with torch.no_grad():
+                now = model.state_energy(state)
+            log_weights, before = (x.to(now) for x in self._weighing)
+            state, log_weights = population.follow(
+                state, log_weights, before - now, lambda: fresh(n_chains), generator
+            )
+        data, scouts = model.data_state(batch), None
+        if self.jump:
+            state, scouts = self._jump(model, state, data, generator)
+        state, info = sampler.step(model, state, generator=generator)
+
+        samples = sampler.joint(state) if len(data) > 1 else (sampler.visible(state),)  # type: ignore[attr-defined]
+        hidden, whole = data[1:], self.model
+        if whole.machine is not whole:
+            # Only here are a wrapped machine's rows and biases known together.
+            with torch.no_grad():
+                hidden = (model(batch),)
+        vars(self).update(info=info, phases=Phases((batch.detach(), *hidden), samples, log_weights))
+        n_rows, dtype = len(batch), torch.promote_types(like.dtype, torch.float32)
+        if log_weights is None and dtype == torch.float32 and batch.is_cpu and is_open():
+            shares = equal_shares(n_rows, n_chains)
+        else:
+            shares = batch.new_full((n_rows + n_chains,), 1 / n_rows, dtype=dtype)
+            shares[n_rows:] = -1 / n_chains if log_weights is None else -log_weights.softmax(0)
+        return Drawn(data, samples, shares, state, scouts, log_weights)
+
+    def _jump(
+        self, model: Model, state: Any, data: Partial, generator: torch.Generator | None
+    ) -> tuple[Any, Tensor]:
+        view = cast(jumps.Jumpable, model.view())
+        if not isinstance(self.sampler, ParallelTempering):
+            return jumps.jump(view, state, data, self._scouts, generator)
+        # Only the coldest rung has the model's law.
+        cold, scouts = jumps.jump(view, self.sampler.joint(state), data, self._scouts, generator)
+        rungs = zip(state["chains"], cold, strict=True)
+        return {**state, "chains": tuple(torch.cat([x[:-1], y[None]]) for x, y in rungs)}, scouts
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return {"chains": self.chains, "weighing": self._weighing, "scouts": self._scouts}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        self.chains, self._weighing = state["chains"], state["weighing"]
+        self._scouts = state["scouts"]
