@@ -264,12 +264,15 @@ class MeanFieldWorkload:
     steps: int
     observed: Tensor | None = None
 
-    def run_fastrbm(self) -> Tensor:
-        model = self.model
+    @cached_property
+    def _layers_and_clamp(self) -> tuple[list[ops.Bernoulli | ops.Gaussian], list[Tensor | None]]:
         held = torch.tensor(True) if self.observed is None else self.observed
-        clamp = [held, *[None] * len(model.weights)]
+        return self.model.layers(), [held, *[None] * len(self.model.weights)]
+
+    def run_fastrbm(self) -> Tensor:
+        layers, clamp = self._layers_and_clamp
         return ops.mean_field(
-            self.start, model.weights, model.layers(), steps=self.steps, clamp=clamp
+            self.start, self.model.weights, layers, steps=self.steps, clamp=clamp
         )[1]
 
     def run_plain_torch(self) -> Tensor:

@@ -134,18 +134,22 @@ def descend(
     low, high = rows.aminmax()
     if not 0 <= low.item() <= high.item() <= 1:
         return None
-    shares, columns = equal_shares(data.shape[0], chains.shape[0]), rows.T
+    shares = equal_shares(data.shape[0], chains.shape[0])
     with without_autocast(weight.device):
         means = torch.addmm(hidden_bias, rows, weight).sigmoid_()
         # A BLAS may add each row's share to its target in turn, where it would be rounded away.
         visible_bias.add_(shares @ rows, alpha=rate)
         hidden_bias.add_(shares @ means, alpha=rate)
-        means.mul_(shares.unsqueeze(1))
-        if len(rows) <= _ONE_BLOCK and weight.numel() >= _UNCACHED:
-            weight.addmm_(columns, means, alpha=rate)
-        else:
-            weight.add_(columns @ means, alpha=rate)
+        add_product(weight, rows.T, means.mul_(shares.unsqueeze(1)), rate)
     return state
+
+
+def add_product(weight: Tensor, left: Tensor, right: Tensor, rate: float) -> None:
+    """Add ``rate * left @ right`` in one rounding, and where that is safe in one pass."""
+    if left.shape[1] <= _ONE_BLOCK and weight.numel() >= _UNCACHED:
+        weight.addmm_(left, right, alpha=rate)
+    else:
+        weight.add_(left @ right, alpha=rate)
 
 
 @functools.lru_cache(8)

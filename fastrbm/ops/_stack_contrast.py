@@ -4,8 +4,7 @@ The ops' checks and their general derivatives cost a small model far more than i
 """
 
 import math
-from collections.abc import Sequence
-from itertools import compress
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +13,7 @@ from torch.nn import functional
 
 from fastrbm._backends.choice import without_autocast
 from fastrbm._backends.cpu_native import native
+from fastrbm.ops._contrast import add_product
 from fastrbm.ops._shortcut import recorder, wants_one_node
 
 # Beyond this many multiply-adds, the kernels gain more on binary rows than the checks cost.
@@ -62,8 +62,16 @@ class _Rows:
             total.sub_(self.square.sum(1), alpha=0.5).neg_() if given.log_variance else total.neg_()
         )
 
-    def gradients(self, factors: Tensor, in_visibles: bool) -> list[Any]:
-        """Return those of minus the energies times ``factors``, in the order of `_Given`."""
+    def gradients(
+        self,
+        factors: Tensor,
+        in_visibles: bool,
+        product: Callable[[Tensor, Tensor], Any] = torch.mm,
+    ) -> list[Any]:
+        """Return those of minus the energies times ``factors``, in the order of `_Given`.
+
+        Each weight's is the ``product`` of two matrices.
+        """
         given, column = self.given, factors.unsqueeze(1)
         weighed = [x * column for x in self.sent[1:]]
         of_visibles, of_variance = None, []
@@ -80,7 +88,7 @@ class _Rows:
         return [
             of_visibles,
             *[None] * (len(given.even) - 1),
-            *(lower.T @ upper for lower, upper in zip(self.sent, weighed, strict=False)),
+            *(product(lower.T, upper) for lower, upper in zip(self.sent, weighed, strict=False)),
             factors @ self.slope,
             *(x.sum(0) for x in weighed),
             *of_variance,
@@ -160,6 +168,12 @@ def descend_stack(
 ) -> None:
     """Move the weights, biases and any log-variance down the contrast. Grad mode must be off."""
     even, depth = [*map(torch.cat, zip(data, samples, strict=True))], (len(parameters) + 1) // 2
-    slopes = _Rows(_Given.of([*even, *parameters], depth)).gradients(shares, False)[len(even) :]
-    learned = [x.requires_grad for x in parameters]
-    torch._foreach_add_([*compress(parameters, learned)], [*compress(slopes, learned)], alpha=rate)
+    rows = _Rows(_Given.of([*even, *parameters], depth))
+    slopes = rows.gradients(shares, False, lambda *factors: factors)[len(even) :]
+    for parameter, slope in zip(parameters, slopes, strict=True):
+        if not parameter.requires_grad:
+            continue
+        if parameter.ndim == 2:
+            add_product(parameter, slope[0], slope[1], rate)
+        else:
+            parameter.add_(slope, alpha=rate)

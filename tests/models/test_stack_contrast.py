@@ -57,10 +57,10 @@ def test_it_has_the_derivatives_of_float64(name, rows, chains):
     )
 
 
-@pytest.mark.parametrize("case", ["plain", "frozen", "tied", "hooked"])
+@pytest.mark.parametrize("case", ["plain", "frozen", "tied", "hooked", "large"])
 @pytest.mark.parametrize("kind", [fastrbm.DBM, fastrbm.GaussianDBM])
 def test_descend_takes_the_step_of_autograd(kind, case):
-    model, batch = kind([6, 6, 6]), torch.rand(5, 6)
+    model, batch = kind([6, *[520 if case == "large" else 6] * 2]), torch.rand(5, 6)
     model.biases[1].requires_grad_(case != "frozen")
     if case == "tied":
         model.weights[1] = model.weights[0]

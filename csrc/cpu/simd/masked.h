@@ -226,7 +226,24 @@ void add_lone_row(const MaskedProduct& job, const Columns& columns, int row, Row
   }
 }
 
+// The gradient that a lone row gives a whole tile of the weight.
+void write_outer(const MaskedProduct job) {
+  const Span right{job.right.data};
+  for (int r = 0; r < job.rows; ++r) {
+    const Floats value = splat(job.left(r, 0));
+    float* out = job.out + r * job.out_stride;
+    if (job.out_stride > kTile) prefetch_run(out, 8 * job.out_stride);
+    FASTRBM_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const Ints seen = read<Ints>(job.column_keys + v * kLanes) >= job.row_keys[r];
+      write(out + v * kLanes, Ints(fma(value, right[v], Floats{})) & seen);
+    }
+  }
+}
+
 void masked_product(const MaskedProduct& job) {
+  const bool in_line = job.width == kTile && job.right.across == 1;
+  if (in_line && job.depth == 1 && job.row_keys) return write_outer(job);
   const Columns columns(job.column_keys, job.width);
   const Range rows = seen_by(columns.highest, job.row_keys, job.rows);
   const int count = rows.end - rows.first;
@@ -244,7 +261,7 @@ void masked_product(const MaskedProduct& job) {
       if (count == 1 || v < columns.groups * kGroupVectors) sums[r][v] = zero;
     }
   }
-  const bool lone = count == 1 && job.width == kTile && job.right.across == 1;
+  const bool lone = count == 1 && in_line;
   if (lone) add_lone_row(job, columns, rows.first, sums[0]);
   for (int64_t first = 0; !lone && first < job.depth; first += kTile) {
     Terms terms(job, columns, first, rows);
