@@ -67,5 +67,5 @@ $(VENV)/bench-installed: $(VENV)/installed
 	touch $@
 
 # The oldest release that is supported, which is the one that torch 2.11 brings.
-$(VENV)/triton-3.6: | $(VENV)/installed
+$(VENV)/triton-3.6: | $(VENV)/created
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ triton==3.6.0

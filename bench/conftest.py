@@ -44,8 +44,8 @@ def report(tables):
 def cell(tables):
     """Give a function that formats a grid's ratio. A loss is listed, and fails the run."""
 
-    def written(ratio, work, shape, rows, least=grids.LEAST_RATIO):
-        if ratio < least:
+    def written(ratio, work, shape, rows):
+        if ratio < grids.LEAST_RATIO:
             place = {"Work": work, "Units": str(shape), "Rows": str(rows)}
             tables["slower than plain torch"].append(place | {"Speed": page.number(ratio)})
         return page.number(ratio)

@@ -1,22 +1,39 @@
 """What the grids of shapes share. Plain torch draws in place there, which is its fastest way."""
 
+import statistics
+import time
+
 from fastrbm.benchmark.timing import BASELINE, interleave
 
-# In a call of more multiply-adds than this, further steps only dilute the packing.
-LONG_CALL = 2e10
+# A ratio below this is a loss beyond noise, and one below the next is a close call.
+LEAST_RATIO, CLOSE_RATIO = 0.9, 1.15
 
-# A ratio below this is a loss beyond noise.
-LEAST_RATIO = 0.9
+# A pair of calls that takes more seconds than these gets few rounds, or a single one.
+_LONG, _VERY_LONG = 0.05, 1.5
 
 
 def gibbs(workload):
     return workload.run_fastrbm, workload.run_plain_torch
 
 
-def ratio(fused, plain, *, long):
-    runs = {"fastrbm": fused, BASELINE: plain}
-    first = interleave(runs, rounds=3 if long else 5)[0].speedup
-    # A close call gets a longer run, whose result stands whichever way it goes.
-    if first > (1 if long else 1.15):
-        return first
-    return interleave(runs, rounds=7 if long else 31)[0].speedup
+def _seconds(call):
+    began = time.perf_counter()
+    result = call()
+    seconds = time.perf_counter() - began
+    assert result.isfinite().all()
+    return seconds
+
+
+def ratio(fused, plain):
+    """A close call gets a longer run, whose result stands whichever way it goes."""
+    own, other = _seconds(fused), _seconds(plain)
+    runs, pair = {"fastrbm": fused, BASELINE: plain}, own + other
+
+    def of_rounds(rounds):
+        if pair < _LONG:
+            return interleave(runs, rounds)[0].speedup
+        return statistics.median(_seconds(plain) / _seconds(fused) for _ in range(rounds))
+
+    rounds = (5, 31) if pair < _LONG else (3, 11) if pair < _VERY_LONG else (1, 3)
+    first = of_rounds(rounds[0])
+    return first if first > CLOSE_RATIO else of_rounds(rounds[1])

@@ -177,19 +177,20 @@ def gdbm(folder, scale):
         ),
     ]
     draws = rows * (rungs * sum(sizes) * DRAW + sweeps * 1500 * EXPONENTIAL)
-    steps = training.FusedStep(*given, sampler), training.PlainDeepStep(*given, rungs)
-    return Job(
-        *steps,
-        products,
-        draws,
-        {"torch.compile": lambda: training.PlainDeepStep(*given, rungs, compiled=True)},
-    )
+    others = {
+        "torch.compile": lambda: training.PlainDeepStep(*given, rungs, compiled=True),
+        OWN_LOOP: lambda: training.FusedStep(*given, sampler),
+    }
+    steps = training.DescentStep(*given, sampler), training.PlainDeepStep(*given, rungs)
+    return Job(*steps, products, draws, others)
 
 
-def masked_linear(folder, scale, rows=125, shape=(1024, 1024)):
+def masked_linear(folder, scale, rows=125, shape=(1024, 1024), shuffled=False):
     rows, (n_in, n_out) = rows * scale.chains, shape
     x, weight = (torch.randn(n, n_in, requires_grad=True) for n in (rows, n_out))
     ins, outs = torch.arange(n_in), torch.arange(n_out) * n_in // n_out
+    if shuffled:
+        ins, outs = ins[torch.randperm(n_in)], outs[torch.randperm(n_out)]
     mask, grad = (outs[:, None] >= ins).float(), torch.randn(rows, n_out)
 
     def fused(x, weight):
@@ -275,7 +276,7 @@ ROWS = {
         (1,),
         against=("scikit-learn", 3),
     ),
-    "gdbm": Row("GDBM step, 4096-500-500-500, batch 64", 2, gdbm, has_steps=False),
+    "gdbm": Row("GDBM step by `descend`, 4096-500-500-500, batch 64", 2, gdbm, has_steps=False),
     "masked": Row(
         "`masked_linear` and its backward, 125 × 1024 × 1024", 1.6, masked_linear, has_steps=False
     ),

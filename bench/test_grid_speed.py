@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import annealing
 import pytest
-from grids import LONG_CALL, gibbs, ratio
+from grids import gibbs, ratio
 
 from fastrbm.benchmark.workloads import Stack, TemperingWorkload, Workload, fire
 
@@ -13,6 +13,9 @@ SHAPES = (
     *((256, 256), (784, 500), (1500, 1001), (4096, 4096)),
 )
 CHAINS = 1, 3, 17, 64, 255, 1024, 4096
+
+# In a call of more multiply-adds than this, further steps only dilute the packing.
+LONG_CALL = 2e10
 
 
 def tempering(workload):
@@ -28,7 +31,9 @@ KINDS = {
     "Gaussian Gibbs, 1 step": (gibbs, True, 1),
     "Gaussian Gibbs, 10 steps": (gibbs, True, 10),
     "`anneal`, 1 step": (annealing.bare_steps, False, 1),
+    "`anneal`, 10 steps": (annealing.bare_steps, False, 10),
     "`tempered_gibbs`, 1 round": (tempering, False, 1),
+    "`tempered_gibbs`, 10 rounds": (tempering, False, 10),
 }
 
 
@@ -42,7 +47,7 @@ def test_shape(shape, tables, cell):
             if steps == 1 or steps * work < LONG_CALL:
                 model = models[gaussian]
                 workload = replace(model, start=model.start[:chains], steps=steps, draw=fire)
-                ratios[kind] = ratio(*calls(workload), long=work > LONG_CALL)
+                ratios[kind] = ratio(*calls(workload))
         least = min(ratios, key=ratios.get)
         row[f"{chains:,}"], worst[least, chains] = (
             cell(ratios[least], least, shape, chains),

@@ -1,12 +1,14 @@
 """Training steps, masked layers and the other ops against plain torch over many shapes."""
 
+from dataclasses import replace
+
 import jobs
 import page
 import pytest
 import sites
 import torch
 import training
-from grids import LEAST_RATIO, LONG_CALL, gibbs, ratio
+from grids import gibbs, ratio
 from test_spike_slab_speed import Chains
 from torch.nn import functional
 
@@ -15,8 +17,6 @@ from fastrbm import ops
 from fastrbm.benchmark.workloads import MeanFieldWorkload, Stack, Workload, fire
 
 SHAPES = (16, 16), (100, 37), (4096, 16), (16, 4096), (784, 500), (4096, 4096)
-# The page explains this loss, which fails the run only below this ratio.
-KNOWN_LOSSES = {("`free_energy`", (4096, 16)): 0.25}
 ROWS = 1, 3, 17, 33, 130, 1024, 4096
 
 
@@ -36,18 +36,22 @@ def autograd_step(rows, shape):
 
 
 def deep_steps(rows, units):
-    model, sampler = fastrbm.GaussianDBM([units] * 4), fastrbm.ParallelTempering(6, rule="fixed")
-    return (model, torch.randn(4, rows, units).unbind(), 1e-5), sampler
+    # At full length, one step of the largest model would take minutes.
+    sweeps, rungs = (25, 6) if units < 4096 else (3, 2)
+    model = fastrbm.GaussianDBM([units] * 4, mean_field_steps=sweeps)
+    return (model, torch.randn(4, rows, units).unbind(), 1e-5), rungs
 
 
 def deep_descent(rows, units):
-    given, sampler = deep_steps(rows, units)
-    return training.DescentStep(*given, sampler), training.PlainDeepStep(*given, 6)
+    given, rungs = deep_steps(rows, units)
+    sampler = fastrbm.ParallelTempering(rungs, rule="fixed")
+    return training.DescentStep(*given, sampler), training.PlainDeepStep(*given, rungs)
 
 
 def deep_autograd(rows, units):
-    given, sampler = deep_steps(rows, units)
-    return training.FusedStep(*given, sampler), training.PlainAutogradDeepStep(*given, 6)
+    given, rungs = deep_steps(rows, units)
+    sampler = fastrbm.ParallelTempering(rungs, rule="fixed")
+    return training.FusedStep(*given, sampler), training.PlainAutogradDeepStep(*given, rungs)
 
 
 def flow_step(rows, units):
@@ -57,8 +61,8 @@ def flow_step(rows, units):
     return fused, training.PlainFlowStep(*given)
 
 
-def masked_layer(rows, shape):
-    job = jobs.masked_linear(None, jobs.Scale(), rows, shape)
+def masked_layer(rows, shape, shuffled=False):
+    job = jobs.masked_linear(None, jobs.Scale(), rows, shape, shuffled)
     return job.fused, job.plain
 
 
@@ -80,14 +84,43 @@ def deep_sweep(rows, shape):
     return lambda: ops.gibbs(start, stack.weights, layers)[0], plain
 
 
-def free_energy(rows, shape):
+def clamped_sweep(rows, shape):
     rbm = Workload.random(*shape, rows, 1)
+    rbm, held = replace(rbm, draw=fire), torch.rand(rbm.start.shape) < 0.5
+    model = (rbm.start, None), [rbm.weight], rbm.layers
+    return (
+        lambda: ops.gibbs(*model, clamp=(held, None))[0],
+        lambda: torch.where(held, rbm.start, rbm.run_plain_torch()),
+    )
 
+
+def grey(rows, shape):
+    return replace(Workload.random(*shape, 1, 1), start=torch.rand(rows, shape[0]), draw=fire)
+
+
+def free_energy(rbm):
     def plain():
         hidden = functional.softplus(torch.addmm(rbm.hidden_bias, rbm.start, rbm.weight)).sum(1)
         return hidden.addmv_(rbm.start, rbm.visible_bias, beta=-1, alpha=-1)
 
     return lambda: ops.free_energy(rbm.start, rbm.weight, rbm.layers), plain
+
+
+def free_energy_both_ways(rows, shape):
+    rbm, grad = Workload.random(*shape, rows, 1), torch.randn(rows)
+    learned = [x.requires_grad_() for x in (rbm.weight, rbm.visible_bias, rbm.hidden_bias)]
+    return [lambda f=f: torch.autograd.grad(f(), learned, grad)[0] for f in free_energy(rbm)]
+
+
+def energy(rows, shape):
+    rbm = Workload.random(*shape, rows, 1)
+    hidden = torch.rand(rows, shape[1]).round()
+
+    def plain():
+        coupled = torch.addmm(rbm.hidden_bias, rbm.start, rbm.weight).mul_(hidden).sum(1)
+        return coupled.addmv_(rbm.start, rbm.visible_bias, beta=-1, alpha=-1)
+
+    return lambda: ops.energy((rbm.start, hidden), [rbm.weight], rbm.layers), plain
 
 
 def slab_sweep(rows, shape):
@@ -101,13 +134,19 @@ OTHERS = {
         sites.OneHot(shape[0] // 4, 4, shape[1], rows, 1, fire)
     ),
     "Gibbs, spins": lambda rows, shape: gibbs(sites.Spins(shape, rows)),
+    "Gibbs, half held": clamped_sweep,
+    "Gibbs, from grey rows": lambda rows, shape: gibbs(grey(rows, shape)),
     "Gibbs, three layers": deep_sweep,
     "`spike_slab_gibbs`": slab_sweep,
     "`mean_field`, 3 sweeps": mean_field,
-    "`free_energy`": free_energy,
+    "`energy`": energy,
+    "`free_energy`": lambda rows, shape: free_energy(Workload.random(*shape, rows, 1)),
+    "`free_energy`, grey rows": lambda rows, shape: free_energy(grey(rows, shape)),
+    "`free_energy` and its backward": free_energy_both_ways,
     "PCD-1 step by `descend`": pcd_step,
     "PCD-1 step with autograd": autograd_step,
     "`masked_linear` and its backward": masked_layer,
+    "the same, unsorted degrees": lambda rows, shape: masked_layer(rows, shape, shuffled=True),
 }
 
 
@@ -116,11 +155,7 @@ OTHERS = {
 def test_other_work(name, shape, tables, cell):
     row = {"Work": name, "Units": f"{shape[0]} × {shape[1]}"}
     for rows in ROWS:
-        fused, plain = OTHERS[name](rows, shape)
-        long = rows * shape[0] * shape[1] > LONG_CALL / 10
-        assert long or (fused().isfinite().all() and plain().isfinite().all())
-        least = KNOWN_LOSSES.get((name, shape), LEAST_RATIO)
-        row[f"{rows:,}"] = cell(ratio(fused, plain, long=long), name, shape, rows, least)
+        row[f"{rows:,}"] = cell(ratio(*OTHERS[name](rows, shape)), name, shape, rows)
     tables["other-grid"].append(row)
 
 
@@ -131,14 +166,12 @@ STEPS = {
 }
 
 
-@pytest.mark.parametrize("units", [16, 100, 700])
+@pytest.mark.parametrize("units", [16, 100, 700, 4096])
 @pytest.mark.parametrize("name", STEPS)
 def test_whole_steps(name, units, tables, cell):
     row = {"Work": name, "Units a layer": f"{units:,}"}
-    for rows in ROWS[:-1]:
-        fused, plain = STEPS[name](rows, units)
-        assert fused().isfinite().all() and plain().isfinite().all()
-        row[f"{rows:,}"] = cell(ratio(fused, plain, long=rows * units > 5e4), name, units, rows)
+    for rows in ROWS:
+        row[f"{rows:,}"] = cell(ratio(*STEPS[name](rows, units)), name, units, rows)
     tables["step-grid"].append(row)
 
 
@@ -147,6 +180,5 @@ def test_what_autograd_costs(shape, tables):
     row = {"Units": f"{shape[0]} × {shape[1]}"}
     for rows in ROWS:
         steps = autograd_step(rows, shape)[0], pcd_step(rows, shape)[1]
-        assert all(step().isfinite().all() for step in steps)
-        row[f"{rows:,}"] = page.number(ratio(*steps, long=False))
+        row[f"{rows:,}"] = page.number(ratio(*steps))
     tables["autograd"].append(row)

@@ -152,6 +152,7 @@ bool score_narrow(const Problem& problem, bool summed_out, float* energies,
   if (!suits(problem, given)) return false;
   const Scorer scorer(problem, given, runtime);
   if (!scorer.has_good_variances()) return false;
+  runtime.poll();
   scorer.write(energies);
   return true;
 }
