@@ -12,20 +12,27 @@ class GradientCall : Intake {
   // `means` are those of a last layer that was summed out, or None.
   GradientCall(py::handle grad, py::handle means, const Items& tensors, const Items& codes,
                const Items& needed, const Runtime& runtime)
-      : Intake(true, runtime), grad_(checked(grad, kFloat32)), layers_(codes.size()) {
+      : Intake(true, runtime),
+        grad_(checked(grad, kFloat32)),
+        layers_(codes.size()),
+        categories_(codes.size()) {
     require(layers_.size() > 1 && needed.size() == tensors.size(), "the lists do not fit");
     like_ = py::reinterpret_borrow<py::object>(grad);
     grad_.shape.copy_to(shape_);
     settle_batch(py::none());
+    require(batch_->rows() <= kMostRows, "there are too many rows");
     for (size_t i = 0; i < tensors.size(); ++i) {
-      given_.push_back(checked(tensors[i], kFloat32));
+      const bool indexed = i < layers_.size() && torch_.dtype.of(tensors[i]).is(torch_.int64);
+      given_.push_back(checked(tensors[i], indexed ? kInt64 : kFloat32));
+      if (indexed) categories_[i] = codes[i].cast<int64_t>() / kCategory;
+      require(!indexed || categories_[i] > 1, "only sites have indices");
       needed_.push_back(needed[i].cast<bool>());
     }
     if (!means.is_none()) means_ = checked(means, kFloat32);
     for (size_t l = 0; l < layers_.size(); ++l) {
       layers_[l].summed_out = means_.owner && l + 1 == layers_.size();
-      layers_[l].summed_out ? take_state(means_, layers_[l])
-                            : take_state(next(layers_[l].of_state), layers_[l]);
+      require(!(layers_[l].summed_out && categories_[l]), "a weight holds integers");
+      take_state(layers_[l].summed_out ? means_ : next(layers_[l].of_state), l);
     }
     for (size_t l = 1; l < layers_.size(); ++l) {
       const Strided& weight = next(layers_[l].of_weight);
@@ -34,26 +41,34 @@ class GradientCall : Intake {
       products_ += double(batch_->rows()) * weight.shape[0] * weight.shape[1];
     }
     for (size_t l = 0; l < layers_.size(); ++l) {
-      const int code = codes[l].cast<int>();
-      require(code >= 0 && code < kCategory, "sites are not differentiated here");
+      const int64_t code = codes[l].cast<int64_t>();
       take_parameter(layers_[l].location, layers_[l].units);
       if (code & kGaussian) take_parameter(layers_[l].variance, layers_[l].units);
       if (code & kScaled) take_parameter(layers_[l].scale, layers_[l].units);
     }
     require(outputs_.size() == given_.size(), "there are too many tensors");
+    require(products_ <= kMostProducts, "there is too much work");
   }
 
   // One for each tensor, or None where none is needed.
   py::object gradients() {
-    if (products_ > kMostProducts) return py::none();
     sizes_ = shape_, sizes_.push_back(1);
     grad_.strides.copy_to(strides_), strides_.push_back(0);
-    const Matrix grad = rows_of(grad_, 1);
+    const auto [first, pitch] = rows_of<float>(grad_, 1);
+    const Matrix grad = {first, pitch, 1};
     py::list results;
     for (size_t i = 0; i < given_.size(); ++i) {
       if (!needed_[i]) results.append(py::none());
       if (needed_[i]) *outputs_[i] = add<float>(results, given_[i].shape);
     }
+    for (size_t l = 0; l < layers_.size(); ++l) {
+      // The field from indices gathers, which is cheaper and passes over the other categories.
+      const bool beside_sites = categories_[l] || (l > 0 && categories_[l - 1]) ||
+                                (l + 1 < layers_.size() && categories_[l + 1]);
+      if (beside_sites && (layers_[l].of_state || layers_[l].scale.gradient)) return py::none();
+    }
+    std::vector<Buffer<float>> marks;
+    for (const Indices& given : indices_) marks.push_back(mark(given));
     return run(results, [&] { energy_gradients(layers_, batch_->rows(), grad, runtime_); });
   }
 
@@ -63,6 +78,13 @@ class GradientCall : Intake {
 
   // Beside more multiply-adds Python costs nothing, and a BLAS is faster.
   static constexpr double kMostProducts = 1 << 28;
+  // Over more rows its sums are also more precise.
+  static constexpr int64_t kMostRows = 1 << 12;
+
+  struct Indices {
+    size_t layer;
+    std::pair<const int64_t*, int64_t> rows;
+  };
 
   const Strided& next(float*& gradient) {
     require(outputs_.size() < given_.size(), "there are too few tensors");
@@ -70,20 +92,46 @@ class GradientCall : Intake {
     return given_[outputs_.size() - 1];
   }
 
-  // Of the shape and strides that `sizes_` and `strides_` hold.
-  Matrix rows_of(const Strided& x, int64_t units) {
-    const Operand<float> rows =
-        batch_->operand(static_cast<const float*>(x.data), sizes_, strides_, units);
-    require(rows.n_axes <= 1 && (rows.unit_stride == 1 || units == 1), "rows lie unevenly");
-    return {rows.data, rows.n_axes ? rows.axes[0].stride : 0, 1};
+  // The first row and the pitch, for the shape and strides that `sizes_` and `strides_` hold.
+  template <class T>
+  std::pair<const T*, int64_t> rows_of(const Strided& x, int64_t width) {
+    const Operand<T> rows = batch_->operand(static_cast<const T*>(x.data), sizes_, strides_, width);
+    require(rows.n_axes <= 1 && (rows.unit_stride == 1 || width == 1), "rows lie unevenly");
+    return {rows.data, rows.n_axes ? rows.axes[0].stride : 0};
   }
 
-  void take_state(const Strided& x, GradientLayer& layer) {
+  void take_state(const Strided& x, size_t l) {
     x.shape.copy_to(sizes_), x.strides.copy_to(strides_);
     require(sizes_.size() == shape_.size() + 1 && sizes_.back() > 0 &&
                 std::equal(shape_.begin(), shape_.end(), sizes_.begin()),
             "a state is broadcast");
-    layer.state = rows_of(x, layer.units = sizes_.back());
+    const int64_t width = sizes_.back(), categories = categories_[l];
+    if (!categories) {
+      const auto [first, pitch] = rows_of<float>(x, width);
+      layers_[l].units = width, layers_[l].state = {first, pitch, 1};
+      return;
+    }
+    indices_.push_back({l, rows_of<int64_t>(x, width)});
+    layers_[l].units = width * categories;
+  }
+
+  // Makes a categorical layer's state a bit for each category, whose derivatives are the same.
+  Buffer<float> mark(const Indices& given) {
+    GradientLayer& layer = layers_[given.layer];
+    const int64_t rows = batch_->rows(), units = layer.units, categories = categories_[given.layer];
+    Buffer<float> marks(rows * units);
+    std::atomic<bool> good{true};
+    runtime_.each(rows, kReadCost * rows * units, [&](int64_t r) {
+      const int64_t* index = given.rows.first + r * given.rows.second;
+      std::fill_n(marks.at(r * units), units, 0.0f);
+      for (int64_t first = 0; first < units; first += categories, ++index) {
+        if (*index < 0 || *index >= categories) return void(good = false);
+        *marks.at(r * units + first + *index) = 1;
+      }
+    });
+    require(good, "an index is out of range");
+    layer.state = {marks.at(0), units, 1};
+    return marks;
   }
 
   void take_parameter(Differentiated& parameter, int64_t units) {
@@ -98,6 +146,8 @@ class GradientCall : Intake {
   std::vector<Strided> given_;
   std::vector<bool> needed_;
   std::vector<GradientLayer> layers_;
+  std::vector<int64_t> categories_;  // of each layer that is given as indices, or else 0
+  std::vector<Indices> indices_;
   std::vector<float**> outputs_;  // for each tensor that has been taken
   double products_ = 0;
 };

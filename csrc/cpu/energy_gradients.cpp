@@ -37,8 +37,8 @@ class Differentiator {
     for (int64_t r = 0; r < rows; ++r) factors_[r] = -grad(r, 0);
     for (const GradientLayer& layer : layers) {
       const Consecutive scale(layer.scale.value, layer.units);
-      const auto scaled = [&](int64_t, int64_t i, float x) { return x * scale.data[i]; };
-      sent_.push_back(scale.data ? mapped(layer.state, layer.units, scaled)
+      const auto scaled = [by = scale.data](int64_t, int64_t i, float x) { return x * by[i]; };
+      sent_.push_back(scale.data ? mapped<false>(layer.state, layer.units, scaled)
                                  : Values{layer.state, {}});
     }
   }
@@ -54,8 +54,8 @@ class Differentiator {
       return;
     if (rows_ <= kThinRows && above >= kTile) return write_thin(lower, upper, below, above, out);
     const bool up = above <= below;
-    const Values weighed = mapped(up ? upper : lower, up ? above : below,
-                                  [&](int64_t r, int64_t, float x) { return factors_[r] * x; });
+    const Values weighed = mapped<true>(up ? upper : lower, up ? above : below,
+                                        [](int64_t, int64_t, float x) { return x; });
     multiply((up ? lower : weighed.matrix).transposed(), up ? weighed.matrix : upper,
              {below, rows_, above}, out, runtime_);
   }
@@ -65,29 +65,33 @@ class Differentiator {
     const int64_t units = layer.units;
     const Buffer<float> field =
         layer.of_state || layer.scale.gradient ? received(l) : Buffer<float>();
-    const Consecutive locations(layer.location.value, units),
-        variances(layer.variance.value, units);
-    const Consecutive scales(layer.scale.value, units);
-    const float *location = locations.data, *variance = variances.data, *scale = scales.data;
-    const float* input = field.at(0);
-    const auto slope = [=](int64_t i, float x) { return (x - location[i]) / variance[i]; };
-    if (variance) {
-      add_up(layer, layer.location, [=](int64_t, int64_t i, float x) { return slope(i, x); });
-      // The square of a layer that was summed out is averaged over its units' law.
-      add_up(layer, layer.variance,
-             [=, free = float(layer.summed_out)](int64_t, int64_t i, float x) {
-               return 0.5f * (slope(i, x) * slope(i, x) + free / variance[i]);
-             });
-    } else {
-      add_up(layer, layer.location, [](int64_t, int64_t, float x) { return x; });
-    }
+    const Consecutive locations(layer.location.value, units), scales(layer.scale.value, units);
+    const float *location = locations.data, *scale = scales.data, *input = field.at(0);
     add_up(layer, layer.scale,
            [=](int64_t r, int64_t i, float x) { return x * input[r * units + i]; });
-    if (!layer.of_state) return;
-    map(layer.state, units, layer.of_state, [&](int64_t r, int64_t i, float x) {
-      const float tilt = scale ? scale[i] * input[r * units + i] : input[r * units + i];
-      return factors_[r] * (variance ? tilt - slope(i, x) : tilt + location[i]);
+    // `slope` is that of the potential.
+    const auto of_state = [&](const auto& slope) {
+      if (!layer.of_state) return;
+      const std::vector<float> ones(scale ? 0 : units, 1.0f);
+      map<true>(layer.state, units, layer.of_state,
+                [=, by = scale ? scale : ones.data()](int64_t r, int64_t i, float x) {
+                  return by[i] * input[r * units + i] - slope(i, x);
+                });
+    };
+    if (!layer.variance.value.data) {
+      add_up(layer, layer.location, [](int64_t, int64_t, float x) { return x; });
+      return of_state([=](int64_t i, float) { return -location[i]; });
+    }
+    std::vector<float> precisions(units);
+    for (int64_t i = 0; i < units; ++i) precisions[i] = 1 / layer.variance.value(0, i);
+    const float *precision = precisions.data(), free = layer.summed_out;
+    const auto slope = [=](int64_t i, float x) { return (x - location[i]) * precision[i]; };
+    add_up(layer, layer.location, [=](int64_t, int64_t i, float x) { return slope(i, x); });
+    // The square of a layer that was summed out is averaged over its units' law.
+    add_up(layer, layer.variance, [=](int64_t, int64_t i, float x) {
+      return 0.5f * (slope(i, x) * slope(i, x) + free * precision[i]);
     });
+    of_state(slope);
   }
 
  private:
@@ -111,23 +115,26 @@ class Differentiator {
     });
   }
 
-  // Writes term(row, unit, value) for each value.
-  template <class Term>
+  // Writes term(row, unit, value) for each value, times the row's factor if it is `Weighed`.
+  template <bool Weighed, class Term>
   void map(Matrix from, int64_t units, float* out, const Term& term) const {
     const int64_t tasks = std::min(rows_, runtime_.workers());
     runtime_.each(tasks, kTouchCost * rows_ * units, [&](int64_t task) {
+      // The loop is vectorised only if no store can reach what it reads.
+      const Term own = term;
+      const int64_t width = units;
       for (int64_t r = rows_ * task / tasks, end = rows_ * (task + 1) / tasks; r < end; ++r) {
-        const float* x = from.data + r * from.down;
-        float* __restrict to = out + r * units;
-        for (int64_t i = 0; i < units; ++i) to[i] = term(r, i, x[i]);
+        const float *x = from.data + r * from.down, factor = Weighed ? factors_[r] : 1.0f;
+        float* to = out + r * width;
+        for (int64_t i = 0; i < width; ++i) to[i] = factor * own(r, i, x[i]);
       }
     });
   }
 
-  template <class Term>
+  template <bool Weighed, class Term>
   Values mapped(Matrix from, int64_t units, const Term& term) const {
     Buffer<float> own(rows_ * units);
-    map(from, units, own.at(0), term);
+    map<Weighed>(from, units, own.at(0), term);
     return {{own.at(0), units, 1}, std::move(own)};
   }
 

@@ -174,7 +174,8 @@ class ReferenceBackend:
     def energy(self, problem: Problem) -> Tensor:
         state = [x for x in problem.state if x is not None]
         energy = formulas.energy(state, problem.widened().weights, problem.layers, self.gather)
-        return check_energy(problem, energy.expand(problem.batch).contiguous())[0]
+        # Autograd would refuse a write to a view.
+        return check_energy(problem, energy.expand(problem.batch).clone().contiguous())[0]
 
     def free_energy(self, problem: Problem, with_means: bool) -> tuple[Tensor, Tensor]:
         visible, layers, (weight,) = problem.state[0], problem.layers, problem.widened().weights

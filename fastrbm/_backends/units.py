@@ -157,7 +157,9 @@ class CategoricalUnits:
         ones = torch.ones_like(x, dtype=self.bias.dtype).where(self.is_index(x), math.nan)
         index = x.clamp(0, self.categories - 1).unsqueeze(-1)
         blank = ones.new_zeros(*x.shape, self.categories)
-        return blank.scatter(-1, index, ones.unsqueeze(-1)).flatten(-2)
+        # vmap has no rule for the faster way.
+        scatter = blank.scatter if torch._C._are_functorch_transforms_active() else blank.scatter_
+        return scatter(-1, index, ones.unsqueeze(-1)).flatten(-2)
 
     def potential(self, x: Tensor) -> Tensor:
         return -self.picked(self.bias, x)

@@ -91,6 +91,13 @@ def test_gradients_are_summed_over_broadcast_units(backend, name, shape):
     assert_close(*(torch.autograd.grad(f(*tensors).sum(), tensors) for f in (op, formula)))
 
 
+@pytest.mark.parametrize("name", ["energy", "free_energy"])
+def test_a_result_may_be_changed_in_place(backend, name):
+    op, formula, tensors = as_functions(name, *example("BB", 4))
+    tensors = leaves(tensors)
+    assert_close(*(torch.autograd.grad(f(*tensors).mul_(2).sum(), tensors) for f in (op, formula)))
+
+
 @each_case
 def test_zero_rows_give_zero_gradients(backend, name, kinds):
     op, _, tensors = as_functions(name, *example(kinds, 0))

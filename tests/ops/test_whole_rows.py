@@ -69,6 +69,21 @@ def test_any_shape_has_the_value_and_the_gradients_of_float64(monkeypatch, name,
         assert (x - y).abs().max() <= 2 * (plain - y).abs().max() + 1e-5 * (1 + y.abs().max())
 
 
+@pytest.mark.parametrize("kinds", ["CB", "CC", "GC"])
+@pytest.mark.parametrize("given_layers", [1, 2])
+def test_sites_have_the_gradients_of_float64(monkeypatch, kinds, given_layers):
+    monkeypatch.setattr(gradients, "of_energy", None)
+    model, outer = random_model(kinds, (23, 7)), torch.randn(2, 5)
+    state = random_state(model, 2, 5)[:given_layers]
+
+    def parameters(i):
+        return i >= given_layers
+
+    found = results(by_op, state, model, outer, parameters)
+    exact = results(by_formula, oracle.widened(state), model.double(), outer, parameters)
+    torch.testing.assert_close(found, exact, rtol=1e-5, atol=1e-5, check_dtype=False)
+
+
 @pytest.mark.parametrize("sizes", [(900, 23), (23, 900)], ids=str)
 @pytest.mark.parametrize("rows", [40, 203])
 @pytest.mark.parametrize("given_layers", [1, 2])
