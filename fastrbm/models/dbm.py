@@ -46,9 +46,7 @@ class DeepModel(LayeredModel):
         )
 
     def tensors(self) -> Tensors:
-        return Tensors(
-            _listed(self.weights), _listed(self.biases), getattr(self, "log_variance", None)
-        )
+        return Tensors(_listed(self.weights), _listed(self.biases), self._log_variance())
 
     def mean_field(self, visible: Any, *, observed: Any = None, steps: int | None = None) -> State:
         """Return the means of every layer given ``visible``, which comes first.
@@ -156,7 +154,7 @@ class GaussianDBM(DeepModel):
     """
 
     log_variance: Tensor
-    _is_stack = True
+    _is_gaussian = _is_stack = True
 
     def __init__(
         self,

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Container
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -43,6 +43,8 @@ class Tensors(NamedTuple):
 
 
 class LayeredModel(Model):
+    _is_gaussian = False  # Asking a module for a ``log_variance`` that it lacks is slow.
+
     @abstractmethod
     def tensors(self) -> Tensors:
         """Return the parameters by their roles. This is no part of the public API."""
@@ -52,7 +54,7 @@ class LayeredModel(Model):
 
     @property
     def domain(self) -> Domain:
-        return REAL if hasattr(self, "log_variance") else BINARY
+        return REAL if self._is_gaussian else BINARY
 
     @property
     def is_plain_stack(self) -> bool:
@@ -121,6 +123,9 @@ class LayeredModel(Model):
                 state, view.weights, view.layers, steps=steps, clamp=clamp, generator=generator
             )
         return state[0]
+
+    def _log_variance(self) -> Tensor | None:
+        return cast(Tensor, self.log_variance) if self._is_gaussian else None
 
     def _add_log_variance(self, learned: bool) -> None:
         zeros = next(self.parameters()).new_zeros(self.n_visible)

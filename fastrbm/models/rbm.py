@@ -37,7 +37,7 @@ class RestrictedModel(LayeredModel):
 
     def tensors(self) -> Tensors:
         biases: list[Tensor] = [self.visible_bias, self.hidden_bias]
-        return Tensors([self.weight], biases, getattr(self, "log_variance", None))
+        return Tensors([self.weight], biases, self._log_variance())
 
     @property
     def shift_sizes(self) -> tuple[int, ...]:
@@ -114,7 +114,7 @@ class GaussianRBM(RestrictedModel):
     """
 
     log_variance: Tensor
-    _is_stack = True
+    _is_gaussian = _is_stack = True
 
     def __init__(
         self,

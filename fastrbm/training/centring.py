@@ -44,9 +44,9 @@ def _step_lengths(model: LayeredModel, statistics: Statistics) -> Tensor:
 def trained_by(optimiser: torch.optim.Optimizer, model: LayeredModel) -> set[Tensor]:
     """Return the model's parameters that the optimiser holds, and that are not frozen."""
     held = {x for group in optimiser.param_groups for x in group["params"]}
-    if held.isdisjoint(model.parameters()):
+    if not (own := held.intersection(model.parameters())):
         raise ValueError("optimiser holds none of model's parameters. Build it from this model's.")
-    return {x for x in model.parameters() if x in held and x.requires_grad}
+    return {x for x in own if x.requires_grad}
 
 
 class PlainGradient:

@@ -76,12 +76,11 @@ class Chains(nn.Module):
         self,
         model: Model | Recurrent,
         sampler: Sampler,
-        persistent: bool | None = None,
-        *,
-        n_chains: int | None = None,
-        reweight: bool = False,
-        jump: bool = False,
-        generator: torch.Generator | None = None,
+        persistent: bool | None,
+        n_chains: int | None,
+        reweight: bool,
+        jump: bool,
+        generator: torch.Generator | None,
     ) -> None:
         super().__init__()
         if not isinstance(model, Model | Recurrent):

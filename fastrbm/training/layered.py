@@ -59,8 +59,8 @@ class LayeredSteps:
         first, *upper = (weight.detach() for weight in self.model.tensors().weights)
         if self.spread is not None:
             first = torch.stack([first.amin(1), first.amax(1)]) / self.spread
-        bounds = [bound.abs() for weight in (first, *upper) for bound in weight.aminmax()]
-        return torch.stack(bounds).max().item()
+        bounds = [bound for weight in (first, *upper) for bound in weight.aminmax()]
+        return torch.stack(bounds).abs_().max().item()
 
     def step(self, phases: Phases, share: float) -> float:
         """Take a step, at this share of the peak unless adaptive, and return its rate."""

@@ -17,6 +17,7 @@ from fastrbm.ops._contrast import contrast, descend, equal_shares, swept
 from fastrbm.ops._shortcut import ON_CPU, is_open
 from fastrbm.ops._stack_contrast import can_descend, descend_stack, is_unbatched
 from fastrbm.sampling.gibbs import Gibbs, GibbsInfo
+from fastrbm.sampling.sampler import Sampler
 from fastrbm.training.chains import Chains
 from fastrbm.training.phases import Phases, joined
 from fastrbm.views.stack import Partial
@@ -55,7 +56,19 @@ class ContrastiveLoss(Chains):
         torch.Size([6, 4])
     """
 
-    auxiliary_loss: Tensor | None = None
+    def __init__(
+        self,
+        model: Model | Recurrent,
+        sampler: Sampler,
+        persistent: bool | None = None,
+        *,
+        n_chains: int | None = None,
+        reweight: bool = False,
+        jump: bool = False,
+        generator: torch.Generator | None = None,
+    ) -> None:
+        super().__init__(model, sampler, persistent, n_chains, reweight, jump, generator)
+        self.auxiliary_loss: Tensor | None = None
 
     def forward(self, batch: Any, lengths: Any = None) -> Tensor:
         """Return the loss in nats per row, for ``(..., n_visible)`` rows or for sequences."""
