@@ -104,6 +104,9 @@ def test_the_cuda_kernels_spill_nothing_and_use_the_tensor_cores(capability):
             ]
 
 
+@pytest.mark.parametrize(
+    "triton_path", ["current", pytest.param("3.6", marks=pytest.mark.long)], indirect=True
+)
 def test_the_stock_interpreter_takes_cpu_tensors(triton_path):
     """`fastrbm info` compares each kernel with the reference, here without the tests' patches."""
     command = sys.executable, "-m", "fastrbm", "info", "--json"

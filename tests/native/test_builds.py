@@ -42,6 +42,7 @@ def test_neon_passes_every_check(aarch64):
     aarch64.assert_passes("neon")
 
 
+@pytest.mark.long
 def test_threads_do_not_race(tsan):
     # The other checks run on one thread.
     tsan.assert_passes(
