@@ -24,6 +24,11 @@ def _seconds(call):
     return seconds
 
 
+def rough_ratio(fused, plain):
+    """For long calls whose ratio decides nothing."""
+    return _seconds(plain) / _seconds(fused)
+
+
 def ratio(fused, plain):
     """A close call gets a longer run, whose result stands whichever way it goes."""
     own, other = _seconds(fused), _seconds(plain)
@@ -32,7 +37,7 @@ def ratio(fused, plain):
     def of_rounds(rounds):
         if pair < _LONG:
             return interleave(runs, rounds)[0].speedup
-        return statistics.median(_seconds(plain) / _seconds(fused) for _ in range(rounds))
+        return statistics.median(rough_ratio(fused, plain) for _ in range(rounds))
 
     rounds = (5, 31) if pair < _LONG else (3, 11) if pair < _VERY_LONG else (1, 3)
     first = of_rounds(rounds[0])

@@ -19,11 +19,14 @@ class OneHot:
         layers = ops.Categorical(self.bias), ops.Bernoulli(self.hidden_bias)
         return ops.gibbs((self.start, None), [self.weight], layers, steps=self.steps)[0]
 
-    def probabilities(self, indices):
+    def marks(self, indices):
         visible = self.bias.new_zeros(*indices.shape, self.bias.shape[1])
-        visible.scatter_(2, indices.unsqueeze(2), 1)
-        hidden = self.draw(torch.addmm(self.hidden_bias, visible.flatten(1), self.weight))
-        return torch.addmm(self.bias.flatten(), hidden, self.weight.T).view_as(visible).softmax(2)
+        return visible.scatter_(2, indices.unsqueeze(2), 1).flatten(1)
+
+    def probabilities(self, indices):
+        hidden = self.draw(torch.addmm(self.hidden_bias, self.marks(indices), self.weight))
+        logits = torch.addmm(self.bias.flatten(), hidden, self.weight.T)
+        return logits.view(*indices.shape, -1).softmax(2)
 
     def by_running_sums(self, indices):
         sums = self.probabilities(indices).cumsum_(2)

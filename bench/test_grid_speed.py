@@ -20,7 +20,7 @@ LONG_CALL = 2e10
 
 def tempering(workload):
     stack = Stack([workload.weight], [workload.visible_bias, workload.hidden_bias])
-    start = stack.random_state(2, -(-len(workload.start) // 2))
+    start = stack.random_state(3, -(-len(workload.start) // 3))
     return gibbs(TemperingWorkload(stack, start, workload.steps))
 
 

@@ -11,7 +11,7 @@ import torch
 
 from fastrbm.benchmark.timing import BASELINE, summarise, take_turns
 
-IN_README = "trained", "large", "200-sites", "ais", "tempering", "pcd-10", "pcd-1", "masked"
+IN_README = "trained", "large", "200-sites", "ais", "tempering", "pcd-10", "pcd-1", "gdbm", "masked"
 
 
 def on_one_thread(run):

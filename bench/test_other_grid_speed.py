@@ -1,6 +1,7 @@
 """Training steps, masked layers and the other ops against plain torch over many shapes."""
 
 from dataclasses import replace
+from functools import partial
 
 import jobs
 import page
@@ -37,7 +38,7 @@ def autograd_step(rows, shape):
 
 def deep_steps(rows, units):
     # At full length, one step of the largest model would take minutes.
-    sweeps, rungs = (25, 6) if units < 4096 else (3, 2)
+    sweeps, rungs = (25, 6) if units < 4096 else (3, 3)
     model = fastrbm.GaussianDBM([units] * 4, mean_field_steps=sweeps)
     return (model, torch.randn(4, rows, units).unbind(), 1e-5), rungs
 
@@ -98,18 +99,54 @@ def grey(rows, shape):
     return replace(Workload.random(*shape, 1, 1), start=torch.rand(rows, shape[0]), draw=fire)
 
 
-def free_energy(rbm):
-    def plain():
-        hidden = functional.softplus(torch.addmm(rbm.hidden_bias, rbm.start, rbm.weight)).sum(1)
-        return hidden.addmv_(rbm.start, rbm.visible_bias, beta=-1, alpha=-1)
+def plain_free_energy(visible, weight, visible_bias, hidden_bias):
+    hidden = functional.softplus(torch.addmm(hidden_bias, visible, weight)).sum(1)
+    return hidden.addmv_(visible, visible_bias, beta=-1, alpha=-1)
 
-    return lambda: ops.free_energy(rbm.start, rbm.weight, rbm.layers), plain
+
+def free_energy(rbm):
+    return (
+        partial(ops.free_energy, rbm.start, rbm.weight, rbm.layers),
+        partial(plain_free_energy, rbm.start, rbm.weight, rbm.visible_bias, rbm.hidden_bias),
+    )
+
+
+def both_ways(calls, tensors, rows):
+    learned, grad = [x.requires_grad_() for x in tensors], torch.randn(rows)
+    return [lambda call=call: torch.autograd.grad(call(), learned, grad)[0] for call in calls]
 
 
 def free_energy_both_ways(rows, shape):
-    rbm, grad = Workload.random(*shape, rows, 1), torch.randn(rows)
-    learned = [x.requires_grad_() for x in (rbm.weight, rbm.visible_bias, rbm.hidden_bias)]
-    return [lambda f=f: torch.autograd.grad(f(), learned, grad)[0] for f in free_energy(rbm)]
+    rbm = Workload.random(*shape, rows, 1)
+    return both_ways(free_energy(rbm), [rbm.weight, rbm.visible_bias, rbm.hidden_bias], rows)
+
+
+def gaussian_energy_both_ways(rows, shape):
+    rbm, hidden = Workload.random(*shape, rows, 1, gaussian=True), torch.rand(rows, shape[1])
+    visible, mean, variance = rbm.start, rbm.visible_bias, rbm.variance
+
+    def fused():
+        lowest = ops.Gaussian(mean, variance, scale=variance.reciprocal())
+        return ops.energy((visible, hidden), [rbm.weight], (lowest, rbm.layers[1]))
+
+    def plain():
+        precision = variance.reciprocal()
+        coupled = (torch.addmm(rbm.hidden_bias, visible * precision, rbm.weight) * hidden).sum(1)
+        return torch.addmv(coupled, (visible - mean).square(), precision, beta=-1, alpha=0.5)
+
+    return both_ways((fused, plain), [visible, rbm.weight, mean, variance, rbm.hidden_bias], rows)
+
+
+def site_energy_both_ways(rows, shape):
+    rbm = sites.OneHot(shape[0] // 4, 4, shape[1], rows, 1)
+    layers = ops.Categorical(rbm.bias), ops.Bernoulli(rbm.hidden_bias)
+    calls = (
+        lambda: ops.free_energy(rbm.start, rbm.weight, layers),
+        lambda: plain_free_energy(
+            rbm.marks(rbm.start), rbm.weight, rbm.bias.flatten(), rbm.hidden_bias
+        ),
+    )
+    return both_ways(calls, [rbm.weight, rbm.bias, rbm.hidden_bias], rows)
 
 
 def energy(rows, shape):
@@ -143,6 +180,8 @@ OTHERS = {
     "`free_energy`": lambda rows, shape: free_energy(Workload.random(*shape, rows, 1)),
     "`free_energy`, grey rows": lambda rows, shape: free_energy(grey(rows, shape)),
     "`free_energy` and its backward": free_energy_both_ways,
+    "the same, sites of 4 categories": site_energy_both_ways,
+    "Gaussian `energy` and its backward, in the rows too": gaussian_energy_both_ways,
     "PCD-1 step by `descend`": pcd_step,
     "PCD-1 step with autograd": autograd_step,
     "`masked_linear` and its backward": masked_layer,
