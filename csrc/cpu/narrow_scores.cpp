@@ -15,6 +15,9 @@ constexpr int64_t kShortSide = kTile, kFewWeights = 1 << 14;
 // A block's rows stay in L2 from their potentials to their products. They go in bands of six.
 constexpr int64_t kBand = 6, kMostRows = 96, kBlockValues = 1 << 16;
 
+// Starting and finishing a layer's row, in multiply-adds.
+constexpr double kRowCost = 256;
+
 // From this many rows on, weights that lie far apart are first brought together.
 constexpr int64_t kPackedRows = 12, kFarApart = 2 * kTile;
 
@@ -47,7 +50,7 @@ class Scorer {
     for (int l = 0; l < problem.n_layers; ++l) {
       const int64_t own = problem.layers[l].units;
       units += own;
-      row_cost_ += own * (l < given ? kReadCost / 4 : kDrawCost);
+      row_cost_ += kRowCost + own * (l < given ? kReadCost / 4 : kDrawCost);
       if (l > 0) row_cost_ += double(problem.layers[l - 1].units) * divide_up(own, 16) * 16;
     }
     const int64_t most = std::clamp(kBlockValues / units / kBand * kBand, kBand, kMostRows);

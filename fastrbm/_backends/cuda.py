@@ -171,7 +171,8 @@ class Kernels:
         sums = problem.empty((call.plan.parts, problem.rows), torch.float64)
         outputs = [None, means, *[None] * (len(problem.layers) - 2)]
         call.launcher("score", problem, outputs)(sums.data_ptr())
-        return sums.sum(0).float().view(problem.batch)
+        # Autograd would refuse a write to a view.
+        return sums.view(sums.shape[0], *problem.batch).sum(0).float()
 
 
 class _Call:

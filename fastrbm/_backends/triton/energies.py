@@ -48,7 +48,8 @@ def energy(space: Workspace, means: Tensor | None) -> Tensor:
             *(space.layer(i), space.operand(problem.state[i], i), means, parts[i], space.faults),
             *tile.constants,
         )()
-    return sums.sum(0).float().view(problem.batch)
+    # Autograd would refuse a write to a view.
+    return sums.view(sums.shape[0], *problem.batch).sum(0).float()
 
 
 class Backward:
