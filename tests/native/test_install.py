@@ -6,6 +6,7 @@ that the same setup.py builds in full.
 """
 
 import json
+import shutil
 import sys
 import tarfile
 from pathlib import Path
@@ -62,22 +63,28 @@ def install(tmp_path):
     return Install(tmp_path)
 
 
-@pytest.mark.parametrize("cuda", [False, pytest.param(True, marks=pytest.mark.long)])
-def test_a_wheel_built_from_the_sdist_runs_natively(project, install, cuda):
-    require("g++", *["nvcc"] * cuda)
-    flags = BARELY_OPTIMISED | ({} if cuda else {"FASTRBM_NVCC": ""})
+def test_the_sdist_holds_every_native_source(project):
+    run(sys.executable, "-m", "build", "--sdist", cwd=project)
+    with tarfile.open(*project.glob("dist/*.tar.gz")) as archive:
+        packed = {name.partition("/")[2] for name in archive.getnames()}
+    sources = {str(x.relative_to(project)) for x in project.glob("csrc/**/*.*")}
+    assert sources and sources <= packed
+
+
+@pytest.mark.long
+def test_a_wheel_built_from_the_sdist_runs_natively(project, install):
+    require("g++")
+    quick = shutil.which("nvcc") and "-Ofc" in run("nvcc", "--help").stdout
+    flags = BARELY_OPTIMISED | {"NVCC_APPEND_FLAGS": "-Ofc=max" if quick else ""}
     # With no options, build makes the sdist and then the wheel from it, each in a bare environment.
     log = run(sys.executable, "-m", "build", cwd=project, **flags).stdout
     assert all("-Og" in line.split() for line in log.splitlines() if "-DFASTRBM_ISA=" in line)
     assert "-DFASTRBM_ISA=portable" in log
     (sdist,), (wheel,) = (project.glob(f"dist/*{suffix}") for suffix in (".tar.gz", ".whl"))
     assert f"Successfully built {sdist.name} and {wheel.name}" in log
-    with tarfile.open(sdist) as archive:
-        packed = {name.partition("/")[2] for name in archive.getnames()}
-    assert {str(x.relative_to(project)) for x in project.glob("csrc/**/*.*")} <= packed
     install.pip(wheel)
     install.assert_native()
-    if cuda:
+    if shutil.which("nvcc"):
         (module,) = install.target.glob("fastrbm/_cuda*.so")
         assert "did not load" not in (install.info("cuda")["reason"] or "")
         assert "libcudart" not in run("ldd", module).stdout
