@@ -25,7 +25,7 @@ def _seconds(call):
 
 
 def rough_ratio(fused, plain):
-    """For long calls whose ratio decides nothing."""
+    """Time one call of each, which will do only for long calls."""
     return _seconds(plain) / _seconds(fused)
 
 
