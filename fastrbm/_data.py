@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -73,7 +73,7 @@ def check_columns(name: str, shape: tuple[int, ...], n_columns: int) -> None:
 def as_rows(name: str, data: Any, n_columns: int) -> Tensor:
     """As `as_tensor`, flattened to a matrix that has at least one row."""
     rows = as_tensor(name, data, n_columns).reshape(-1, n_columns)
-    if len(rows) == 0:
+    if rows.shape[0] == 0:
         raise ValueError(f"{name} has no rows.")
     return rows
 
@@ -112,14 +112,19 @@ def check_values(
         low, high = finite_bounds(name, chunk, dtype, first=first, period=period)
         if binary and (low < 0 or high > 1):
             refuse_range(name, pieces)
-        first += len(chunk)
+        first += chunk.shape[0]
+
+
+def numbers(scalars: Sequence[Tensor]) -> list[float]:
+    """Read them one by one on the CPU, and elsewhere in a single transfer."""
+    return [x.item() for x in scalars] if scalars[0].is_cpu else torch.stack([*scalars]).tolist()
 
 
 def finite_bounds(
     name: str, rows: Tensor, dtype: torch.dtype, *, first: int, period: int | None = None
 ) -> tuple[float, float]:
     """Return the least and the greatest value, or name one that is not finite as ``dtype``."""
-    low, high = torch.stack(rows.to(dtype).aminmax()).tolist()
+    low, high = numbers(rows.to(dtype).aminmax())
     if not (math.isfinite(low) and math.isfinite(high)):
         row, column = (~rows.to(dtype).isfinite()).nonzero()[0].tolist()
         place, whole = f"row {first + row}", "row"

@@ -44,10 +44,14 @@ class _Scratch(threading.local):
 _scratch = _Scratch()
 
 
+def _is_on_cpu(generator: Any) -> bool:
+    return isinstance(generator, torch.Generator) and generator.device == ON_CPU.device
+
+
 def brief_key(generator: torch.Generator | None, key: Tensor | None) -> Tensor:
     """Return the key that `resolve_key` would, which holds only until this thread's next call."""
-    if generator is None and key is None:
-        return _scratch.key.random_(KEY_BOUND)
+    if key is None and (generator is None or _is_on_cpu(generator)):
+        return _scratch.key.random_(KEY_BOUND, generator=generator)
     return resolve_key(ON_CPU, generator, key)
 
 

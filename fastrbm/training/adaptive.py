@@ -12,7 +12,7 @@ from fastrbm._arguments import amount
 from fastrbm._backends.choice import without_autocast
 from fastrbm._ranks import ALONE, Ranks
 from fastrbm.models.layered import LayeredModel, Tensors
-from fastrbm.training.centring import PlainGradient, trained_by
+from fastrbm.training.centring import PlainGradient, check_optimiser
 from fastrbm.training.phases import Phases, check_layered, checked, joined
 from fastrbm.views.stack import Partial
 
@@ -54,7 +54,7 @@ class AdaptiveRate:
                 f"{type(optimiser).__name__}."
             )
         self.model, self.optimiser, self._inner = check_layered(model), optimiser, inner
-        trained_by(inner, model)
+        check_optimiser(inner, model)
         self.upper_bound, self.change = amount("upper_bound", upper_bound), amount("change", change)
         if self.change >= 1:
             raise ValueError(f"change must be below 1, not {change}.")

@@ -16,8 +16,9 @@ from torch import Tensor
 from fastrbm._arguments import amount, one_of
 from fastrbm._backends.choice import without_autocast
 from fastrbm._ranks import ALONE, Ranks
-from fastrbm.models.layered import LayeredModel
+from fastrbm.models.layered import LayeredModel, Tensors
 from fastrbm.training import whitening
+from fastrbm.training.adam import Adam
 from fastrbm.training.phases import Phases, check_layered, checked, joined
 from fastrbm.training.statistics import Statistics
 
@@ -41,12 +42,38 @@ def _step_lengths(model: LayeredModel, statistics: Statistics) -> Tensor:
     return ((variance / typical).sqrt() / _FULL_STEP_SPREAD).clamp(1e-3, 1)
 
 
-def trained_by(optimiser: torch.optim.Optimizer, model: LayeredModel) -> set[Tensor]:
-    """Return the model's parameters that the optimiser holds, and that are not frozen."""
+def check_optimiser(optimiser: torch.optim.Optimizer, model: LayeredModel) -> None:
     held = {x for group in optimiser.param_groups for x in group["params"]}
-    if not (own := held.intersection(model.parameters())):
+    if held.isdisjoint(model.parameters()):
         raise ValueError("optimiser holds none of model's parameters. Build it from this model's.")
-    return {x for x in own if x.requires_grad}
+
+
+def _offsets(tensors: Tensors, means: Sequence[Tensor], trained: set[Tensor]) -> list[Tensor]:
+    _, biases, log_variance = tensors
+    inputs = [means[0] if log_variance is None else means[0] / log_variance.exp(), *means[1:]]
+    # An offset needs its neighbours' biases to be free to take it up.
+    free = [True, *(bias in trained for bias in biases), True]
+    return [x if free[i] and free[i + 2] else torch.zeros_like(x) for i, x in enumerate(inputs)]
+
+
+def _centre_gradients(tensors: Tensors, offsets: Sequence[Tensor], trained: set[Tensor]) -> None:
+    """Apply the chain rule, from the model's parameters to the centred ones."""
+    weights, biases, log_variance = tensors
+    grads = [(torch.zeros_like(x) if x.grad is None else x.grad).flatten() for x in biases]
+    if log_variance is not None and log_variance in trained and log_variance.grad is not None:
+        log_variance.grad += offsets[0] * (weights[0] @ grads[1])
+    for i, weight in enumerate(weights):
+        if weight in trained and weight.grad is not None:
+            columns = torch.stack([offsets[i], grads[i]], dim=1)
+            weight.grad.addmm_(columns, torch.stack([grads[i + 1], offsets[i + 1]]), alpha=-1)
+
+
+def _shift_biases(tensors: Tensors, offsets: Sequence[Tensor], sign: int) -> None:
+    weights, biases, _ = tensors
+    for i, weight in enumerate(weights):
+        flat = biases[i] if biases[i].ndim == 1 else biases[i].view(-1)
+        flat.addmv_(weight, offsets[i + 1], alpha=sign)
+        biases[i + 1].addmv_(weight.T, offsets[i], alpha=sign)
 
 
 class PlainGradient:
@@ -63,7 +90,7 @@ class PlainGradient:
         if not isinstance(optimiser, torch.optim.Optimizer):
             raise TypeError(f"optimiser must be a torch optimiser, not {type(optimiser).__name__}.")
         self.model, self.optimiser = check_layered(model), optimiser
-        trained_by(optimiser, model)
+        check_optimiser(optimiser, model)
         self.weight_decay = amount("weight_decay", weight_decay, zero=True)
         self._ranks = Ranks.join(distributed, model.tensors().weights[0].device)
         self._lengths: list[tuple[Tensor, Tensor]] = []
@@ -82,16 +109,9 @@ class PlainGradient:
             (x, by) for x, by in lengths if x.requires_grad and ((by - 1).abs() > 1e-6).any()
         ]
 
-    def _means(self, phases: Phases) -> list[Tensor]:
-        """Return the value that each layer is measured from."""
-        return [bias.new_zeros(bias.numel()) for bias in self.model.tensors().biases]
-
-    def _offsets(self, means: Sequence[Tensor], trained: set[Tensor]) -> list[Tensor]:
-        _, biases, log_variance = self.model.tensors()
-        inputs = [means[0] if log_variance is None else means[0] / log_variance.exp(), *means[1:]]
-        # An offset needs its neighbours' biases to be free to take it up.
-        free = [True, *(bias in trained for bias in biases), True]
-        return [x if free[i] and free[i + 2] else torch.zeros_like(x) for i, x in enumerate(inputs)]
+    def _means(self, phases: Phases) -> list[Tensor] | None:
+        """Return the value that each layer is measured from, or None for zeros."""
+        return None
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear the gradients, as the optimiser does. `step` does so too."""
@@ -100,46 +120,39 @@ class PlainGradient:
     @torch.no_grad()
     def step(self, phases: Phases) -> None:
         """Take a step from the gradients that the parameters hold, and clear those."""
-        with without_autocast(self.model.tensors().weights[0].device):
-            self._step(checked(phases, self.model.view()))
+        tensors = self.model.tensors()
+        with without_autocast(tensors.weights[0].device):
+            self._step(tensors, self._means(phases))
 
-    def _step(self, phases: Phases) -> None:
-        weights, biases, log_variance = self.model.tensors()
-        means, trained = self._means(phases), trained_by(self.optimiser, self.model)
-        offsets = self._offsets(means, trained)
-
-        # The chain rule, from the model's parameters to the centred ones.
-        grads = [(torch.zeros_like(x) if x.grad is None else x.grad).flatten() for x in biases]
-        if log_variance is not None and log_variance in trained and log_variance.grad is not None:
-            log_variance.grad += offsets[0] * (weights[0] @ grads[1])
-        for i, weight in enumerate(weights):
-            if weight in trained and weight.grad is not None:
-                columns = torch.stack([offsets[i], grads[i]], dim=1)
-                weight.grad.addmm_(columns, torch.stack([grads[i + 1], offsets[i + 1]]), alpha=-1)
-
-        self._shift_biases(offsets, 1)
+    def _step(self, tensors: Tensors, means: list[Tensor] | None) -> None:
+        weights, biases, log_variance = tensors
+        held = {id(x) for group in self.optimiser.param_groups for x in group["params"]}
+        own = [*weights, *biases, *([] if log_variance is None else [log_variance])]
+        trained = {x for x in own if id(x) in held and x.requires_grad}
+        if means:
+            offsets = _offsets(tensors, means, trained)
+            _centre_gradients(tensors, offsets, trained)
+            _shift_biases(tensors, offsets, 1)
         self._rescale(-1)
         try:
             for weight in weights:
                 if self.weight_decay and weight in trained and weight.grad is not None:
                     weight.grad.add_(weight, alpha=self.weight_decay)
-            self._inner_step()
-            self.zero_grad()
+            self._inner_step(weights[0])
         finally:
             self._rescale(1)
             if self._floor is not None and log_variance is not None and log_variance.requires_grad:
                 log_variance.clamp_(min=self._floor)
-            self._shift_biases(self._offsets(means, trained), -1)
-            self.model.tensors().fix_gauge(trained)
+            if means:
+                _shift_biases(tensors, _offsets(tensors, means, trained), -1)
+            tensors.fix_gauge(trained)
 
-    def _inner_step(self) -> None:
-        self.optimiser.step()
-
-    def _shift_biases(self, offsets: Sequence[Tensor], sign: int) -> None:
-        weights, biases, _ = self.model.tensors()
-        for i, weight in enumerate(weights):
-            biases[i].view(-1).addmv_(weight, offsets[i + 1], alpha=sign)
-            biases[i + 1].addmv_(weight.T, offsets[i], alpha=sign)
+    def _inner_step(self, first: Tensor) -> None:
+        if isinstance(self.optimiser, Adam):
+            self.optimiser.advance()
+        else:
+            self.optimiser.step()
+            self.zero_grad()
 
     def _rescale(self, power: int) -> None:
         for parameter, length in self._lengths:
@@ -160,7 +173,8 @@ class CentredGradient(PlainGradient):
 
     def _means(self, phases: Phases) -> list[Tensor]:
         if self.steps % _OFFSET_INTERVAL == 0:
-            features = self.model.view().means(1, phases.data)[1:]
+            view = self.model.view()
+            features = view.means(1, checked(phases, view).data)[1:]
             latest = self._ranks.mean([x.mean(0) for x in features])
             for mean, x in zip(self.running[1:], latest, strict=True):
                 mean.lerp_(x, _OFFSET_RATE if self.steps else 1.0)
@@ -182,11 +196,10 @@ class WhitenedGradient(CentredGradient):
         found = self._ranks.first(lambda: whitening.shrinkage(rows, model.domain, scale).cpu())
         self.shrinkage = found.to(weight)
 
-    def _inner_step(self) -> None:
-        weight = self.model.tensors().weights[0]
-        before = self.shrinkage @ weight
-        super()._inner_step()
-        weight.addmm_(self.shrinkage.T, before - self.shrinkage @ weight)
+    def _inner_step(self, first: Tensor) -> None:
+        before = self.shrinkage @ first
+        super()._inner_step(first)
+        first.addmm_(self.shrinkage.T, before - self.shrinkage @ first)
 
 
 class EnhancedGradient(PlainGradient):
@@ -213,8 +226,9 @@ class EnhancedGradient(PlainGradient):
     """
 
     def _means(self, phases: Phases) -> list[Tensor]:
+        phases = checked(phases, view := self.model.view())
         assert phases.data[0] is not None and phases.log_weights is not None
-        n_rows, view = len(phases.data[0]), self.model.view()
+        n_rows = len(phases.data[0])
         shares = torch.cat(
             [view.weights[0].new_full((n_rows,), 1 / n_rows), phases.log_weights.exp()]
         )

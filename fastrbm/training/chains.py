@@ -13,7 +13,7 @@ from fastrbm.models.model import Model, first_parameter
 from fastrbm.models.recurrent import Recurrent
 from fastrbm.ops._contrast import equal_shares
 from fastrbm.ops._shortcut import is_open
-from fastrbm.sampling.gibbs import Gibbs
+from fastrbm.sampling.gibbs import Gibbs, GibbsInfo
 from fastrbm.sampling.sampler import Sampler, check_sampler
 from fastrbm.sampling.tempering import ParallelTempering
 from fastrbm.training import jumps, population
@@ -118,22 +118,22 @@ class Chains(nn.Module):
         vars(self).update(chains=drawn.state, _scouts=drawn.scouts, _weighing=weighing)
 
     def _draw(self, model: Model, batch: Tensor, generator: torch.Generator | None) -> Drawn:
-        sampler, like = self.sampler, first_parameter(model)
+        sampler, like, n_rows = self.sampler, first_parameter(model), batch.shape[0]
+        # Gibbs sweeps of plain layers need only this, which is then made once.
+        view = model.view() if type(sampler) is Gibbs and isinstance(model, LayeredModel) else None
 
         def fresh(n_chains: int) -> Any:
-            if (
-                type(sampler) is Gibbs
-                and n_chains == len(batch)
-                and isinstance(model, LayeredModel)
-            ):
-                return model.view().start(batch)  # Its rows are checked already.
-            return sampler.init(model, n_chains, data=batch, generator=generator)
+            if view is None:
+                return sampler.init(model, n_chains, data=batch, generator=generator)
+            # The batch is checked already, and so is the memory for the chains.
+            turns = torch.arange(n_chains, device=batch.device) if n_chains != n_rows else None
+            return view.start(batch if turns is None else batch.index_select(0, turns % n_rows))
 
         if self.persistent and self.chains is not None:
             state = _moved(self.chains, sampler.visible(self.chains), like)
         else:
-            state = fresh(self.n_chains or len(batch))
-        n_chains = len(sampler.visible(state))
+            state = fresh(self.n_chains or n_rows)
+        n_chains = sampler.visible(state).shape[0]
         log_weights = None
         if self.reweight and self._weighing is not None:
             with torch.no_grad():
@@ -144,8 +144,12 @@ class Chains(nn.Module):
             )
         data, scouts = model.data_state(batch), None
         if self.jump:
-            state, scouts = self._jump(model, state, data, generator)
-        state, info = sampler.step(model, state, generator=generator)
+            state, scouts = self._jump(view or model.view(), state, data, generator)
+        if view is None:
+            state, info = sampler.step(model, state, generator=generator)
+        else:
+            sweeps = cast(Gibbs, sampler).steps
+            state, info = view.sweep(state, sweeps, generator), GibbsInfo(sweeps)
 
         samples = sampler.joint(state) if len(data) > 1 else (sampler.visible(state),)  # type: ignore[attr-defined]
         hidden, whole = data[1:], self.model
@@ -154,7 +158,7 @@ class Chains(nn.Module):
             with torch.no_grad():
                 hidden = (model(batch),)
         vars(self).update(info=info, phases=Phases((batch.detach(), *hidden), samples, log_weights))
-        n_rows, dtype = len(batch), torch.promote_types(like.dtype, torch.float32)
+        dtype = torch.promote_types(like.dtype, torch.float32)
         if log_weights is None and dtype == torch.float32 and batch.is_cpu and is_open():
             shares = equal_shares(n_rows, n_chains)
         else:
@@ -163,9 +167,8 @@ class Chains(nn.Module):
         return Drawn(data, samples, shares, state, scouts, log_weights)
 
     def _jump(
-        self, model: Model, state: Any, data: Partial, generator: torch.Generator | None
+        self, view: Any, state: Any, data: Partial, generator: torch.Generator | None
     ) -> tuple[Any, Tensor]:
-        view = cast(jumps.Jumpable, model.view())
         if not isinstance(self.sampler, ParallelTempering):
             return jumps.jump(view, state, data, self._scouts, generator)
         # Only the coldest rung has the model's law.

@@ -14,6 +14,7 @@ from torch.nn.functional import softplus
 from fastrbm._ranks import Ranks
 from fastrbm.models.rbm import GaussianRBM
 from fastrbm.models.spike_slab import SpikeSlabRBM
+from fastrbm.training.adam import Adam
 from fastrbm.training.phases import Phases
 from fastrbm.training.statistics import Statistics
 
@@ -55,7 +56,7 @@ class ScaleFreeSteps:
             }
             for name, x in self.free.items()
         ]
-        self.adam = torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True)
+        self.adam = Adam(groups, betas=(0.9, 0.99))
 
     def _coordinates(self) -> Named:
         raise NotImplementedError
@@ -79,8 +80,7 @@ class ScaleFreeSteps:
         )
         for group in self.adam.param_groups:
             group["lr"] = group["peak"] * share
-        self.adam.step()
-        self.adam.zero_grad()
+        self.adam.advance()
         with torch.no_grad():
             self._limit()
             values = self._parameters()

@@ -1,5 +1,6 @@
 """The steps that `fit` takes in a restricted or a deep machine."""
 
+import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -7,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastrbm._data import numbers
 from fastrbm._ranks import Ranks
 from fastrbm.models.layered import LayeredModel
 from fastrbm.training import centring, trust
+from fastrbm.training.adam import Adam
 from fastrbm.training.adaptive import AdaptiveRate
 from fastrbm.training.phases import Phases
 from fastrbm.training.statistics import Statistics
@@ -34,7 +37,9 @@ class LayeredSteps:
         self.model, self.peak, self.another, self.ranks = model, peak, another, ranks
         self.spread = None if model.domain.discrete else statistics.spread
         learned = [x for x in model.parameters() if x.requires_grad]
-        self.inner = (torch.optim.SGD if another else torch.optim.Adam)(learned, peak, fused=True)
+        self.inner = (
+            torch.optim.SGD(learned, peak, fused=True) if another else Adam(learned, lr=peak)
+        )
         self.optimiser = centring.for_data(
             gradient,
             model,
@@ -59,8 +64,8 @@ class LayeredSteps:
         first, *upper = (weight.detach() for weight in self.model.tensors().weights)
         if self.spread is not None:
             first = torch.stack([first.amin(1), first.amax(1)]) / self.spread
-        bounds = [bound for weight in (first, *upper) for bound in weight.aminmax()]
-        return torch.stack(bounds).abs_().max().item()
+        values = numbers([bound for weight in (first, *upper) for bound in weight.aminmax()])
+        return math.nan if any(map(math.isnan, values)) else max(max(values), -min(values))
 
     def step(self, phases: Phases, share: float) -> float:
         """Take a step, at this share of the peak unless adaptive, and return its rate."""

@@ -14,6 +14,7 @@ from fastrbm.flows.pairwise import INITIAL_LOGIT, PairwiseStep
 from fastrbm.models.model import Model
 from fastrbm.models.piaf import PIAF
 from fastrbm.models.recurrent import READOUT_GAIN, Recurrent
+from fastrbm.training.adam import Adam
 from fastrbm.training.statistics import Statistics
 
 # A gradient is cut to this many times the running mean of its norm, which moves at this pace. A
@@ -91,7 +92,7 @@ class NetworkSteps:
                 for matrices, decay in ((True, weight_decay), (False, 0.0)):
                     chosen = [x for x in learned if (x.ndim > 1) == matrices]
                     groups.append({"params": chosen, "peak": rate, "weight_decay": decay})
-        self.adam = torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True) if groups else None
+        self.adam = Adam(groups, betas=(0.9, 0.99)) if groups else None
         self.usual: list[Tensor | None] = [None] * len(self.networks)
 
     def step(self, share: float) -> None:
@@ -107,8 +108,7 @@ class NetworkSteps:
             self.usual[i] = usual.lerp(norm.minimum(_LONGEST * usual), _PACE)
         for group in self.adam.param_groups:
             group["lr"] = group["peak"] * share
-        self.adam.step()
-        self.adam.zero_grad()
+        self.adam.advance()
 
     def state_dict(self) -> dict[str, Any]:
         return {"optimiser": self.adam and self.adam.state_dict(), "norms": self.usual}

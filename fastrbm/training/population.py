@@ -35,22 +35,22 @@ def follow(
     generator: torch.Generator | None,
 ) -> tuple[State, Tensor]:
     """Return the chains and log-weights after their log-probabilities have moved by ``changes``."""
-    n, device = len(log_weights), log_weights.device
+    n, device = log_weights.shape[0], log_weights.device
     uniform = torch.rand(n + 1, generator=generator, device=generator_device(generator, device))
     uniform = uniform.to(device)
-    changes = changes - changes.mean()
-    spread = changes.square().mean().sqrt()
-    log_weights = (log_weights + changes / (spread / _LARGEST_SPREAD).clamp(min=1)).log_softmax(0)
+    spread, mean = torch.std_mean(changes, correction=0)
+    spread = spread.clamp_(min=_LARGEST_SPREAD)
+    log_weights = log_weights.addcdiv(changes - mean, spread, value=_LARGEST_SPREAD).log_softmax(0)
 
-    effective_chains = 1 / (2 * log_weights).exp().sum()
-    if effective_chains < n / 2:
+    shares = log_weights.exp()
+    if shares.dot(shares).item() > 2 / n:  # Fewer than half of the chains are effective.
         edges = (_RESAMPLED_POWER * log_weights).softmax(0).cumsum(0)
         points = (torch.arange(n, device=device) + uniform[n]) / n
         parents = torch.searchsorted(edges, points.to(edges)).clamp(max=n - 1)
         chains = tuple(x[parents] for x in chains)
         log_weights = ((1 - _RESAMPLED_POWER) * log_weights[parents]).log_softmax(0)
 
-    restarted = uniform[:n, None] < _RESTART_RATE
-    if restarted.any():
+    if uniform.min().item() < _RESTART_RATE:
+        restarted = uniform[:n, None] < _RESTART_RATE
         chains = tuple(map(torch.where, [restarted] * len(chains), fresh(), chains))
     return chains, log_weights

@@ -216,7 +216,9 @@ def _matrix(source: Source, data: Any) -> Source:
         data = data.reshape(-1, width)
     else:
         rows = _data.as_rows(name, data, width).detach()
-        return replace(source, n_items=len(rows), fetch=lambda x: rows[x.to(rows.device)])
+        return replace(
+            source, n_items=len(rows), fetch=lambda x: rows.index_select(0, x.to(rows.device))
+        )
     return replace(
         source, n_items=data.shape[0], fetch=lambda x: _data.as_real(name, data[x.cpu().numpy()])
     )
