@@ -28,6 +28,8 @@ def defined(model):
     """Return the model for the oracle, from its parameters rather than from its methods."""
     weights, biases = parts(model)
     layers = [ops.Bernoulli(bias) for bias in biases]
+    if model.domain.kind == "spin":
+        layers[0] = ops.Spin(biases[0])
     if hasattr(model, "log_variance"):
         variance = model.log_variance.exp()
         layers[0] = ops.Gaussian(biases[0], variance, scale=1 / variance)

@@ -26,6 +26,14 @@ class Intake {
 
   static Key key(int64_t seed, int64_t offset) { return {uint64_t(seed), uint64_t(offset)}; }
 
+  static Kind kind_of(py::handle layer, const Items& classes) {
+    const py::handle type = py::type::handle_of(layer);
+    size_t kind = 0;
+    while (kind < classes.size() && !type.is(classes[kind])) ++kind;
+    require(kind < classes.size(), "a layer is of no known kind");
+    return Kind(kind);
+  }
+
   Strided checked(py::handle x, Type dtype) const {
     require(!unchecked_ || torch_.is_exactly_tensor(x), "expected a plain tensor");
     return {x, dtype};

@@ -137,14 +137,6 @@ class Call : Intake {
     return sequence.is_none() ? std::nullopt : std::optional(Items(sequence));
   }
 
-  static Kind kind_of(py::handle layer, const Items& classes) {
-    const py::handle type = py::type::handle_of(layer);
-    size_t kind = 0;
-    while (kind < classes.size() && !type.is(classes[kind])) ++kind;
-    require(kind < classes.size(), "a layer is of no known kind");
-    return Kind(kind);
-  }
-
   void require_indices() const {
     for (const Layer& layer : layers_)
       require(layer.kind != Kind::kCategorical || layer.has_indices(), "expected indices");

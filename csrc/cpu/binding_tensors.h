@@ -101,7 +101,7 @@ class Items {
 struct Type {
   uint8_t code, bits;
 };
-constexpr Type kInt64 = {0, 64}, kFloat32 = {2, 32}, kBool = {6, 8};
+constexpr Type kInt64 = {0, 64}, kFloat32 = {2, 32}, kFloat64 = {2, 64}, kBool = {6, 8};
 
 // A shape, or strides.
 struct Integers {

@@ -1,6 +1,7 @@
 // Compiled once for each instruction set. The table below is its only external symbol.
 #include "cpu/simd/bernoulli.h"
 #include "cpu/simd/categorical.h"
+#include "cpu/simd/doubles.h"
 #include "cpu/simd/gated.h"
 #include "cpu/simd/gaussian.h"
 #include "cpu/simd/in_place.h"
@@ -35,6 +36,7 @@ const Kernels kKernels = {
     sum_in_place,  are_in_range,   draw,         relax,         score,
     update_sites,  add_potentials, couple,       read_bits,     add_outer,
     multiply_thin, masked_product, apply_slopes, gated_affine,  gated_gradients,
-    invert_band,   load_visibles,  draw_slabs,   draw_visibles};
+    invert_band,   load_visibles,  draw_slabs,   draw_visibles, multiply_doubles,
+    apply_sigmoid, sum_softplus,   log_sum_exp,  random_tile};
 
 }  // namespace fastrbm::cpu::FASTRBM_ISA

@@ -1,6 +1,6 @@
 // The boundary between the engine, compiled once, and the kernels, compiled per instruction set.
 //
-// Every kernel works on one tile: 64 neighbouring units of a layer, which is one word of packed
+// Most kernels work on one tile: 64 neighbouring units of a layer, which is one word of packed
 // bits and one pass of Philox over 16 counters. Buffers are 64-byte aligned and padded to tiles.
 #pragma once
 
@@ -209,6 +209,18 @@ struct ThinProduct {
   bool adds;
 };
 
+// Rows of doubles are padded to strips of this many columns.
+constexpr int kStrip = 16;
+
+struct DoubleProduct {
+  const double* left;
+  int64_t rows, depth, left_pitch;
+  const double* right;  // [strip][depth][16]
+  const double* bias;
+  int64_t columns;
+  double* out;  // [row][column]: gets bias + left @ right
+};
+
 // In flow_jobs.h.
 struct GatedGradients;
 struct GatedStep;
@@ -276,6 +288,13 @@ struct Kernels {
   // The two halves of a spike-and-slab sweep. Each fails as `draw` does.
   bool (*draw_slabs)(const SlabDraw&);
   bool (*draw_visibles)(const SlabDraw&);
+
+  // For jumps between modes. Each count is of whole strips.
+  void (*multiply_doubles)(const DoubleProduct&);
+  void (*apply_sigmoid)(double* x, int64_t count);
+  double (*sum_softplus)(const double* x, int64_t count);
+  double (*log_sum_exp)(const double* x, int64_t count);
+  void (*random_tile)(Key, int64_t row, int64_t tile, uint32_t* words);
 };
 
 }  // namespace fastrbm::cpu

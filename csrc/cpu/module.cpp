@@ -4,6 +4,7 @@
 #include "cpu/binding.h"
 #include "cpu/binding_flows.h"
 #include "cpu/binding_gradients.h"
+#include "cpu/binding_jumps.h"
 #include "cpu/binding_layers.h"
 #include "cpu/binding_outer.h"
 #include "cpu/binding_slabs.h"
@@ -28,6 +29,7 @@ PYBIND11_MODULE(_cpu, module) {
 
   bind_flows(module);
   bind_gradients(module);
+  bind_jumps(module);
   bind_layers(module);
   bind_outer(module);
   bind_slabs(module);

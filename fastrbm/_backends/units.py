@@ -17,6 +17,9 @@ from torch import Tensor
 
 from fastrbm._backends import philox
 
+# From here on, softplus is its argument even in float64.
+_LINEAR = 40
+
 
 @dataclass(frozen=True)
 class BernoulliUnits:
@@ -33,7 +36,7 @@ class BernoulliUnits:
         return -torch.where((x == 0) & (self.bias == -math.inf), 0.0, self.bias) * x
 
     def log_partition(self, tilt: Tensor) -> Tensor:
-        return -torch.nn.functional.logsigmoid(-(self.bias + tilt))
+        return torch.nn.functional.softplus(self.bias + tilt, threshold=_LINEAR)
 
     def expectation(self, tilt: Tensor) -> Tensor:
         return torch.sigmoid(self.bias + tilt)

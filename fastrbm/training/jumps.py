@@ -13,8 +13,12 @@ import torch
 from torch import Tensor
 
 from fastrbm._arguments import generator_device
+from fastrbm._backends.choice import forced
+from fastrbm._backends.cpu_native import native
 from fastrbm._domains import BINARY, Domain
-from fastrbm.views.layered import LayeredView, OddSide
+from fastrbm.ops._shortcut import brief_key, is_open
+from fastrbm.views.layered import LayeredView
+from fastrbm.views.odd_side import HiddenSide, OddSide
 from fastrbm.views.protocol import State
 from fastrbm.views.spike_slab import SpikeSide, SpikeSlabView
 from fastrbm.views.stack import Partial
@@ -34,7 +38,7 @@ _SMALL_MODEL, _MEASURED_ROWS, _SEPARATED = 2**18, 512, 0.1
 _SMALL_FACTORISATION = 2**16
 
 Jumpable = LayeredView | SpikeSlabView
-Side = OddSide | SpikeSide
+Side = OddSide | HiddenSide | SpikeSide
 
 
 def are_worthwhile(view: Jumpable, rows: Tensor, *, tempered: bool) -> bool:
@@ -66,19 +70,21 @@ class _Draws:
 
     def __init__(self, generator: torch.Generator | None, device: torch.device) -> None:
         self.generator, self.device = generator, device
+        self.source = generator_device(generator, device)
 
     def uniform(self, *shape: int) -> Tensor:
-        source = generator_device(self.generator, self.device)
-        return torch.rand(shape, generator=self.generator, device=source).to(self.device)
+        return torch.rand(shape, generator=self.generator, device=self.source).to(self.device)
 
-    def bits(self, probabilities: Tensor) -> Tensor:
-        return (self.uniform(*probabilities.shape) < probabilities).to(probabilities)
+    def to_bits(self, probabilities: Tensor) -> Tensor:
+        """Replace the probabilities by draws from them."""
+        return probabilities.gt_(self.uniform(*probabilities.shape))
 
     def indices(self, size: int, *shape: int) -> Tensor:
-        return (size * self.uniform(*shape)).long().clamp(max=size - 1)
+        drawn = torch.randint(size, shape, generator=self.generator, device=self.source)
+        return drawn.to(self.device)
 
     def rows(self, matrix: Tensor, n: int) -> Tensor:
-        return matrix[self.indices(len(matrix), n)]
+        return matrix.index_select(0, self.indices(matrix.shape[0], n))
 
 
 @torch.no_grad()
@@ -93,45 +99,76 @@ def jump(
 
     ``data`` is the batch, with a deep model's mean field over it.
     """
-    side, draws = view.odd_side(), _Draws(generator, chains[0].device)
+    hidden, scouts = _by_the_kernel(view, chains, data, scouts, generator) or _in_torch(
+        view.odd_side(), chains, data, scouts, _Draws(generator, chains[0].device)
+    )
+    return view.start_from_odd(hidden, generator), scouts
+
+
+def _by_the_kernel(
+    view: Jumpable,
+    chains: State,
+    data: Partial,
+    scouts: Tensor | None,
+    generator: torch.Generator | None,
+) -> tuple[Tensor, Tensor] | None:
+    """Do as `_in_torch` in one call, for a float32 RBM on the CPU without categories."""
+    if not (isinstance(view, LayeredView) and len(view.weights) == 1):
+        return None
+    if not (is_open() and native.is_cpu_float(chains[0])):
+        return None
+    model, settings = (view.weights[0], view.layers), (_SCOUTS, _FLIPS, _RESTART_RATE, POOL)
+    key = brief_key(generator, None).tolist()
+    results = native.jump(*model, data[0], chains[0], scouts, settings, *key, forced())
+    return (results[0], results[1]) if results else None
+
+
+def _in_torch(
+    side: Side, chains: State, data: Partial, scouts: Tensor | None, draws: _Draws
+) -> tuple[Tensor, Tensor]:
+    """Return the chains' odd layers, and the scouts."""
     features = side.posterior(data)
     scouts = _climb(side, scouts, features, draws)
-    centres = torch.cat([features, side.settled(scouts)])
-    hidden = _resample(side, draws.bits(side.posterior(chains)), centres, draws)
-    return view.start_from_odd(hidden, generator), scouts
+    centres = torch.cat([features, side.settled(scouts), torch.full_like(scouts[:1], 0.5)])
+    return _resample(side, draws.to_bits(side.posterior(chains)), centres, draws), scouts
 
 
 def _climb(side: Side, scouts: Tensor | None, features: Tensor, draws: _Draws) -> Tensor:
     """Move each scout to the most probable of a few states near it."""
-    size = features.shape[1]
-    coins = draws.bits(features.new_full((_SCOUTS, size), 0.5))
-    row, first, second = draws.bits(draws.rows(features, 3 * _SCOUTS)).chunk(3)
-    chance = draws.uniform(_SCOUTS, 1)
-    scouts = coins if scouts is None else scouts.to(coins)
-    scouts = torch.where(chance < _RESTART_RATE, coins, scouts)
-    scouts = torch.where(chance > 1 - _RESTART_RATE, row, scouts)
+    size, chance = features.shape[1], draws.uniform(_SCOUTS, 1)
+    if scouts is None:
+        scouts = draws.to_bits(features.new_full((_SCOUTS, size), 0.5))
+    rows = draws.rows(features, 3 * _SCOUTS)
+    restarts, first, second = rows.chunk(3)
+    restarts.masked_fill_(chance < _RESTART_RATE, 0.5)
+    draws.to_bits(rows)
+    scouts = torch.where(chance < 2 * _RESTART_RATE, restarts, scouts.to(rows))
 
-    flips = draws.indices(size, _FLIPS, _SCOUTS, 1) == torch.arange(size, device=scouts.device)
-    settled = side.settled(scouts).round()
+    places, copies = draws.indices(size, _FLIPS, _SCOUTS, 1), scouts.expand(_FLIPS, -1, -1)
+    flipped = copies.scatter(2, places, copies.gather(2, places).logical_not_())
     # A false mode is often one cluster's code plus the difference between two others'.
-    shifted = (scouts + first - second).clamp(0, 1)
-    options = torch.cat([torch.stack([scouts, settled, shifted]), scouts.where(~flips, 1 - scouts)])
-    best = side.log_marginal(options).argmax(0)
-    return options[best, torch.arange(_SCOUTS, device=best.device)]
+    shifted = first.sub_(second).add_(scouts).clamp_(0, 1)
+    options = torch.cat([scouts, side.settled(scouts).round_(), shifted, flipped.flatten(0, 1)])
+    best = side.log_marginal(options).view(-1, _SCOUTS).argmax(0)
+    own = torch.arange(_SCOUTS, device=best.device)
+    return options.index_select(0, own.add_(best, alpha=_SCOUTS))
 
 
 def _resample(side: Side, hidden: Tensor, centres: Tensor, draws: _Draws) -> Tensor:
-    """Let each row of ``hidden`` pick among itself and a pool drawn around ``centres``."""
+    """Let each row of ``hidden`` pick among itself and a pool drawn around ``centres``.
+
+    The last centre is of fair coins, which keeps q from vanishing anywhere.
+    """
     n, size = hidden.shape
     # About one unit of a draw is flipped, which reaches the neighbours that huge weights wall off.
-    # A component of fair coins keeps q from vanishing anywhere.
-    blur = min(0.25, 1 / size)
-    centres = torch.cat([blur + (1 - 2 * blur) * centres, centres.new_full((1, size), 0.5)])
-    pool = draws.bits(draws.rows(centres, POOL))
-    states = torch.cat([hidden, pool])
-    log_q = torch.addmm((-centres).log1p().sum(1), states, centres.logit().T).logsumexp(1)
-    own, pooled = torch.split(side.log_marginal(states) - log_q, [n, POOL])
+    centres = centres.lerp_(centres[-1].clone(), 2 * min(0.25, 1 / size))
+    states = torch.cat([draws.to_bits(draws.rows(centres, POOL)), hidden])
+    components = torch.addmm(centres.neg().log1p_().sum(1), states, centres.logit().T)
+    # The coins give every state the same probability, so their share of q is proportional to 1 / q.
+    ratios = side.log_marginal(states).add_(components.log_softmax(1)[:, -1])
+    pooled, own = ratios.sub_(ratios[:POOL].max()).exp_().split_with_sizes([POOL, n])
 
-    leaves = draws.uniform(n) < torch.sigmoid(pooled.logsumexp(0) - own)
-    picks = torch.searchsorted(pooled.softmax(0).cumsum(0), draws.uniform(n).to(pooled))
-    return torch.where(leaves[:, None], pool[picks.clamp(max=POOL - 1)], hidden)
+    edges = pooled.cumsum(0)
+    picks = torch.searchsorted(edges, own.add_(edges[-1]).mul_(draws.uniform(n)), right=True)
+    stays = torch.arange(POOL, POOL + n, device=picks.device)
+    return states.index_select(0, picks.where(picks < POOL, stays))

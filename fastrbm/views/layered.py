@@ -9,9 +9,10 @@ from torch import Tensor
 
 from fastrbm import _memory, ops
 from fastrbm.ops._layers import Layer
+from fastrbm.views.odd_side import HiddenSide, OddSide, apart
 from fastrbm.views.paths import LayeredLadder, LayeredPath, centred_path, fitted_path
 from fastrbm.views.protocol import State
-from fastrbm.views.stack import Partial, Stack
+from fastrbm.views.stack import Stack
 
 
 class LayeredView(Stack):
@@ -49,9 +50,12 @@ class LayeredView(Stack):
 
     def start_from_odd(self, odd: Tensor, generator: torch.Generator | None) -> State:
         """Return chains at these rows of `OddSide`, with the even layers drawn from them."""
-        layers = zip(_apart(odd, self.sizes), self._blank(len(odd)), strict=True)
-        state = tuple(blank if x is None else x.to(blank).contiguous() for x, blank in layers)
-        return self._draw_even(state, generator)
+        like, domain, n = self.weights[0], self.domain, odd.shape[0]
+        visible, *hidden = self.sizes
+        state = [domain.typed(like.new_zeros(n, visible // domain.units_a_column), like)]
+        for x, size in zip(apart(odd, self.sizes)[1:], hidden, strict=True):
+            state.append(like.new_zeros(n, size) if x is None else x.to(like).contiguous())
+        return self._draw_even(tuple(state), generator)
 
     def _draw_even(self, state: State, generator: torch.Generator | None) -> State:
         held = state[0].new_ones((), dtype=torch.bool)
@@ -61,8 +65,8 @@ class LayeredView(Stack):
     def sweep(self, state: State, steps: int, generator: torch.Generator | None) -> State:
         return ops.gibbs(state, self.weights, self.layers, steps=steps, generator=generator)
 
-    def odd_side(self) -> "OddSide":
-        return OddSide(self)
+    def odd_side(self) -> OddSide | HiddenSide:
+        return HiddenSide(self) if len(self.weights) == 1 else OddSide(self)
 
     def certify(self) -> None:
         """With binary hidden units, Z is a finite sum of Gaussian integrals."""
@@ -107,35 +111,3 @@ class LayeredView(Stack):
         if 0 in parts and categories:
             return mass.masked_fill((parts[0] >= categories).any(-1), -torch.inf)
         return mass
-
-
-class OddSide:
-    """A model as a law of its odd layers alone, which lie side by side in one float64 row."""
-
-    def __init__(self, view: LayeredView) -> None:
-        with torch.no_grad():
-            self.sides, self.sizes = view.sides(torch.float64), view.sizes
-
-    def log_marginal(self, odd: Tensor) -> Tensor:
-        """Return ``log Σ exp(-E)`` over the even layers: ``(..., odd units) -> (...)``."""
-        return self.sides.log_mass(1, _apart(odd, self.sizes))
-
-    def posterior(self, state: Partial) -> Tensor:
-        """Return the odd units' means, given the even layers of ``state``."""
-        given: Sequence[Tensor] = state  # type: ignore[assignment]
-        even = [None if i % 2 else _widened(given[i]) for i in range(len(self.sizes))]
-        return torch.cat(self.sides.means(1, even)[1::2], dim=-1)
-
-    def settled(self, odd: Tensor) -> Tensor:
-        """Return the odd units' means, with the even layers at their means given ``odd``."""
-        return self.posterior(self.sides.means(0, _apart(odd, self.sizes)))
-
-
-def _widened(x: Tensor) -> Tensor:
-    return x.double() if x.is_floating_point() else x
-
-
-def _apart(odd: Tensor, sizes: list[int]) -> Partial:
-    """Return the state whose odd layers lie side by side in ``odd``."""
-    parts = odd.split(sizes[1::2], dim=-1)
-    return [parts[i // 2] if i % 2 else None for i in range(len(sizes))]

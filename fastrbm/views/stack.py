@@ -106,12 +106,12 @@ class Stack:
     def units(self, dtype: torch.dtype | None = None) -> list[Units]:
         """Return the layers' mathematics, in ``dtype`` or else the weights'."""
         like = self.weights[0]
-        if dtype in (None, like.dtype) and (units := self._units_as_given()):
+        if units := self._units_as_given(dtype or like.dtype):
             return units
         parameters, codes = flatten(Arguments(self.weights).layers(self.layers))
         return unflatten([x.to(dtype or like.dtype) for x in parameters], codes)
 
-    def _units_as_given(self) -> list[Units] | None:
+    def _units_as_given(self, wanted: torch.dtype) -> list[Units] | None:
         """Return them if each parameter is a vector in the weights' dtype, as a model's own are."""
         dtype, units = self.weights[0].dtype, []
         for layer, size in zip(self.layers, self.sizes, strict=True):
@@ -121,7 +121,9 @@ class Stack:
                     return None
             if type(layer) not in _UNITS:
                 return None
-            units.append(_UNITS[type(layer)](*given))
+            units.append(
+                _UNITS[type(layer)](*(given if wanted == dtype else [x.to(wanted) for x in given]))
+            )
         return units
 
     def sides(self, dtype: torch.dtype | None = None) -> Sides:

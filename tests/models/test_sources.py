@@ -170,12 +170,12 @@ def test_an_epoch_holds_each_row_in_proportion_to_its_weight():
 
 
 def test_weights_set_the_proportions_that_are_learned():
-    rows, model = torch.tensor([[0.0] * 4, [1.0] * 4]).repeat(64, 1), fastrbm.RBM(4, 3)
-    fastrbm.fit(
-        model, rows, epochs=30, batch_size=32, sample_weight=1 + 3 * rows[:, 0], progress=False
-    )
-    none, every = model.log_prob(rows[:2], log_z=fastrbm.exact_log_z(model)).exp().tolist()
-    assert none + every > 0.8 and every / (none + every) == pytest.approx(0.8, abs=0.06)
+    # The weights change no column's mean, so the start cannot know of them.
+    patterns, model = torch.tensor([[0.0, 0], [1, 1], [0, 1], [1, 0]]), fastrbm.RBM(2, 3)
+    rows, weights = patterns.repeat(32, 1), torch.tensor([4, 4, 1, 1]).repeat(32)
+    fastrbm.fit(model, rows, epochs=60, batch_size=32, sample_weight=weights, progress=False)
+    alike = model.log_prob(patterns[:2], log_z=fastrbm.exact_log_z(model)).exp().sum().item()
+    assert alike == pytest.approx(0.8, abs=0.06)
 
 
 @pytest.mark.parametrize("n", [2**16 + 1, 300**2, 100_003])

@@ -12,6 +12,8 @@ from torch.testing import assert_close
 
 from fastrbm import _cpu, ops
 from fastrbm._backends.choice import backend
+from fastrbm.training import jumps
+from fastrbm.views.layered import LayeredView
 
 KEY = torch.tensor([-5, 2**32 - 1])
 STACKS = [("BB", (1, 1)), ("BB", (130, 65)), ("GB", (63, 64)), ("BG", (17, 129))]
@@ -157,6 +159,16 @@ def shared_results(arrange):
     return results
 
 
+def check_jumps(arrange):
+    weight, rows = arrange(torch.randn(67, 17)), arrange(torch.rand(7, 67).round())
+    variance, hidden = arrange(torch.rand(67) + 0.5), ops.Bernoulli(arrange(torch.randn(17)))
+    for lowest in (ops.Bernoulli(variance), ops.Gaussian(variance, variance, scale=variance)):
+        view, scouts = LayeredView([weight], [lowest, hidden]), None
+        for _ in range(2):
+            state, scouts = jumps._by_the_kernel(view, (rows,), (rows[:1],), scouts, None)
+            assert state.shape == (7, 17) and torch.equal(state, state.square())
+
+
 def main():
     torch.manual_seed(0)
     torch.set_num_threads(2)
@@ -185,6 +197,7 @@ def main():
             assert_close([*map(shared_results, LAYOUTS.values())], shared, rtol=1e-5, atol=1e-4)
             assert_close(site_results(LAYOUTS["reversed axes"]), expected, rtol=1e-5, atol=1e-4)
             check_errors()
+            check_jumps(LAYOUTS["gapped"])
     print(json.dumps({"module": _cpu.__file__, "instruction_sets": usable}))
 
 

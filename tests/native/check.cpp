@@ -7,6 +7,7 @@
 #include "check_edges.h"
 #include "check_exact.h"
 #include "check_flows.h"
+#include "check_jumps.h"
 #include "check_mean_field.h"
 #include "check_oracle.h"
 #include "check_outer.h"
@@ -43,6 +44,8 @@ const struct {
     {"inverse", inverses_are_fixed_points},
     {"descent", descent_follows_the_contrast},
     {"slabs", slab_sweeps_match_the_oracle},
+    {"doubles", double_kernels_are_accurate},
+    {"jumps", jumps_find_the_mode},
 };
 
 }  // namespace

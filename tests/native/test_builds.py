@@ -45,9 +45,8 @@ def test_neon_passes_every_check(aarch64):
 @pytest.mark.long
 def test_threads_do_not_race(tsan):
     # The other checks run on one thread.
-    tsan.assert_passes(
-        checks={"runtime", "poll", "bad_values", "masked", "gated", "inverse", "slabs", "descent"}
-    )
+    layered, flows = {"runtime", "poll", "bad_values"}, {"masked", "gated", "inverse"}
+    tsan.assert_passes(checks={*layered, *flows, "slabs", "descent", "jumps"})
 
 
 @pytest.mark.skipif(not READS_FEATURES, reason="reads x86 /proc/cpuinfo")

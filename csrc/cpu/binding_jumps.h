@@ -1,0 +1,88 @@
+// The Python module's function for an RBM's jumps between modes.
+#pragma once
+
+#include "cpu/binding_intake.h"
+#include "cpu/jumps.h"
+
+namespace fastrbm::cpu {
+
+class JumpCall : Intake {
+ public:
+  // `layers` are the visibles and a Bernoulli layer, with vectors for their parameters.
+  JumpCall(py::handle weight, py::handle layers, const Runtime& runtime) : Intake(true, runtime) {
+    const Items units(layers), classes(Gate::get().kinds);
+    Restricted& model = job_.model;
+    require(units.size() == 2, "expected two layers");
+    model.kind = kind_of(units[0], classes);
+    require(model.kind != Kind::kCategorical && kind_of(units[1], classes) == Kind::kBernoulli,
+            "a layer is of another kind");
+    like_ = py::reinterpret_borrow<py::object>(weight);
+    const Strided& matrix = keep(weight);
+    require(matrix.shape.size() == 2 && matrix.data && matrix.shape[1] <= INT32_MAX,
+            "expected a matrix");
+    model.visibles = matrix.shape[0], model.hiddens = matrix.shape[1];
+    model.weight = matrix.matrix();
+    const auto row = [&](const Name& name, int layer) {
+      const Strided& x = keep(name.of(units[layer]));
+      require(x.has_shape({layer ? model.hiddens : model.visibles}), "expected a vector");
+      return x.matrix();
+    };
+    const bool real = model.kind == Kind::kGaussian;
+    model.location = row(real ? torch_.mean : torch_.bias, 0);
+    model.hidden_bias = row(torch_.bias, 1);
+    if (real) model.variance = row(torch_.variance, 0), model.scale = row(torch_.scale, 0);
+    require(torch_.scale.of(units[1]).is_none() && (real || torch_.scale.of(units[0]).is_none()),
+            "a discrete layer has a scale");
+  }
+
+  // The number of scouts, their flips, their rate of restarts, and the size of the pool.
+  using Settings = std::tuple<int64_t, int64_t, float, int64_t>;
+
+  // The chains' hidden states, and the scouts.
+  py::object jump(py::handle data, py::handle chains, py::handle scouts, const Settings& settings,
+                  int64_t seed, int64_t offset) {
+    std::tie(job_.n_scouts, job_.flips, job_.restart_rate, job_.pool) = settings;
+    require(job_.n_scouts > 0 && job_.flips > 0 && job_.pool > 0, "a count is zero");
+    job_.data = rows(data, job_.data_rows), job_.chains = rows(chains, job_.chain_rows);
+    const int64_t size = job_.model.hiddens;
+    if (!scouts.is_none()) {
+      const Strided& x = keep(scouts, kFloat64);
+      require(x.has_shape({job_.n_scouts, size}) && x.strides[0] == size &&
+                  (size == 1 || x.strides[1] == 1),
+              "the scouts do not fit");
+      job_.scouts = static_cast<const double*>(x.data);
+    }
+    py::list results;
+    float* hidden = add<float>(results, {job_.chain_rows, size});
+    double* climbed = add<double>(results, Batch::Sizes{job_.n_scouts, size}, torch_.float64);
+    return run(results, [&] { cpu::jump(job_, key(seed, offset), hidden, climbed, runtime_); });
+  }
+
+ private:
+  const Strided& keep(py::handle x, Type type = kFloat32) {
+    return given_.emplace_front(checked(x, type));
+  }
+
+  Matrix rows(py::handle given, int64_t& count) {
+    const Strided& x = keep(given);
+    require(x.shape.size() == 2 && x.data && x.shape[1] == job_.model.visibles,
+            "expected rows of visibles");
+    count = x.shape[0];
+    return x.matrix();
+  }
+
+  std::forward_list<Strided> given_;
+  Jump job_ = {};
+};
+
+inline void bind_jumps(py::module_& module) {
+  using py::handle;
+  module.def("jump", [](handle weight, handle layers, handle data, handle chains, handle scouts,
+                        JumpCall::Settings settings, int64_t seed, int64_t offset, handle forced) {
+    return if_ordinary(forced, [&](const Runtime& runtime) {
+      return JumpCall(weight, layers, runtime).jump(data, chains, scouts, settings, seed, offset);
+    });
+  });
+}
+
+}  // namespace fastrbm::cpu

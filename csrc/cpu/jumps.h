@@ -1,0 +1,21 @@
+// An RBM's jumps between modes, as fastrbm/training/jumps.py specifies them. Its draws are
+// numbered in the order in which that file makes them, and each number is a step of the key.
+#pragma once
+
+#include "cpu/hidden_side.h"
+
+namespace fastrbm::cpu {
+
+struct Jump {
+  Restricted model;
+  Matrix data, chains;  // of visibles
+  int64_t data_rows, chain_rows;
+  const double* scouts;  // [scout][hidden]; null at first
+  int64_t n_scouts, flips, pool;
+  float restart_rate;
+};
+
+// Writes the chains' hidden states and the new scouts, both contiguous. No count may be zero.
+void jump(const Jump& job, Key key, float* hidden, double* scouts, const Runtime& runtime);
+
+}  // namespace fastrbm::cpu
