@@ -6,10 +6,13 @@ import shutil
 from pathlib import Path
 
 import annealing
+import fitting
 import page
 import pytest
 import torch
 import training
+from oracle import FALSE_ALARM
+from rbms import exact, likelihood, tiny, two_clusters
 from torch.nn.utils import parameters_to_vector
 
 import fastrbm
@@ -87,6 +90,24 @@ def test_the_plain_step_by_autograd_is_the_written_out_one(deep):
         torch.manual_seed(0)
         moves.append(gradient(step, 2))
     torch.testing.assert_close(*moves)
+
+
+def test_the_plain_jumps_keep_the_models_law(monkeypatch):
+    monkeypatch.setattr(fitting, "POOL", 200_000)
+    model = tiny("RBM", 3, 1).requires_grad_(False)
+    law, jump = exact(model), fitting.Jumps(1)
+    for start in (law.sample(10_000)[0].float(), torch.zeros(10_000, 3)):
+        visible = jump(start, torch.ones(5, 3), *model.parameters())
+        assert law.p_value([visible, torch.bernoulli(model(visible))]) > FALSE_ALARM
+
+
+def test_the_plain_loop_learns_what_fit_does():
+    data, models = two_clusters(6000), [fastrbm.RBM(12, 4) for _ in range(2)]
+    fastrbm.fit(models[0], data, epochs=1, batch_size=20, learning_rate=0.05, progress=False)
+    learned = fitting.plain_fit((12, 4), data, 20, 128, 0.05, reweight=True, jump=True)
+    models[1].load_state_dict(dict(zip(models[1].state_dict(), learned, strict=True)))
+    # The source scores -3.1. Without reweighting and jumps, most runs end below -3.6.
+    assert all(likelihood(model, data) > -3.5 for model in models)
 
 
 def test_scikit_learns_step_trains_a_copy_of_the_model():
