@@ -1,5 +1,7 @@
 """A whole run of `fit` against a loop in plain torch, over many shapes."""
 
+from itertools import product
+
 import pytest
 import torch
 from fitting import plain_fit
@@ -8,7 +10,7 @@ from grids import ratio
 import fastrbm
 from fastrbm.training import jumps
 
-SHAPES = (16, 16), (100, 37), (4096, 16), (16, 4096), (784, 500)
+SHAPES = (16, 16), (100, 37), (4096, 16), (16, 4096), (784, 500), (4096, 4096)
 BATCHES = 1, 17, 130, 1024
 RATE = 1e-3
 OPTIONS = {"its defaults": {}, "plain PCD": {"reweight": False, "jump": False}}
@@ -30,8 +32,8 @@ def runs(shape, size, options):
     return fused, lambda: plain_fit(shape, data, size, n_chains, RATE, **alike)[0]
 
 
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
-@pytest.mark.parametrize("name", OPTIONS)
+# In the widest model the two sets of options differ in next to none of the work.
+@pytest.mark.parametrize(("name", "shape"), [*product(OPTIONS, SHAPES)][:-1], ids=str)
 def test_fit(name, shape, tables, cell):
     row = {"`fit` with": name, "Units": f"{shape[0]} × {shape[1]}"}
     for size in BATCHES:

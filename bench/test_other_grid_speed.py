@@ -55,6 +55,17 @@ def deep_autograd(rows, units):
     return training.FusedStep(*given, sampler), training.PlainAutogradDeepStep(*given, rungs)
 
 
+def gaussian_descent(rows, units):
+    given = fastrbm.GaussianRBM(units, units), torch.randn(4, rows, units).unbind(), 1e-5
+    return training.DescentStep(*given, fastrbm.Gibbs()), training.PlainGaussianStep(*given)
+
+
+def binary_deep_descent(rows, units):
+    model = fastrbm.DBM([units] * 3, mean_field_steps=25 if units < 4096 else 3)
+    given = model, torch.rand(4, rows, units).round().unbind(), 0.01
+    return training.DescentStep(*given, fastrbm.Gibbs()), training.PlainBinaryDeepStep(*given)
+
+
 def flow_step(rows, units):
     model = fastrbm.PIAF(fastrbm.GaussianRBM(units, units), activation="relu")
     given = model, torch.rand(4, rows, units).unbind(), 1e-5
@@ -199,6 +210,8 @@ def test_other_work(name, shape, tables, cell):
 
 
 STEPS = {
+    "GRBM step by `descend`": gaussian_descent,
+    "DBM step by `descend`": binary_deep_descent,
     "GDBM step by `descend`": deep_descent,
     "GDBM step with autograd": deep_autograd,
     "pIAF-GRBM step": flow_step,

@@ -104,6 +104,61 @@ class PlainAutogradStep(AutogradStep):
         return torch.addmv(hidden, rows, visible_bias) @ self.shares
 
 
+class PlainGaussianStep(Step):
+    """PCD-1 in a Gaussian RBM."""
+
+    def __init__(self, model, batches, rate):
+        super().__init__(model, batches, rate)
+        self.parameters, self.chains = [x.detach() for x in self.model.parameters()], batches[0]
+        self.signs = torch.tensor([rate, -rate]).repeat_interleave(len(self.chains)) / len(
+            self.chains
+        )
+
+    def __call__(self):
+        weight, mean, hidden_bias, log_variance = self.parameters
+        variance = log_variance.exp()
+        hidden = fire(torch.addmm(hidden_bias, self.chains / variance, weight))
+        centres = torch.addmm(mean, hidden, weight.T)
+        self.chains = centres.addcmul_(variance.sqrt(), torch.randn_like(centres))
+        rows = torch.cat([next(self.batches), self.chains])
+        inputs = rows / variance
+        means = torch.addmm(hidden_bias, inputs, weight).sigmoid_().mul_(self.signs[:, None])
+        move, offset = inputs.T @ means, rows.sub_(mean)
+        mean.addcdiv_(self.signs @ offset, variance)
+        log_variance.addcdiv_(self.signs @ offset.square_(), variance, value=0.5)
+        log_variance.sub_(torch.linalg.vecdot(move, weight))
+        weight.add_(move)
+        hidden_bias.add_(means.sum(0))
+        return self.chains
+
+
+class PlainBinaryDeepStep(Step):
+    """Mean field for the batch, and a sweep of the chains, in a binary DBM of three layers."""
+
+    def __init__(self, model, batches, rate):
+        super().__init__(model, batches, rate)
+        model, rows = self.model.requires_grad_(False), len(batches[0])
+        self.stack = Stack([*model.weights], [*model.biases])
+        self.state = self.stack.random_state(rows)
+        self.halves = [torch.full((rows, n), 0.5) for n in model.sizes[1:]]
+        self.signs = torch.tensor([rate, -rate]).repeat_interleave(rows) / rows
+
+    def __call__(self):
+        stack, state, signs = self.stack, self.state, self.signs
+        start = [next(self.batches), *self.halves]
+        means = MeanFieldWorkload(stack, start, self.model.mean_field_steps).plain_means()
+        for i in (1, 0, 2):
+            state[i] = fire(stack.field(i, state, stack.biases[i]))
+        state[1] = stack.field(1, state, stack.biases[1]).sigmoid_()
+        rows = [*map(torch.cat, zip(means, state, strict=True))]
+        for bias, x in zip(stack.biases, rows, strict=True):
+            bias.addmv_(x.T, signs)
+        middle = rows[1].mul_(signs[:, None])
+        stack.weights[0].addmm_(rows[0].T, middle)
+        stack.weights[1].addmm_(middle.T, rows[2])
+        return state[0]
+
+
 class PlainDeepStep(Step):
     """Mean field for the batch, and a round of tempering, in a Gaussian DBM."""
 

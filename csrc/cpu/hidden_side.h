@@ -45,6 +45,10 @@ class HiddenSide {
       linear_[j] += tilts[i] * model.weight(i, j);
       return scales_[i] * model.weight(i, j);
     });
+    // Any weight that is not finite shows here, even under a tilt of zero.
+    for (const double x : linear_) {
+      if (!std::isfinite(x)) throw BadValue("a parameter is not finite");
+    }
     down_.fill(runtime, kReadCost,
                [&](int64_t j, int64_t i) { return gains_[i] * model.weight(i, j); });
   }

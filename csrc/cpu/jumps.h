@@ -16,6 +16,7 @@ struct Jump {
 };
 
 // Writes the chains' hidden states and the new scouts, both contiguous. No count may be zero.
+// Throws BadValue for a weight that is not finite.
 void jump(const Jump& job, Key key, float* hidden, double* scouts, const Runtime& runtime);
 
 }  // namespace fastrbm::cpu

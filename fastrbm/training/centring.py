@@ -129,6 +129,8 @@ class PlainGradient:
         held = {id(x) for group in self.optimiser.param_groups for x in group["params"]}
         own = [*weights, *biases, *([] if log_variance is None else [log_variance])]
         trained = {x for x in own if id(x) in held and x.requires_grad}
+        if not trained:
+            check_optimiser(self.optimiser, self.model)
         if means:
             offsets = _offsets(tensors, means, trained)
             _centre_gradients(tensors, offsets, trained)

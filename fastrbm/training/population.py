@@ -43,14 +43,14 @@ def follow(
     log_weights = log_weights.addcdiv(changes - mean, spread, value=_LARGEST_SPREAD).log_softmax(0)
 
     shares = log_weights.exp()
-    if shares.dot(shares).item() > 2 / n:  # Fewer than half of the chains are effective.
+    if shares.dot(shares) > 2 / n:  # Fewer than half of the chains are effective.
         edges = (_RESAMPLED_POWER * log_weights).softmax(0).cumsum(0)
         points = (torch.arange(n, device=device) + uniform[n]) / n
         parents = torch.searchsorted(edges, points.to(edges)).clamp(max=n - 1)
         chains = tuple(x[parents] for x in chains)
         log_weights = ((1 - _RESAMPLED_POWER) * log_weights[parents]).log_softmax(0)
 
-    if uniform.min().item() < _RESTART_RATE:
+    if uniform.min() < _RESTART_RATE:
         restarted = uniform[:n, None] < _RESTART_RATE
         chains = tuple(map(torch.where, [restarted] * len(chains), fresh(), chains))
     return chains, log_weights

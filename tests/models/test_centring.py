@@ -69,3 +69,13 @@ def test_the_weights_of_a_column_that_never_changes_hardly_move():
     centred.step(fastrbm.Phases([data], [1 - data[:20]]))
     moved = (model.weight.detach() - before).abs()
     assert moved[:2].max() < 2e-4 and moved[2:].min() > 0.09
+
+
+def test_a_step_says_if_the_optimiser_has_lost_the_models_parameters():
+    model = fastrbm.RBM(6, 4)
+    enhanced = fastrbm.EnhancedGradient(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    model.load_state_dict({name: x.clone() for name, x in model.state_dict().items()}, assign=True)
+    loss = fastrbm.ContrastiveLoss(model, fastrbm.Gibbs())
+    loss(torch.ones(8, 6)).backward()
+    with pytest.raises(ValueError, match="holds none of model's parameters"):
+        enhanced.step(loss.phases)

@@ -111,6 +111,16 @@ def test_the_kernel_keeps_the_models_law(kind, pool, n_calls, n_chains, monkeypa
     assert law.p_value([torch.cat(layer) for layer in zip(*moved, strict=True)]) > FALSE_ALARM
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("value", [math.inf, -math.inf, math.nan])
+def test_a_weight_that_is_not_finite_is_named(kind, value):
+    model = getattr(fastrbm, kind)(6, 4)
+    batch = model.sample(20, steps=1)
+    model.weight.data[0, 0] = value
+    with pytest.raises(ValueError, match=r"weights\[0\] must (be finite|not hold NaN)"):
+        fastrbm.ContrastiveLoss(model, fastrbm.Gibbs(2), jump=True)(batch)
+
+
 def test_what_the_kernel_cannot_take_goes_to_torch():
     view, data, chains = example("RBM", (6, 4), 5, 8)
     for rows, scouts in ((data.double(), None), (data, torch.ones(jumps._SCOUTS, 4))):

@@ -44,6 +44,7 @@ inline void double_kernels_are_accurate(Report& report, const cpu::Runtime& runt
 
 // Every unit is far likelier on than off, but for the last, so every chain and scout ends there.
 inline void jumps_find_the_mode(Report& report, const cpu::Runtime& runtime) {
+  using fastrbm::Kind;
   constexpr int64_t visibles = 131, hiddens = 67, rows = 53, scouts = 7;
   Random random(6);
   const Table weight(visibles, hiddens, Layout::kTransposed, random, -0.01, 0.01);

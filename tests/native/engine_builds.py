@@ -63,7 +63,9 @@ class Build:
                 unavailable(f"{' '.join(self.compiler)} does not work here: {result.stderr}")
 
     def _is_wasted(self, unit):
-        """A sanitizer finds nothing in kernels that cannot run."""
+        """Only NEON is emulated, and a sanitizer finds nothing in kernels that cannot run."""
+        if self.launcher:
+            return unit == "portable"
         sanitized = any(flag.startswith("-fsanitize") for flag in self.compiler)
         return sanitized and READS_FEATURES and not runs_here(self.kernels.get(unit, ()))
 

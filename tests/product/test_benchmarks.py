@@ -18,6 +18,7 @@ from torch.nn.utils import parameters_to_vector
 import fastrbm
 from fastrbm.benchmark.timing import Timing
 from fastrbm.benchmark.workloads import Stack, TemperingWorkload, Workload, fire
+from fastrbm.training import population
 
 ROOT = Path(__file__).parents[2]
 
@@ -65,14 +66,19 @@ def gradient(step, warm_up):
     return (parameters_to_vector(step.model.parameters()) - before).detach()
 
 
-@pytest.mark.parametrize("deep", [False, True])
-def test_the_written_out_steps_follow_the_gradient_of_the_loss(deep):
-    model = perturbed(fastrbm.GaussianDBM([4, 3, 3, 2]) if deep else fastrbm.RBM(6, 4))
+@pytest.mark.parametrize(
+    ("kind", "sizes", "sampler", "rival", "more"),
+    [
+        ("RBM", (6, 4), fastrbm.Gibbs(2), training.PlainRBMStep, [2]),
+        ("GaussianRBM", (4, 3), fastrbm.Gibbs(), training.PlainGaussianStep, []),
+        ("DBM", [[6, 4, 3]], fastrbm.Gibbs(), training.PlainBinaryDeepStep, []),
+        ("GaussianDBM", [[4, 3, 3, 2]], fastrbm.ParallelTempering(3), training.PlainDeepStep, [3]),
+    ],
+)
+def test_the_written_out_steps_follow_the_gradient_of_the_loss(kind, sizes, sampler, rival, more):
+    model = perturbed(getattr(fastrbm, kind)(*sizes))
     given = model, [(torch.rand(20_000, model.n_visible) < 0.2).float()], 1.0
-    if deep:
-        sampler, plain = fastrbm.ParallelTempering(3), training.PlainDeepStep(*given, 3)
-    else:
-        sampler, plain = fastrbm.Gibbs(2), training.PlainRBMStep(*given, 2)
+    plain = rival(*given, *more)
     found, expected = (gradient(x, 6) for x in (plain, training.FusedStep(*given, sampler)))
     # Each entry is a difference of two means of 20,000 terms, whose spread is at most about 2.
     assert (found - expected).abs().max() < 0.1 and expected.abs().max() > 0.25
@@ -99,6 +105,18 @@ def test_the_plain_jumps_keep_the_models_law(monkeypatch):
     for start in (law.sample(10_000)[0].float(), torch.zeros(10_000, 3)):
         visible = jump(start, torch.ones(5, 3), *model.parameters())
         assert law.p_value([visible, torch.bernoulli(model(visible))]) > FALSE_ALARM
+
+
+@pytest.mark.parametrize("spread", [0.1, 5])
+def test_the_plain_chains_are_weighed_and_resampled_as_fits_are(spread, monkeypatch):
+    # No chain restarts, and both resample at the same points.
+    monkeypatch.setattr(torch, "rand", lambda *shape, **_: torch.ones(*shape) / 2)
+    chains, log_weights, changes = torch.randn(50, 3), *spread * torch.randn(2, 50)
+    (wanted,), weights = population.follow((chains,), log_weights, changes, None, None)
+    torch.testing.assert_close(
+        fitting.follow(chains, log_weights, changes, None), (wanted, weights)
+    )
+    assert torch.equal(wanted, chains) == (spread < 1)
 
 
 def test_the_plain_loop_learns_what_fit_does():
