@@ -45,7 +45,7 @@ def test_the_mnist_example_learns_black_images(folder):
     assert -10 < number("log-likelihood:", run("mnist.py", folder, *options)) <= 0
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_check_against_published_scores_fails_on_other_models(folder):
     output = run("published.py", folder, status=1)
     assert number("exact log Z", output) == pytest.approx(786 * np.log(2), abs=1e-4)
@@ -93,7 +93,7 @@ def test_the_frog_example_tells_two_species_apart(tmp_path):
     assert number("GRBM, seed 0: nats", output) > number("Diagonal Gaussian: nats", output)
 
 
-@pytest.mark.parametrize("name", ["mocap", "gtzan"])
+@pytest.mark.parametrize("name", ["mocap", pytest.param("gtzan", marks=pytest.mark.long)])
 @pytest.mark.slow
 def test_the_sequence_example_predicts_smooth_motion(tmp_path, name):
     random = np.random.default_rng(0)
