@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, cast
 
 import numpy as np
 import torch
@@ -82,9 +82,21 @@ def checked_rows(
     name: str, data: Any, n_columns: int, dtype: torch.dtype, *, binary: bool
 ) -> Tensor:
     """As `as_rows`, with `check_values`."""
+    if _is_plain_matrix(data, n_columns, dtype):
+        low, high = numbers(data.aminmax())
+        if (low >= 0 and high <= 1) if binary else math.isfinite(high - low):
+            return cast(Tensor, data)
     rows = as_rows(name, data, n_columns)
     check_values(name, rows, dtype, binary=binary)
     return rows
+
+
+def _is_plain_matrix(data: Any, n_columns: int, dtype: torch.dtype) -> bool:
+    """Whether these rows need no conversion, so that one pass can vouch for them."""
+    if is_traced() or type(data) is not Tensor or data.dtype != dtype or data.requires_grad:
+        return False
+    is_dense = data.is_cpu and data.layout == torch.strided and not data.is_nested
+    return is_dense and data.shape[1:] == (n_columns,) and data.is_contiguous() and data.numel() > 0
 
 
 def chunks(rows: Tensor) -> tuple[Tensor, ...]:

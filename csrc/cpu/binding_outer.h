@@ -1,12 +1,13 @@
-// The Python module's functions for gradients from sparse bits.
+// The Python module's functions for contrasts, steps down them, and gradients from sparse bits.
 #pragma once
 
 #include "cpu/binding_intake.h"
+#include "cpu/gaussian_descent.h"
 #include "cpu/outer.h"
 
 namespace fastrbm::cpu {
 
-// The rows of both phases and a binary RBM, as a user gives them.
+// The rows of both phases and an RBM, as a user gives them.
 class ContrastCall : Intake {
  public:
   ContrastCall(py::handle data, py::handle samples, py::handle parameters, const Runtime& runtime)
@@ -53,6 +54,19 @@ class ContrastCall : Intake {
     return std::move(results);
   }
 
+  // `log_variance` is None if it stays.
+  bool descend_gaussian(py::handle precision, py::handle log_variance, float rate) {
+    const auto of_visibles = [&](py::handle x) {
+      const Strided& own = given_.emplace_back(checked(x, kFloat32));
+      require(own.has_shape({job_.visibles}) && own.strides[0] == 1, "expected a plain vector");
+      return const_cast<float*>(own.matrix().data);
+    };
+    job_.precision = of_visibles(precision);
+    float* moved = log_variance.is_none() ? nullptr : of_visibles(log_variance);
+    const py::gil_scoped_release unlocked;
+    return cpu::descend_gaussian(job_, moved, rate, runtime_);
+  }
+
   bool descend(float rate) {
     const py::gil_scoped_release unlocked;
     return cpu::descend(job_, rate, runtime_);
@@ -79,6 +93,14 @@ inline void bind_outer(py::module_& module) {
              [](handle data, handle samples, handle parameters, handle shares, handle forced) {
                return if_ordinary(forced, [&](const Runtime& runtime) {
                  return ContrastCall(data, samples, parameters, runtime).contrast(shares);
+               });
+             });
+  module.def("descend_gaussian",
+             [](handle data, handle samples, handle parameters, handle precision,
+                handle log_variance, float rate, handle forced) {
+               return if_ordinary(forced, [&](const Runtime& runtime) {
+                 return py::bool_(ContrastCall(data, samples, parameters, runtime)
+                                      .descend_gaussian(precision, log_variance, rate));
                });
              });
   module.def("descend", [](handle data, handle samples, handle parameters, float rate, int threads,

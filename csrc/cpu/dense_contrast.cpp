@@ -112,7 +112,11 @@ class FewRows {
         for (int64_t row = 0; row < phase.rows; ++row, to += kTile) {
           const Matrix from = phase.values.from(row, first);
           for (int i = 0; i < width; ++i) to[i] = from(0, i);
-          for (int i = 0; i < width; ++i) good &= (to[i] >= 0) & (to[i] <= 1);
+          if (job_.precision) {
+            for (int i = 0; i < width; ++i) to[i] *= job_.precision[first + i];
+          } else {
+            for (int i = 0; i < width; ++i) good &= (to[i] >= 0) & (to[i] <= 1);
+          }
         }
       }
     }

@@ -8,7 +8,11 @@ namespace fastrbm::cpu {
 
 constexpr int64_t kFewRows = 128;
 
-// The functions below need this of the weights. Each is false if a value lies outside [0, 1].
+// Up to this many weights, each thread can keep them and a gradient of its own in its cache.
+constexpr int64_t kCachedWeights = 1 << 15;
+
+// The functions below need this of the weights. Without a precision, each is false if a value lies
+// outside [0, 1].
 inline bool is_read_in_place(Matrix weight) { return weight.across == 1 || weight.down == 1; }
 
 // Threads share the weights of up to kFewRows rows. More rows go in parts, with a copy of the

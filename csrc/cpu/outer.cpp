@@ -28,9 +28,6 @@ constexpr double kSmallContrast = 1 << 22;
 // Up to this many rows, or weights, making the lists costs more than they can save.
 constexpr int64_t kUnlistedRows = 32, kUnlistedWeights = 1 << 12;
 
-// Up to this many weights, each thread can keep them and a gradient of its own in its cache.
-constexpr int64_t kCachedWeights = 1 << 15;
-
 // Beyond this many rows, a product with weights that fit in no cache repays packing them.
 constexpr int64_t kFewUncachedRows = 48;
 
@@ -300,11 +297,8 @@ bool contrast(const Contrast& job, const Contrasted& out, const Runtime& runtime
 bool descend(Contrast job, float rate, const Runtime& runtime) {
   const int64_t given = job.phases[0].rows, drawn = job.phases[1].rows;
   const int64_t visibles = job.visibles, hiddens = job.hiddens;
-  const bool contiguous = job.weight.across == 1 && job.weight.down == hiddens &&
-                          job.visible_bias.across == 1 && job.hidden_bias.across == 1;
-  if (!contiguous) return false;
-  std::vector<float> shares(given + drawn, -rate / drawn);
-  std::fill_n(shares.begin(), given, rate / given);
+  if (!job.is_contiguous()) return false;
+  const std::vector<float> shares = job.equal_shares(rate);
   job.shares = {shares.data(), 0, 1};
   if (given + drawn <= kDescentRows) return descend_densely(job, runtime);
   if (visibles * hiddens > kWeightsToARow * (given + drawn)) return false;

@@ -28,8 +28,19 @@ struct Contrast {
   Matrix weight, visible_bias, hidden_bias;
   Batched phases[2];
   Matrix shares;
+  const float* precision = nullptr;  // multiplies the rows, for a Gaussian RBM's dense contrast
 
   int64_t rows() const { return phases[0].rows + phases[1].rows; }
+  bool is_contiguous() const {
+    return weight.across == 1 && weight.down == hiddens && visible_bias.across == 1 &&
+           hidden_bias.across == 1;
+  }
+  // Those of a step in which the rows of a phase count equally.
+  std::vector<float> equal_shares(float rate) const {
+    std::vector<float> all(rows(), -rate / phases[1].rows);
+    std::fill_n(all.begin(), phases[0].rows, rate / phases[0].rows);
+    return all;
+  }
 };
 
 // One of `count` parts of a job. It takes some rows of both phases, so that their gradients cancel

@@ -19,7 +19,7 @@ from fastrbm.views.stack import Partial
 
 INITIAL_STD = 0.01
 
-_ENERGIES = {"free_energy", "state_energy"}
+_ENERGIES = {"free_energy", "state_energy", "data_state", "mean_field"}
 
 
 class Tensors(NamedTuple):

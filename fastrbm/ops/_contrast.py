@@ -19,7 +19,7 @@ from fastrbm.ops._shortcut import (
     wants_one_node,
 )
 
-_LARGEST_FLOAT = torch.finfo(torch.float32).max
+LARGEST_FLOAT = torch.finfo(torch.float32).max
 # A matrix product sums so many rows in registers, and with so many weights a second pass is dear.
 _ONE_BLOCK, _UNCACHED = 128, 2**18
 
@@ -86,10 +86,14 @@ def swept(
     steps: int,
     generator: torch.Generator | None,
     threads: int = 0,
+    lowest: Layer | None = None,
 ) -> tuple[Tensor, ...] | None:
-    """Return the new state of a binary RBM's chains, if they and the batch need no conversion."""
+    """Return the new state of an RBM's chains, if they and the batch need no conversion.
+
+    The visibles are bits, unless their layer is given as ``lowest``.
+    """
     weight, visible_bias, hidden_bias = parameters
-    layers = Bernoulli(visible_bias), Bernoulli(hidden_bias)
+    layers = lowest or Bernoulli(visible_bias), Bernoulli(hidden_bias)
     call = ordinary_call(steps, (chains, None), (weight,), layers, None, None, threads)
     if not (
         call
@@ -122,7 +126,7 @@ def descend(
     online = steps == 1 and isinstance(data, Tensor) and data.shape[:1] == chains.shape[:1] == (1,)
     threads = 1 if online else 0
     if not (
-        rate <= _LARGEST_FLOAT
+        rate <= LARGEST_FLOAT
         and (state := swept(data, chains, parameters, steps, generator, threads))
     ):
         return None

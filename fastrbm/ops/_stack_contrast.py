@@ -11,13 +11,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fastrbm._backends.choice import without_autocast
+from fastrbm._backends.choice import forced, without_autocast
 from fastrbm._backends.cpu_native import native
-from fastrbm.ops._contrast import add_product
+from fastrbm.ops._contrast import LARGEST_FLOAT, add_product, equal_shares, swept
+from fastrbm.ops._layers import Gaussian
 from fastrbm.ops._shortcut import recorder, wants_one_node
 
 # Beyond this many multiply-adds, the kernels gain more on binary rows than the checks cost.
 _FEW_PRODUCTS = 2**27
+
+_FEW_ROWS = 128
+
+# Below this many multiply-adds, a product is cheaper than slicing its rows and joining them again.
+_WORTH_SPARING = 2**17
 
 
 class _Given(NamedTuple):
@@ -36,31 +42,38 @@ class _Given(NamedTuple):
 
 
 class _Rows:
-    """What each row gives the energy and its derivatives. All of it is differentiable."""
+    """What each row gives the energy and its derivatives. All of it is differentiable.
 
-    def __init__(self, given: _Given) -> None:
+    With ``known``, even if it is empty, there are no energies. It holds the odd layers' means in
+    the first rows.
+    """
+
+    def __init__(self, given: _Given, known: Sequence[Tensor] | None = None) -> None:
         self.given, (visible, *upper), weights = given, given.even, given.weights
-        # `slope` is minus the energy's derivative in the visible bias, and `sent` is coupled.
-        self.slope, self.sent, self.fields = visible, [visible], []
+        # `sent` is each layer as it is coupled to the next.
+        self.sent, self.fields = [visible], []
         if given.log_variance:
             self.precision = given.log_variance[0].neg().exp()
-            offset = visible - given.biases[0]
-            self.slope, self.sent[0] = offset * self.precision, visible * self.precision
-            self.square = offset * self.slope
+            self.offset, self.sent[0] = visible - given.biases[0], visible * self.precision
+            self.square = self.offset * self.offset
         for i in range(1, len(given.biases), 2):
             above = upper[i // 2 : i // 2 + 1]
-            field = torch.addmm(given.biases[i], self.sent[-1], weights[i - 1])
-            self.fields.append(torch.addmm(field, above[0], weights[i].T) if above else field)
-            self.sent += [self.fields[-1].sigmoid(), *above]
+            inputs = [self.sent[-1], *above]
+            if known:
+                inputs = [x[known[0].shape[0] :] for x in inputs]
+            field = torch.addmm(given.biases[i], inputs[0], weights[i - 1])
+            self.fields.append(field.addmm_(inputs[1], weights[i].T) if above else field)
+            means = field.sigmoid() if known is None else field.sigmoid_()
+            self.sent += [torch.cat([known[i // 2], means]) if known else means, *above]
 
     def energies(self) -> Tensor:
         given = self.given
         total = functional.softplus(torch.cat(self.fields, 1)).sum(1)
         for i in range(2 if given.log_variance else 0, len(given.biases), 2):
             total.addmv_(self.sent[i], given.biases[i])
-        return (
-            total.sub_(self.square.sum(1), alpha=0.5).neg_() if given.log_variance else total.neg_()
-        )
+        if given.log_variance:
+            return total.addmv_(self.square, self.precision, beta=-1, alpha=0.5)
+        return total.neg_()
 
     def gradients(
         self,
@@ -70,26 +83,35 @@ class _Rows:
     ) -> list[Any]:
         """Return those of minus the energies times ``factors``, in the order of `_Given`.
 
-        Each weight's is the ``product`` of two matrices.
+        Each weight's is a matrix, or else the ``product`` of two.
         """
-        given, column = self.given, factors.unsqueeze(1)
+        given, column, first = self.given, factors.unsqueeze(1), self.given.weights[0]
         weighed = [x * column for x in self.sent[1:]]
+        pairs = [(lower.T, upper) for lower, upper in zip(self.sent, weighed, strict=False)]
+        # With many rows, the variance's gradient comes sooner from the weight's than by a product.
+        reuses = bool(given.log_variance) and not in_visibles and factors.shape[0] > _FEW_ROWS
+        of_weights = [(product if i or not reuses else torch.mm)(*x) for i, x in enumerate(pairs)]
+        if in_visibles or (given.log_variance and not reuses):
+            received = weighed[0] @ first.T
         of_visibles, of_variance = None, []
-        if given.log_variance or in_visibles:
-            received = weighed[0] @ given.weights[0].T
         if given.log_variance:
+            of_bias = (factors @ self.offset) * self.precision
+            coupled = (of_weights[0] * first).sum(1) if reuses else (received * self.sent[0]).sum(0)
             of_variance = [
-                (received * self.sent[0]).sum(0).addmv(self.square.T, factors, beta=-1, alpha=0.5)
+                torch.addcmul(-coupled, factors @ self.square, self.precision, value=0.5)
             ]
-        if in_visibles and given.log_variance:
-            of_visibles = torch.addcmul(received * self.precision, self.slope, column, value=-1)
-        elif in_visibles:
-            of_visibles = torch.addcmul(received, given.biases[0], column)
+            if in_visibles:
+                of_visibles = received.addcmul(self.offset, column, value=-1) * self.precision
+        else:
+            of_bias = factors @ self.sent[0]
+            if in_visibles:
+                of_visibles = torch.addcmul(received, given.biases[0], column)
+        unused = [None] * (len(given.even) - 1)
         return [
             of_visibles,
-            *[None] * (len(given.even) - 1),
-            *(product(lower.T, upper) for lower, upper in zip(self.sent, weighed, strict=False)),
-            factors @ self.slope,
+            *unused,
+            *of_weights,
+            of_bias,
             *(x.sum(0) for x in weighed),
             *of_variance,
         ]
@@ -166,14 +188,48 @@ def descend_stack(
     parameters: Sequence[Tensor],
     rate: float,
 ) -> None:
-    """Move the weights, biases and any log-variance down the contrast. Grad mode must be off."""
-    even, depth = [*map(torch.cat, zip(data, samples, strict=True))], (len(parameters) + 1) // 2
-    rows = _Rows(_Given.of([*even, *parameters], depth))
+    """Move the weights, biases and any log-variance down the contrast. Grad mode must be off.
+
+    ``data`` holds the visibles alone, or every layer after a sweep of mean field, which ends with
+    the odd layers at their means given the even ones. ``samples`` holds the even layers.
+    """
+    even = [*map(torch.cat, zip(data[::2], samples, strict=True))]
+    is_large = data[0].shape[0] * parameters[0].numel() >= _WORTH_SPARING
+    given = _Given.of([*even, *parameters], (len(parameters) + 1) // 2)
+    rows = _Rows(given, data[1::2] if is_large else ())
     slopes = rows.gradients(shares, False, lambda *factors: factors)[len(even) :]
     for parameter, slope in zip(parameters, slopes, strict=True):
         if not parameter.requires_grad:
             continue
-        if parameter.ndim == 2:
+        if isinstance(slope, tuple):
             add_product(parameter, slope[0], slope[1], rate)
         else:
             parameter.add_(slope, alpha=rate)
+
+
+def descend_gaussian(
+    data: Tensor,
+    chains: Tensor,
+    parameters: Sequence[Tensor],
+    steps: int,
+    rate: float,
+    generator: torch.Generator | None,
+) -> tuple[Tensor, ...] | None:
+    """As `_contrast.descend`, for a Gaussian RBM. Its log-variance comes last, and may be fixed."""
+    *learned, log_variance = parameters
+    variance = log_variance.detach().exp()
+    lowest = Gaussian(learned[1], variance, scale=variance.reciprocal())
+    if rate > LARGEST_FLOAT or not (
+        state := swept(data, chains, learned, steps, generator, 0, lowest)
+    ):
+        return None
+    moved = log_variance if log_variance.requires_grad else None
+    if native.descend_gaussian(data, state[0], learned, lowest.scale, moved, rate, forced()):
+        torch._C._increment_version(learned if moved is None else parameters)
+        return state
+    with torch.no_grad(), without_autocast(data.device):
+        if not (is_unbatched(learned[:1], parameters[1:]) and math.isfinite(data.sum())):
+            return None
+        shares = equal_shares(data.shape[0], chains.shape[0])
+        descend_stack([data], state[:1], shares, parameters, rate)
+    return state

@@ -18,6 +18,7 @@ from fastrbm.sampling.sampler import Sampler, check_sampler
 from fastrbm.sampling.tempering import ParallelTempering
 from fastrbm.training import jumps, population
 from fastrbm.training.phases import Phases
+from fastrbm.views.layered import LayeredView
 from fastrbm.views.stack import Partial
 
 _HINTS = {
@@ -117,10 +118,18 @@ class Chains(nn.Module):
             weighing = torch.zeros_like(energies) if log_weights is None else log_weights, energies
         vars(self).update(chains=drawn.state, _scouts=drawn.scouts, _weighing=weighing)
 
-    def _draw(self, model: Model, batch: Tensor, generator: torch.Generator | None) -> Drawn:
+    def _draw(
+        self,
+        model: Model,
+        batch: Tensor,
+        generator: torch.Generator | None,
+        plain: LayeredView | None = None,
+    ) -> Drawn:
+        """``plain`` is the view of a model that `is_plain_stack`, with grad mode off."""
         sampler, like, n_rows = self.sampler, first_parameter(model), batch.shape[0]
-        # Gibbs sweeps of plain layers need only this, which is then made once.
-        view = model.view() if type(sampler) is Gibbs and isinstance(model, LayeredModel) else None
+        # Gibbs sweeps of plain layers need only a view, which is then made once.
+        is_swept = type(sampler) is Gibbs and isinstance(model, LayeredModel)
+        view = (plain or cast(LayeredModel, model).view()) if is_swept else None
 
         def fresh(n_chains: int) -> Any:
             if view is None:
@@ -142,7 +151,12 @@ class Chains(nn.Module):
             state, log_weights = population.follow(
                 state, log_weights, before - now, lambda: fresh(n_chains), generator
             )
-        data, scouts = model.data_state(batch), None
+        data: Partial
+        if plain and isinstance(model, DeepModel):
+            data = plain.posterior(batch, count("mean_field_steps", model.mean_field_steps))
+        else:
+            data = model.data_state(batch)
+        scouts = None
         if self.jump:
             state, scouts = self._jump(view or model.view(), state, data, generator)
         if view is None:

@@ -11,11 +11,11 @@ from fastrbm._arguments import amount
 from fastrbm._backends.choice import without_autocast
 from fastrbm.models.layered import LayeredModel
 from fastrbm.models.model import Model, first_parameter
-from fastrbm.models.rbm import RBM
+from fastrbm.models.rbm import RBM, GaussianRBM
 from fastrbm.models.recurrent import Recurrent
 from fastrbm.ops._contrast import contrast, descend, equal_shares, swept
 from fastrbm.ops._shortcut import ON_CPU, is_open
-from fastrbm.ops._stack_contrast import can_descend, descend_stack, is_unbatched
+from fastrbm.ops._stack_contrast import can_descend, descend_gaussian, descend_stack, is_unbatched
 from fastrbm.sampling.gibbs import Gibbs, GibbsInfo
 from fastrbm.sampling.sampler import Sampler
 from fastrbm.training.chains import Chains
@@ -111,7 +111,9 @@ class ContrastiveLoss(Chains):
         with torch.no_grad():
             torch._foreach_add_(learned, grads, alpha=-rate)
 
-    def _direct_operands(self, batch: Any) -> tuple[Any, tuple[Tensor, ...], int, Any] | None:
+    def _direct_operands(
+        self, batch: Any, *, gaussian: bool = False
+    ) -> tuple[Any, tuple[Tensor, ...], int, Any] | None:
         """Return the chains, parameters, sweeps and generator, if this is CD or PCD on an RBM."""
         if not is_open():
             return None
@@ -121,7 +123,9 @@ class ContrastiveLoss(Chains):
             chains = None if self.n_chains else (batch,)
         if type(sampler) is not Gibbs or self.reweight or self.jump or not self.training:
             return None
-        if chains is None or type(model) is not RBM or not model.has_own_energy:
+        if chains is None or type(model) is not (GaussianRBM if gaussian else RBM):
+            return None
+        if not (model.is_plain_stack if gaussian else model.has_own_energy):
             return None
         try:
             parameters = _RBM_PARAMETERS(model._parameters)
@@ -141,12 +145,18 @@ class ContrastiveLoss(Chains):
         )
 
     def _descend_directly(self, batch: Any, rate: float) -> bool:
-        if not (operands := self._direct_operands(batch)):
+        gaussian = type(model := self._modules["model"]) is GaussianRBM
+        if not (operands := self._direct_operands(batch, gaussian=gaussian)):
             return False
         chains, parameters, sweeps, generator = operands
         if not all(x.requires_grad and x.is_leaf for x in parameters):
             return False
-        if state := descend(batch, chains, parameters, sweeps, rate, generator):
+        if gaussian:
+            parameters = *parameters, cast(GaussianRBM, model).log_variance
+            if self._forward_hooks or self._forward_pre_hooks or not can_descend(parameters):
+                return False
+        step = descend_gaussian if gaussian else descend
+        if state := step(batch, chains, parameters, sweeps, rate, generator):
             self._keep(batch, state, sweeps)
         return state is not None
 
@@ -156,15 +166,15 @@ class ContrastiveLoss(Chains):
             return False
         if self.reweight or self._forward_hooks or self._forward_pre_hooks:
             return False
-        weights, biases, log_variance = model.tensors()
+        weights, biases, log_variance = tensors = model.tensors()
         parameters = [*weights, *biases, *([] if log_variance is None else [log_variance])]
         if not (can_descend(parameters) and is_unbatched(weights, parameters[len(weights) :])):
             return False
         rows = model.domain.typed(model.checked_rows("batch", batch), weights[0])
         with torch.no_grad(), without_autocast(rows.device):
             generator = self.generator or _ranks.own_stream(rows.device)
-            drawn = self._draw(model, rows, generator)
-            descend_stack(drawn.data[::2], drawn.samples[::2], drawn.shares, parameters, rate)
+            drawn = self._draw(model, rows, generator, tensors.view())
+            descend_stack(drawn.data, drawn.samples[::2], drawn.shares, parameters, rate)
         self._continue(drawn, None)
         return True
 

@@ -168,17 +168,20 @@ class Stack:
             self.weights[1:],
             [BernoulliUnits(cast(bias, self.weights[0].dtype)), *upper],
         )
-        means = _bottom_up(weights, units)
+        # A sweep sets the odd layers first, so the op needs no start for a top one of those.
+        is_recorded = torch.is_grad_enabled() or is_transformed()
+        spared = [None] if steps and not is_recorded and len(upper) % 2 else []
+        means = _bottom_up(weights, units[: len(units) - len(spared)])
         if means[-1].requires_grad or is_transformed():
             return visible, *formulas.mean_field(means, weights, units, [None] * len(units), steps)
         layers = [ops.Bernoulli(layer.parameters()["bias"]) for layer in units]
         if is_open() and means[0].is_cpu and not math.isnan(means[0].sum()):
-            return visible, *ops.mean_field(means, weights, layers, steps=steps)
+            return visible, *ops.mean_field([*means, *spared], weights, layers, steps=steps)
         # The op refuses NaN, which a row of features passes on as an RBM's does.
         bad = means[0].isnan().any(-1, keepdim=True)
         layers[0] = ops.Bernoulli(units[0].parameters()["bias"].masked_fill(bad, 0))
         start = [x.masked_fill(bad, 0) for x in means]
-        result = ops.mean_field(start, weights, layers, steps=steps)
+        result = ops.mean_field([*start, *spared], weights, layers, steps=steps)
         return visible, *(x.masked_fill(bad, math.nan) for x in result)
 
     def start(self, visible: Tensor) -> State:

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import fastrbm
+from fastrbm.ops import _stack_contrast
 
 CLOSE = {"rtol": 1e-5, "atol": 1e-5, "check_dtype": False}
 
@@ -75,9 +76,13 @@ def test_descend_takes_the_step_of_autograd(kind, case):
     assert_close(model.state_dict(), twin.state_dict(), **CLOSE)
 
 
+@pytest.mark.parametrize("reuses_means", [False, True])
 @pytest.mark.parametrize("name", MODELS)
-def test_descend_continues_its_chains_without_autograd(monkeypatch, name):
+def test_descend_continues_its_chains_without_autograd(monkeypatch, name, reuses_means):
     model, batches = made(name), torch.rand(3, 5, 7)
+    model.mean_field_steps = 1  # far from a fixed point, where any order of layers would do
+    if reuses_means:
+        monkeypatch.setattr(_stack_contrast, "_WORTH_SPARING", 0)
     twin = copy.deepcopy(model)
     own, other = (fastrbm.ContrastiveLoss(x, fastrbm.ParallelTempering(3)) for x in (model, twin))
     optimiser = torch.optim.SGD(twin.parameters(), 0.05)
@@ -131,3 +136,67 @@ def test_a_wrapped_call_has_the_same_gradient(way):
             loss if way == "autocast" else lambda x: checkpoint(loss, x, use_reentrant=False)
         )
     assert_close(found, expected, **CLOSE)
+
+
+@pytest.mark.parametrize("learned", [True, False])
+@pytest.mark.parametrize(
+    ("shape", "rows", "chains", "native"),
+    [
+        ((1, 1), 1, 1, True),
+        ((131, 67), 9, 20, True),
+        ((70, 17), 150, 201, True),
+        ((300, 200), 100, 100, False),
+        ((1100, 1000), 2, 3, False),
+    ],
+    ids=str,
+)
+def test_a_gaussian_rbm_descends_as_in_float64(monkeypatch, shape, rows, chains, native, learned):
+    model = fastrbm.GaussianRBM(*shape, learn_variance=learned)
+    for x in model.state_dict().values():
+        x.normal_(0, 0.4 if x.ndim == 1 else max(shape) ** -0.5)
+    loss, batch = (
+        fastrbm.ContrastiveLoss(model, fastrbm.Gibbs(), n_chains=chains),
+        torch.randn(rows, shape[0]),
+    )
+    loss(batch)
+    monkeypatch.setattr(loss, "_draw", None)
+    if native:
+        monkeypatch.setattr(_stack_contrast, "descend_stack", None)
+    wide, versions = copy.deepcopy(model).double(), [x._version for x in model.parameters()]
+    loss.descend(batch, rate=0.1)
+    energies = (wide.free_energy(x.double()).mean() for x in (batch, loss.chains[0]))
+    torch.sub(*energies).backward()
+    torch.optim.SGD(wide.parameters(), 0.1).step()
+    assert_close(model.state_dict(), wide.state_dict(), **CLOSE)
+    assert all(x._version > old for x, old in zip(model.parameters(), versions, strict=True))
+
+
+@pytest.mark.parametrize("rows", [5, 300])
+@pytest.mark.parametrize("width", [4, 9000])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_gaussian_rbm_does_not_descend_on_a_bad_batch(rows, width, value):
+    model, batch = fastrbm.GaussianRBM(7, width), torch.randn(rows, 7)
+    loss = fastrbm.ContrastiveLoss(model, fastrbm.Gibbs())
+    loss(batch)
+    before, batch[3, 2] = copy.deepcopy(model.state_dict()), value
+    with pytest.raises(ValueError, match="row 3, column 2"):
+        loss.descend(batch, rate=0.1)
+    assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_many_rows_give_the_derivatives_of_the_ops():
+    model, batch = made("Gaussian RBM"), torch.randn(100, 7)
+    loss = fastrbm.ContrastiveLoss(model, fastrbm.Gibbs())
+    value, learned = loss(batch), [*model.parameters()]
+    expected = model.free_energy(batch).mean() - model.free_energy(loss.chains[0]).mean()
+    assert is_one_node(value)
+    assert_close(derivatives(value, learned), derivatives(expected, learned), **CLOSE)
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+@pytest.mark.parametrize("name", ["three layers", "four layers", "five layers"])
+def test_mean_field_is_the_same_with_and_without_a_gradient(name, steps):
+    model, batch = made(name), torch.rand(5, 7)
+    expected = model.mean_field(batch, steps=steps)
+    with torch.no_grad():
+        assert_close(model.mean_field(batch, steps=steps), expected, **CLOSE)
