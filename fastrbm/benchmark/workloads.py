@@ -296,7 +296,8 @@ class MeanFieldWorkload:
         for _ in range(self.steps):
             for i in (*range(1, len(means), 2), *range(2, len(means), 2)):
                 below = i > 1 or observed is not None
-                means[i] = model.field(i, means, biases[i], below).sigmoid()
+                field = model.field(i, means, biases[i], below)
+                means[i] = field.sigmoid() if field is biases[i] else field.sigmoid_()
             if observed is not None:
                 field = model.field(0, means, biases[0])
                 means[0] = field.sigmoid_() if variance is None else field.div_(variance)
