@@ -55,7 +55,8 @@ class DeepModel(LayeredModel):
         means carry no gradient; categorical ones then come as probabilities.
         ``steps`` is ``mean_field_steps`` by default.
         """
-        steps = self.mean_field_steps if steps is None else count("steps", steps)
+        name = "mean_field_steps" if steps is None else "steps"
+        steps = count(name, self.mean_field_steps if steps is None else steps)
         if observed is None:
             return self.view().posterior(self._visible(visible), steps)
         return self.view().completion(*self.partly_observed(visible, observed), steps)

@@ -54,7 +54,9 @@ class _Rows:
         self.sent, self.fields = [visible], []
         if given.log_variance:
             self.precision = given.log_variance[0].neg().exp()
-            self.offset, self.sent[0] = visible - given.biases[0], visible * self.precision
+            # The offsets are in standard deviations, so that their squares cannot overflow.
+            self.root, self.sent[0] = self.precision.sqrt(), visible * self.precision
+            self.offset = (visible - given.biases[0]).mul_(self.root)
             self.square = self.offset * self.offset
         for i in range(1, len(given.biases), 2):
             above = upper[i // 2 : i // 2 + 1]
@@ -72,7 +74,7 @@ class _Rows:
         for i in range(2 if given.log_variance else 0, len(given.biases), 2):
             total.addmv_(self.sent[i], given.biases[i])
         if given.log_variance:
-            return total.addmv_(self.square, self.precision, beta=-1, alpha=0.5)
+            return total.neg_().add_(self.square.sum(1), alpha=0.5)
         return total.neg_()
 
     def gradients(
@@ -95,13 +97,12 @@ class _Rows:
             received = weighed[0] @ first.T
         of_visibles, of_variance = None, []
         if given.log_variance:
-            of_bias = (factors @ self.offset) * self.precision
+            of_bias = (factors @ self.offset) * self.root
             coupled = (of_weights[0] * first).sum(1) if reuses else (received * self.sent[0]).sum(0)
-            of_variance = [
-                torch.addcmul(-coupled, factors @ self.square, self.precision, value=0.5)
-            ]
+            of_variance = [coupled.addmv(self.square.T, factors, beta=-1, alpha=0.5)]
             if in_visibles:
-                of_visibles = received.addcmul(self.offset, column, value=-1) * self.precision
+                scaled = received * self.root
+                of_visibles = scaled.addcmul(self.offset, column, value=-1) * self.root
         else:
             of_bias = factors @ self.sent[0]
             if in_visibles:

@@ -200,3 +200,20 @@ def test_mean_field_is_the_same_with_and_without_a_gradient(name, steps):
     expected = model.mean_field(batch, steps=steps)
     with torch.no_grad():
         assert_close(model.mean_field(batch, steps=steps), expected, **CLOSE)
+
+
+def test_offsets_whose_squares_overflow_leave_the_step_finite():
+    model, batch = made("four layers"), torch.randn(80, 7)
+    model.log_variance.data.fill_(87)
+    loss = fastrbm.ContrastiveLoss(model, fastrbm.Gibbs())
+    assert loss(batch).isfinite()
+    loss.descend(batch, rate=0.1)
+    assert all(x.isfinite().all() for x in model.parameters())
+
+
+def test_no_sweeps_of_mean_field_are_refused_on_both_ways():
+    model, batch = made("three layers"), torch.rand(5, 7)
+    model.mean_field_steps, loss = 0, fastrbm.ContrastiveLoss(model, fastrbm.Gibbs())
+    for call in (loss, lambda x: loss.descend(x, rate=0.1)):
+        with pytest.raises(ValueError, match="mean_field_steps must be at least 1"):
+            call(batch)
