@@ -23,8 +23,10 @@ struct Few {
   double real_rows, rows, steps, sweeps;
 };
 constexpr Few kCached = {24, 16, 32, 64}, kUncached = {40, 40, 32, 160};
+// From this many real rows a packed product is the faster, and more rows times steps repay it.
+constexpr double kBusyRows = 10, kRealSweeps = 128;
 
-// Whether a layer's sums are best formed with no packing. Bits repay it over a few steps.
+// Whether a layer's sums are best formed with no packing, which a few steps repay.
 bool stays_in_place(const Problem& problem, int source, bool real, int64_t steps, bool sweeping) {
   double weights = 0, panels = 0;
   for (int l = std::max(source - 1, 0); l <= source && l + 1 < problem.n_layers; ++l) {
@@ -46,8 +48,8 @@ bool stays_in_place(const Problem& problem, int source, bool real, int64_t steps
   const Few few = weights < kUncachedWeights ? kCached : kUncached;
   // The panels into a narrow layer are mostly padding, and take that many more rows to repay.
   const double waste = std::min(std::floor(panels / weights), 4.0), rows = problem.rows / waste;
-  return real ? rows <= few.real_rows
-              : rows <= few.rows && steps <= few.steps && sweeps / waste <= few.sweeps;
+  if (real) return rows <= few.real_rows && (rows < kBusyRows || sweeps / waste <= kRealSweeps);
+  return rows <= few.rows && steps <= few.steps && sweeps / waste <= few.sweeps;
 }
 
 }  // namespace
