@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/binding_intake.h"
+#include "cpu/deep_descent.h"
 #include "cpu/gaussian_descent.h"
 #include "cpu/outer.h"
 
@@ -77,6 +78,60 @@ class ContrastCall : Intake {
   Contrast job_ = {};
 };
 
+// The even layers of both phases, the rows' shares, and the weights and then the biases of a stack.
+class DeepCall : Intake {
+ public:
+  DeepCall(const Items& data, const Items& samples, py::handle shares, const Items& model,
+           const Runtime& runtime)
+      : Intake(true, runtime) {
+    const size_t depth = (model.size() + 1) / 2;
+    require(depth > 1 && model.size() % 2 && data.size() == (depth + 1) / 2 &&
+                samples.size() == data.size(),
+            "the layers do not fit");
+    job_.layers.resize(depth);
+    for (size_t l = depth; l-- > 0;) {
+      DeepLayer& layer = job_.layers[l];
+      const Strided& bias = kept(model[depth - 1 + l], 1);
+      layer.units = bias.shape[0], layer.bias = contiguous(bias);
+      if (l + 1 < depth) {
+        const Strided& weight = kept(model[l], 2);
+        require(weight.has_shape({layer.units, job_.layers[l + 1].units}), "a weight does not fit");
+        layer.weight = contiguous(weight);
+      }
+      for (int phase = 0; l % 2 == 0 && phase < 2; ++phase) {
+        const Strided& rows = kept((phase ? samples : data)[l / 2], 2);
+        if (!job_.rows[phase]) job_.rows[phase] = rows.shape[0];
+        require(rows.has_shape({job_.rows[phase], layer.units}), "the rows do not fit");
+        layer.phases[phase] = rows.matrix();
+      }
+    }
+    const Strided& given = kept(shares, 1);
+    require(given.has_shape({job_.rows[0] + job_.rows[1]}), "each row needs a share");
+    job_.shares = given.matrix();
+  }
+
+  // Too brief to be worth releasing the interpreter's lock.
+  bool descend(float rate) const { return is_contiguous_ && descend_deep(job_, rate); }
+
+ private:
+  const Strided& kept(py::handle x, size_t axes) {
+    const Strided& own = given_.emplace_front(checked(x, kFloat32));
+    require(own.shape.size() == axes && own.shape[0] && own.shape[axes - 1], "a shape is wrong");
+    return own;
+  }
+
+  float* contiguous(const Strided& x) {
+    const int64_t columns = x.shape[x.shape.size() - 1];
+    const Matrix own = x.matrix();
+    is_contiguous_ &= own.across == 1 && (x.shape.size() == 1 || own.down == columns);
+    return const_cast<float*>(own.data);
+  }
+
+  std::forward_list<Strided> given_;
+  DeepContrast job_ = {};
+  bool is_contiguous_ = true;
+};
+
 inline void bind_outer(py::module_& module) {
   module.def(
       "sum_outer_products",
@@ -103,6 +158,13 @@ inline void bind_outer(py::module_& module) {
                                       .descend_gaussian(precision, log_variance, rate));
                });
              });
+  module.def("descend_deep", [](handle data, handle samples, handle shares, handle parameters,
+                                float rate, handle forced) {
+    return if_ordinary(forced, [&](const Runtime& runtime) {
+      const DeepCall call{Items(data), Items(samples), shares, Items(parameters), runtime};
+      return py::bool_(call.descend(rate));
+    });
+  });
   module.def("descend", [](handle data, handle samples, handle parameters, float rate, int threads,
                            handle forced) {
     return if_ordinary(forced, [&](Runtime runtime) {

@@ -194,6 +194,14 @@ def descend_stack(
     ``data`` holds the visibles alone, or every layer after a sweep of mean field, which ends with
     the odd layers at their means given the even ones. ``samples`` holds the even layers.
     """
+    if (
+        len(parameters) % 2  # no log-variance
+        and rate <= LARGEST_FLOAT
+        and all(x.requires_grad for x in parameters)
+        and native.descend_deep(data[::2], samples, shares, parameters, rate, forced())
+    ):
+        torch._C._increment_version(parameters)
+        return
     even = [*map(torch.cat, zip(data[::2], samples, strict=True))]
     is_large = data[0].shape[0] * parameters[0].numel() >= _WORTH_SPARING
     given = _Given.of([*even, *parameters], (len(parameters) + 1) // 2)

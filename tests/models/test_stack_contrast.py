@@ -83,6 +83,7 @@ def test_descend_continues_its_chains_without_autograd(monkeypatch, name, reuses
     model.mean_field_steps = 1  # far from a fixed point, where any order of layers would do
     if reuses_means:
         monkeypatch.setattr(_stack_contrast, "_WORTH_SPARING", 0)
+        monkeypatch.setattr(_stack_contrast.native, "descend_deep", lambda *_: False)
     twin = copy.deepcopy(model)
     own, other = (fastrbm.ContrastiveLoss(x, fastrbm.ParallelTempering(3)) for x in (model, twin))
     optimiser = torch.optim.SGD(twin.parameters(), 0.05)
@@ -166,6 +167,36 @@ def test_a_gaussian_rbm_descends_as_in_float64(monkeypatch, shape, rows, chains,
     loss.descend(batch, rate=0.1)
     energies = (wide.free_energy(x.double()).mean() for x in (batch, loss.chains[0]))
     torch.sub(*energies).backward()
+    torch.optim.SGD(wide.parameters(), 0.1).step()
+    assert_close(model.state_dict(), wide.state_dict(), **CLOSE)
+    assert all(x._version > old for x, old in zip(model.parameters(), versions, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "rows", "chains", "case"),
+    [
+        ([1, 1], 1, 1, "native"),
+        ([7, 5, 19], 9, 4, "native"),
+        ([1, 9, 1, 17], 3, 8, "native"),
+        ([3, 4, 8, 2, 30], 2, 5, "native"),
+        ([7, 5, 19], 90, 4, "many rows"),
+        ([7, 5, 19], 9, 4, "transposed"),
+    ],
+    ids=str,
+)
+def test_a_small_dbm_descends_as_in_float64(monkeypatch, sizes, rows, chains, case):
+    model, batch = fastrbm.DBM(sizes), torch.rand(sizes[0], 2 * rows).T[::2]
+    for x in model.state_dict().values():
+        x.normal_()
+    if case == "transposed":
+        model.weights[1].data = model.weights[1].data.T.contiguous().T
+    if case == "native":
+        monkeypatch.setattr(_stack_contrast, "_Rows", None)
+    wide, versions = copy.deepcopy(model).double(), [x._version for x in model.parameters()]
+    loss = fastrbm.ContrastiveLoss(model, fastrbm.Gibbs(), n_chains=chains)
+    loss.descend(batch, rate=0.1)
+    states = ([x.double() for x in state] for state in (loss.phases.data, loss.phases.model))
+    torch.sub(*(wide.state_energy(state).mean() for state in states)).backward()
     torch.optim.SGD(wide.parameters(), 0.1).step()
     assert_close(model.state_dict(), wide.state_dict(), **CLOSE)
     assert all(x._version > old for x, old in zip(model.parameters(), versions, strict=True))

@@ -1,0 +1,27 @@
+// A step of gradient descent on the contrast of a small stack of binary layers, where calling
+// torch's products would take longer than forming them.
+#pragma once
+
+#include <vector>
+
+#include "cpu/problem.h"
+
+namespace fastrbm::cpu {
+
+struct DeepLayer {
+  int64_t units;
+  float *bias, *weight;  // contiguous; the weight leads to the next layer, and is null at the top
+  Matrix phases[2];      // absent in an odd layer, which is summed out
+};
+
+struct DeepContrast {
+  std::vector<DeepLayer> layers;
+  int64_t rows[2];
+  Matrix shares;  // a row, which runs through one phase and then the other
+};
+
+// Moves the parameters, which may be tied, by `rate` down the sum of the rows' free energies times
+// their shares. It declines a larger job by returning false, and has then written nothing.
+bool descend_deep(const DeepContrast& job, float rate);
+
+}  // namespace fastrbm::cpu
