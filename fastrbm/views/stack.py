@@ -174,15 +174,14 @@ class Stack:
         means = _bottom_up(weights, units[: len(units) - len(spared)])
         if means[-1].requires_grad or is_transformed():
             return visible, *formulas.mean_field(means, weights, units, [None] * len(units), steps)
-        layers = [ops.Bernoulli(layer.parameters()["bias"]) for layer in units]
-        if is_open() and means[0].is_cpu and not math.isnan(means[0].sum()):
-            return visible, *ops.mean_field([*means, *spared], weights, layers, steps=steps)
-        # The op refuses NaN, which a row of features passes on as an RBM's does.
-        bad = means[0].isnan().any(-1, keepdim=True)
-        layers[0] = ops.Bernoulli(units[0].parameters()["bias"].masked_fill(bad, 0))
-        start = [x.masked_fill(bad, 0) for x in means]
-        result = ops.mean_field([*start, *spared], weights, layers, steps=steps)
-        return visible, *(x.masked_fill(bad, math.nan) for x in result)
+        try:
+            return visible, *_relaxed(means, spared, weights, units, steps)
+        except ValueError as error:
+            refusal = error
+        # The shorter stack numbers its parameters from the first hidden layer. Ask the whole one.
+        lowest_row, *rows = (weights[0].new_zeros(1, width) for width in self.widths)
+        ops.mean_field([self.typed(lowest_row), *rows], self.weights, self.layers, steps=1)
+        raise refusal
 
     def start(self, visible: Tensor) -> State:
         """Return chains at these visible rows. A sweep reads only their even layers."""
@@ -212,6 +211,25 @@ class Stack:
         free, *means = ops.mean_field(start, self.weights, layers, steps=steps, clamp=clamp)
         marks = self.domain.units(visible, free.dtype).unflatten(-1, by_site)
         return torch.where(known, marks, free), *means
+
+
+def _relaxed(
+    means: Sequence[Tensor],
+    spared: Sequence[None],
+    weights: Sequence[Tensor],
+    units: Sequence[Units],
+    steps: int,
+) -> Sequence[Tensor]:
+    """Run mean field by the op, on layers of bits. ``spared`` stands for a top one's start."""
+    layers = [ops.Bernoulli(layer.parameters()["bias"]) for layer in units]
+    if is_open() and means[0].is_cpu and not math.isnan(means[0].sum()):
+        return ops.mean_field([*means, *spared], weights, layers, steps=steps)
+    # The op refuses NaN, which a row of features passes on as an RBM's does.
+    bad = means[0].isnan().any(-1, keepdim=True)
+    layers[0] = ops.Bernoulli(units[0].parameters()["bias"].masked_fill(bad, 0))
+    start = [x.masked_fill(bad, 0) for x in means]
+    result = ops.mean_field([*start, *spared], weights, layers, steps=steps)
+    return [x.masked_fill(bad, math.nan) for x in result]
 
 
 def _bottom_up(weights: Sequence[Tensor], units: Sequence[Units]) -> list[Tensor]:

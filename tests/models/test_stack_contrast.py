@@ -248,3 +248,14 @@ def test_no_sweeps_of_mean_field_are_refused_on_both_ways():
     for call in (loss, lambda x: loss.descend(x, rate=0.1)):
         with pytest.raises(ValueError, match="mean_field_steps must be at least 1"):
             call(batch)
+
+
+@pytest.mark.parametrize("name", ["three layers", "five layers"])
+@pytest.mark.parametrize(
+    ("key", "named"), [("weights.1", r"weights\[1\]"), ("biases.2", r"layers\[2\].bias")]
+)
+def test_mean_field_names_a_bad_parameter_by_its_place_in_the_model(name, key, named):
+    model = made(name)
+    model.state_dict()[key].view(-1)[1] = torch.nan
+    with torch.no_grad(), pytest.raises(ValueError, match=named):
+        model.mean_field(torch.rand(4, 7))
