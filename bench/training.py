@@ -1,7 +1,7 @@
 """Whole training steps: sampling, gradient and update.
 
 The RBM's and the DBM's in plain torch write the gradient out and update in place, which is faster
-than autograd; `PlainAutogradStep` is the exception. fastrbm's go through autograd and a torch
+than autograd, unless their names say otherwise. fastrbm's go through autograd and a torch
 optimiser, or else through ``descend``.
 """
 
