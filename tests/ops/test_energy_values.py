@@ -86,6 +86,17 @@ def test_saturated_hidden_units_do_not_overflow(backend):
     assert_free_energy(random_state(model, 64), model)
 
 
+@pytest.mark.parametrize("rows", [3, 70])
+def test_a_hidden_unit_that_is_certainly_off_gets_no_gradient(backend, rows):
+    """A mean of 1e-18 in its place would make denormal products, which are slow."""
+    model = random_model("BB", (150, 130))
+    bias = model.layers[1].bias
+    bias[::2], bias[1] = -200, -math.inf
+    bias.requires_grad_()
+    ops.free_energy(random_state(model, rows)[0], model.weights[0], model.layers).sum().backward()
+    assert torch.equal(bias.grad == 0, bias < -100)
+
+
 def test_a_unit_with_a_bias_of_minus_infinity_is_as_good_as_absent(backend):
     model = random_model("BB", (6, 5))
     state = random_state(model, 8)

@@ -73,7 +73,9 @@ void add_bernoulli_free_energies(const Score& job, PatchView& view, int64_t firs
     if (!view.layer.out) continue;
     Row means;
     for (int v = 0; v < Vectors; ++v) {
-      means[v] = (logits[i][v] > 0.0f ? splat(1.0f) : small[v]) / (1.0f + small[v]);
+      // Zero beyond the limit, as in mean field: a product of two such means would be denormal.
+      const Floats least = logits[i][v] < -kLogitLimit ? Floats{} : small[v];
+      means[v] = (logits[i][v] > 0.0f ? splat(1.0f) : least) / (1.0f + small[v]);
     }
     view.output(first + i, means);
   }
