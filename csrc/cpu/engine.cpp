@@ -20,9 +20,6 @@ constexpr int64_t kBlockRows = 512;
 constexpr int64_t kSiteRows = 128;
 constexpr int64_t kListedRows = 32;  // to a task
 
-// Bringing a weight from an outer cache, in multiply-adds.
-constexpr double kFetchCost = 4;
-
 // Multiply-adds in a sweep for which barriers are cheap.
 constexpr double kLongSweep = 1 << 22;
 
@@ -49,7 +46,9 @@ Plan plan_for(const Network& network, int64_t steps) {
   const int64_t rows = network.problem.rows, threads = runtime.workers();
   const int64_t chains = network.chains();
   int64_t tiles = INT64_MAX, most_rows = kBlockRows;
+  bool in_place = false;
   for (int l = 0; l < network.problem.n_layers; ++l) {
+    in_place |= network.nodes[l].in_place;
     tiles = std::min(tiles, groups_of(network.problem.layers[l]));
     if (network.problem.layers[l].categories > 4) most_rows = kSiteRows;
   }
@@ -66,7 +65,11 @@ Plan plan_for(const Network& network, int64_t steps) {
   // A layer of one tile is divided by rows in any case. Over many sweeps, its neighbours' tiles had
   // better stay with those rows.
   const bool thinly = ((thin && (brief || tiles > 1)) || uneven) && sweep >= kLongSweep * threads;
-  const bool tiles_pay = chains < threads || unstored || thinly || sweep >= kPollInterval ||
+  // Rows that are summed in place wait for the weights, of which each thread had better read a
+  // share.
+  const bool fetching = in_place && tiles >= threads && network.weights() >= 2 * kManyWeights;
+  const bool tiles_pay = chains < threads || unstored || thinly || fetching ||
+                         sweep >= kPollInterval ||
                          (tiles >= 4 * threads && sweep >= kVeryLongSweep * threads);
   const bool by_rows =
       runtime.split == Split::kAutomatic ? !tiles_pay : runtime.split == Split::kRows;

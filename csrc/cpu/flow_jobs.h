@@ -13,14 +13,17 @@ enum class Activation { kNone, kRelu, kTanh, kSigmoid, kElu };
 // The most rows in a masked product: enough to pay for packing `right`, with the sums in 63 KiB.
 constexpr int kMaskedRows = 252;
 
-// activation(left right + bias), for at most one tile of columns.
+// The most tiles in one that is not packed.
+constexpr int kInPlaceTiles = 16;
+
+// activation(left right + bias), for at most one tile of columns unless the kernel says otherwise.
 //
 // The mask is given by keys: a column sees a term, or a row, whose key is no more than its own.
 struct MaskedProduct {
   Matrix left, right;  // (rows, depth) and (depth, width)
   int rows, width;
   int64_t depth;
-  const int32_t* column_keys;  // [64]
+  const int32_t* column_keys;  // [width], padded to tiles
   const int32_t* term_keys;    // [depth], to mask `right`; or null
   const int32_t* row_keys;     // [rows], to mask the result; or null
   Matrix bias;                 // one row; may be absent

@@ -9,6 +9,8 @@
 #include "cpu/simd/inverse.h"
 #include "cpu/simd/lists.h"
 #include "cpu/simd/masked.h"
+#include "cpu/simd/masked_dots.h"
+#include "cpu/simd/masked_in_place.h"
 #include "cpu/simd/means.h"
 #include "cpu/simd/outer.h"
 #include "cpu/simd/panels.h"
@@ -30,13 +32,41 @@ bool draw(const Draw& job) {
 }  // namespace
 
 extern const Kernels kKernels;
-const Kernels kKernels = {
-    survey,        load,           pack_floats,  pack_integers, coarsen,
-    count_changes, list_changes,   sum_by_lists, sum_by_tables, sum_by_products,
-    sum_in_place,  are_in_range,   draw,         relax,         score,
-    update_sites,  add_potentials, couple,       read_bits,     add_outer,
-    multiply_thin, masked_product, apply_slopes, gated_affine,  gated_gradients,
-    invert_band,   load_visibles,  draw_slabs,   draw_visibles, multiply_doubles,
-    apply_sigmoid, sum_softplus,   log_sum_exp,  random_tile};
+const Kernels kKernels = {survey,
+                          load,
+                          pack_floats,
+                          pack_integers,
+                          coarsen,
+                          count_changes,
+                          list_changes,
+                          sum_by_lists,
+                          sum_by_tables,
+                          sum_by_products,
+                          sum_in_place,
+                          are_in_range,
+                          draw,
+                          relax,
+                          score,
+                          update_sites,
+                          add_potentials,
+                          couple,
+                          read_bits,
+                          add_outer,
+                          multiply_thin,
+                          masked_product,
+                          masked_dots,
+                          masked_in_place,
+                          apply_slopes,
+                          gated_affine,
+                          gated_gradients,
+                          invert_band,
+                          load_visibles,
+                          draw_slabs,
+                          draw_visibles,
+                          multiply_doubles,
+                          apply_sigmoid,
+                          sum_softplus,
+                          log_sum_exp,
+                          random_tile};
 
 }  // namespace fastrbm::cpu::FASTRBM_ISA

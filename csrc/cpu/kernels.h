@@ -278,6 +278,11 @@ struct Kernels {
   void (*multiply_thin)(const ThinProduct&);
 
   void (*masked_product)(const MaskedProduct&);
+  // The same without row keys, if both factors are consecutive along the terms.
+  void (*masked_dots)(const MaskedProduct&);
+  // The same for up to kInPlaceTiles tiles, with no bias or activation, if the right factor's rows
+  // are consecutive.
+  void (*masked_in_place)(const MaskedProduct&);
   void (*apply_slopes)(const Slopes&);
   void (*gated_affine)(const GatedStep&, int64_t first_row, int rows, float* y, float* log_det);
   void (*gated_gradients)(const GatedStep&, int64_t first_row, int rows, const GatedGradients&);

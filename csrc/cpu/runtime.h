@@ -78,14 +78,30 @@ struct Runtime {
   // free. It polls on the way, so only the caller's thread may use it.
   template <class Task>
   void share(int64_t count, double cost, const Task& task) const {
-    const double each_worker = count * kPollInterval / std::max(cost, kPollInterval);
-    const int64_t stretch = workers() * (1 + int64_t(each_worker));
-    for (int64_t first = 0; first < count; first += stretch) {
-      const int64_t end = std::min(first + stretch, count);
+    in_stretches(count, cost, [&](int64_t first, int64_t end) {
       std::atomic<int64_t> next{first};
       each(std::min(end - first, workers()), cost, [&](int64_t worker) {
         for (int64_t i; (i = next++) < end;) task(i, worker);
       });
+    });
+  }
+
+  // As `each`, but it polls too. Tasks that write side by side stay on one thread, as in `share`
+  // they would not.
+  template <class Task>
+  void each_polled(int64_t count, double cost, const Task& task) const {
+    in_stretches(count, cost, [&](int64_t first, int64_t end) {
+      each(end - first, cost, [&](int64_t i) { task(first + i); });
+    });
+  }
+
+  // Calls work(first, end) for as many tasks at a time as fit between two polls.
+  template <class Work>
+  void in_stretches(int64_t count, double cost, const Work& work) const {
+    const double each_worker = count * kPollInterval / std::max(cost, kPollInterval);
+    const int64_t stretch = workers() * (1 + int64_t(each_worker));
+    for (int64_t first = 0; first < count; first += stretch) {
+      work(first, std::min(first + stretch, count));
       if (cost >= kLeastParallelCost) poll();
     }
   }
@@ -99,6 +115,9 @@ constexpr double kUncachedWeights = 1 << 22;
 
 // What reading or drawing one unit costs, in multiply-adds.
 constexpr double kReadCost = 16, kDrawCost = 128;
+
+// Bringing a weight from an outer cache, in multiply-adds.
+constexpr double kFetchCost = 4;
 
 inline int64_t divide_up(int64_t count, int64_t size) { return (count + size - 1) / size; }
 inline int width_at(int64_t first, int64_t size) {

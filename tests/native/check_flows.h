@@ -78,10 +78,12 @@ inline Table masked_weight(const Degrees& in, const Degrees& out, bool strict, L
 }
 
 inline void masked_layers_match_the_oracle(Report& report, const cpu::Runtime& runtime) {
-  const int64_t sizes[][3] = {{13, 130, 135}, {7, 70, 66}, {259, 17, 9}, {5, 9, 263}, {1, 64, 64},
-                              {9, 65, 129},   {0, 5, 3},   {3, 0, 70},   {3, 70, 0}};
+  const int64_t sizes[][3] = {{13, 130, 135}, {7, 70, 66},    {259, 17, 9}, {5, 9, 263},
+                              {1, 64, 64},    {9, 65, 129},   {0, 5, 3},    {3, 0, 70},
+                              {3, 70, 0},     {11, 1100, 13}, {3, 150, 70}, {2, 3, 5},
+                              {8, 19, 1100}};
   parallel_calls = 0;
-  for (int n = 0; n < 9; ++n) {
+  for (int n = 0; n < int(std::size(sizes)); ++n) {
     report.subject = "layer " + std::to_string(n);
     Random random(n);
     const int64_t rows = sizes[n][0], inputs = sizes[n][1], outputs = sizes[n][2];

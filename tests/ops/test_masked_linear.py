@@ -12,7 +12,11 @@ from oracle import assert_identical
 from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
+import fastrbm
 from fastrbm import ops
+from fastrbm._backends.cpu import INSTRUCTION_SETS
+
+THIN = [(2101, 13), (1024, 32), (7, 1101), (32, 512)]
 
 
 def assert_right(tensors, options, grad=None):
@@ -56,6 +60,16 @@ def assert_right(tensors, options, grad=None):
 @pytest.mark.parametrize(("kind", "strict"), [("sorted", False), ("unsorted", True)])
 def test_ragged_sizes(backend, rows, n_in, n_out, kind, strict):
     assert_right(*random_layer([rows], n_in, n_out, kind, strict=strict, activation="elu"))
+
+
+@pytest.mark.parametrize("rows", [1, 5, 23])
+@pytest.mark.parametrize("sizes", THIN, ids=str)
+@pytest.mark.parametrize("kind", ["sorted", "unsorted"])
+@pytest.mark.parametrize("name", [x for x, runs in INSTRUCTION_SETS.items() if runs])
+def test_thin_layers_whose_weights_are_not_packed(name, rows, sizes, kind):
+    with fastrbm.backend("cpu", instruction_set=name):
+        assert_right(*random_layer([rows], *sizes, kind, strict=rows == 5, activation="elu"))
+        assert_right(*random_layer([rows], *sizes, kind))
 
 
 @pytest.mark.parametrize("shape", [(0, 5, 3), (4, 0, 3), (4, 5, 0), (0, 0, 0)], ids=str)
@@ -161,12 +175,14 @@ def test_a_row_does_not_depend_on_the_others(backend):
     assert_close(ops.masked_linear(x[69], weight, bias, **options), results[0][0][-1])
 
 
+@pytest.mark.parametrize("rows", [3, 40])
+@pytest.mark.parametrize("sizes", [(200, 150), *THIN], ids=str)
 @pytest.mark.parametrize("kind", ["sorted", "unsorted"])
-def test_a_lone_row_has_the_gradient_that_it_has_among_others(kind):
-    (x, weight, bias), options = random_layer([3], 200, 150, kind)
-    weight, grad = weight.where(mask(**options), math.nan), torch.randn(3, 150)
+def test_a_lone_row_has_the_gradient_that_it_has_among_others(kind, sizes, rows):
+    (x, weight, bias), options = random_layer([rows], *sizes, kind)
+    weight, grad = weight.where(mask(**options), math.nan), torch.randn(rows, sizes[1])
     together, alone = (
-        gradients(ops.masked_linear, [x[:n], weight, bias], grad[:n], **options) for n in (3, 1)
+        gradients(ops.masked_linear, [x[:n], weight, bias], grad[:n], **options) for n in (rows, 1)
     )
     assert_identical([y[:1] for y in together[:2]], list(alone[:2]))
 

@@ -20,9 +20,19 @@ struct Range {
 // The shortest range that holds all of the `count` keys that `key` sees. Without keys it sees all.
 FASTRBM_INLINE Range seen_by(int32_t key, const int32_t* keys, int count) {
   Range range = {0, count};
-  while (keys && range.end > 0 && keys[range.end - 1] > key) --range.end;
-  while (keys && range.first < range.end && keys[range.first] > key) ++range.first;
+  if (!keys) return range;
+  const auto sees_none = [&](int first) { return !bits_of(read<Ints>(keys + first) <= key); };
+  while (range.end >= kLanes && sees_none(range.end - kLanes)) range.end -= kLanes;
+  while (range.end > 0 && keys[range.end - 1] > key) --range.end;
+  while (range.first + kLanes <= range.end && sees_none(range.first)) range.first += kLanes;
+  while (range.first < range.end && keys[range.first] > key) ++range.first;
   return range;
+}
+
+FASTRBM_INLINE int32_t highest_of(const int32_t* keys, int count) {
+  int32_t highest = INT32_MIN;
+  for (int j = 0; j < count; ++j) highest = keys[j] > highest ? keys[j] : highest;
+  return highest;
 }
 
 struct Columns {
@@ -201,49 +211,7 @@ bool multiply_shallow(const MaskedProduct& job, const Columns& columns, Range ro
   return !terms.are_none();
 }
 
-// The sums of a lone row, as `Terms` forms them. It would read each packed weight only once.
-void add_lone_row(const MaskedProduct& job, const Columns& columns, int row, Row& sums) {
-  const Matrix left = job.left.from(row, 0), right = job.right;
-  constexpr int kWidth = vectors_for(1);
-  for (int64_t first = 0; first < job.depth; first += kTile) {
-    const int32_t* keys = job.term_keys ? job.term_keys + first : nullptr;
-    const Range terms = seen_by(columns.highest, keys, int(smaller(kTile, job.depth - first)));
-    for (int column = 0; column < kTile && terms.first < terms.end; column += kWidth * kLanes) {
-      Floats total[kWidth] = {};
-      for (int k = terms.first; k < terms.end; ++k) {
-        const float* from = right.data + (first + k) * right.down + column;
-        prefetch_run(from, 16 * right.down);
-        const Floats value = splat(left(0, first + k));
-        const int32_t key = keys ? keys[k] : INT32_MIN;
-        FASTRBM_UNROLL
-        for (int v = 0; v < kWidth; ++v) {
-          const Ints seen = read<Ints>(columns.keys + column + v * kLanes) >= key;
-          total[v] = fma(value, Floats(read<Ints>(from + v * kLanes) & seen), total[v]);
-        }
-      }
-      for (int v = 0; v < kWidth; ++v) sums[column / kLanes + v] += total[v];
-    }
-  }
-}
-
-// The gradient that a lone row gives a whole tile of the weight.
-void write_outer(const MaskedProduct job) {
-  const Span right{job.right.data};
-  for (int r = 0; r < job.rows; ++r) {
-    const Floats value = splat(job.left(r, 0));
-    float* out = job.out + r * job.out_stride;
-    if (job.out_stride > kTile) prefetch_run(out, 8 * job.out_stride);
-    FASTRBM_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      const Ints seen = read<Ints>(job.column_keys + v * kLanes) >= job.row_keys[r];
-      write(out + v * kLanes, Ints(fma(value, right[v], Floats{})) & seen);
-    }
-  }
-}
-
 void masked_product(const MaskedProduct& job) {
-  const bool in_line = job.width == kTile && job.right.across == 1;
-  if (in_line && job.depth == 1 && job.row_keys) return write_outer(job);
   const Columns columns(job.column_keys, job.width);
   const Range rows = seen_by(columns.highest, job.row_keys, job.rows);
   const int count = rows.end - rows.first;
@@ -261,9 +229,7 @@ void masked_product(const MaskedProduct& job) {
       if (count == 1 || v < columns.groups * kGroupVectors) sums[r][v] = zero;
     }
   }
-  const bool lone = count == 1 && in_line;
-  if (lone) add_lone_row(job, columns, rows.first, sums[0]);
-  for (int64_t first = 0; !lone && first < job.depth; first += kTile) {
+  for (int64_t first = 0; first < job.depth; first += kTile) {
     Terms terms(job, columns, first, rows);
     if (terms.are_none()) continue;
     if (count == 1) terms.apply_to_one(sums);
