@@ -18,8 +18,15 @@ constexpr int64_t kBand = 6, kMostRows = 96, kBlockValues = 1 << 16;
 // Starting and finishing a layer's row, in multiply-adds.
 constexpr double kRowCost = 256;
 
-// From this many rows on, weights that lie far apart are first brought together.
-constexpr int64_t kPackedRows = 12, kFarApart = 2 * kTile;
+// For more than a few rows, weights that lie this far apart are first brought together.
+constexpr int64_t kFarApart = 2 * kTile;
+
+// So few rows are scored here under wide matrices too, if the caches hold those.
+constexpr int64_t kFewRows = 36, kCachedWeights = 1 << 19;
+
+bool is_wide(int64_t lower, int64_t upper) {
+  return std::min(lower, upper) > kShortSide && lower * upper > kFewWeights;
+}
 
 bool suits(const Problem& problem, int given) {
   for (int l = 0; l < problem.n_layers; ++l) {
@@ -29,7 +36,9 @@ bool suits(const Problem& problem, int given) {
                       (layer.state.unit_stride != 1 && layer.units > 1)))
       return false;
     const int64_t lower = problem.layers[std::max(l - 1, 0)].units;
-    if (l > 0 && std::min(lower, layer.units) > kShortSide && lower * layer.units > kFewWeights)
+    if (l > 0 && is_wide(lower, layer.units) &&
+        (problem.rows > kFewRows || lower * layer.units > kCachedWeights ||
+         problem.weights[l - 1].upper_stride != 1))
       return false;
   }
   return true;
@@ -51,11 +60,14 @@ class Scorer {
       const int64_t own = problem.layers[l].units;
       units += own;
       row_cost_ += kRowCost + own * (l < given ? kReadCost / 4 : kDrawCost);
+      if (l > 0) by_tiles_ |= is_wide(problem.layers[l - 1].units, own);
       if (l > 0) row_cost_ += double(problem.layers[l - 1].units) * divide_up(own, 16) * 16;
     }
     const int64_t most = std::clamp(kBlockValues / units / kBand * kBand, kBand, kMostRows);
     const int64_t blocks = divide_up(problem.rows, most * runtime.workers()) * runtime.workers();
-    block_rows_ = std::min(divide_up(problem.rows, blocks * kBand) * kBand, problem.rows);
+    block_rows_ = by_tiles_
+                      ? problem.rows
+                      : std::min(divide_up(problem.rows, blocks * kBand) * kBand, problem.rows);
     stages_.reserve(problem.n_layers);
     for (int l = 0; l < problem.n_layers; ++l) add_stage(l);
   }
@@ -74,14 +86,15 @@ class Scorer {
   void write(float* energies) const {
     const int64_t blocks = divide_up(problem_.rows, block_rows_);
     const Buffer<float> scratch(std::min(blocks, runtime_.workers()) * room_ + 1);
-    runtime_.share(blocks, row_cost_ * problem_.rows, [&](int64_t block, int64_t worker) {
+    const auto score_block = [&](int64_t block, int64_t worker) {
       const int64_t first = block * block_rows_,
                     rows = std::min(block_rows_, problem_.rows - first);
       double totals[kMostRows];
       std::fill_n(totals, rows, 0.0);
       score(first, rows, scratch.at(worker * room_), totals);
       std::copy_n(totals, rows, energies + first);
-    });
+    };
+    by_tiles_ ? score_block(0, 0) : runtime_.share(blocks, row_cost_ * problem_.rows, score_block);
   }
 
  private:
@@ -98,7 +111,7 @@ class Scorer {
     const Layer& lower = problem_.layers[l - 1];
     const Weight& weight = problem_.weights[l - 1];
     const bool scattered = weight.upper_stride != 1 && layer.units > 1;
-    if (!scattered && (problem_.rows < kPackedRows || weight.lower_stride <= kFarApart)) return;
+    if (!scattered && (problem_.rows <= kFewRows || weight.lower_stride <= kFarApart)) return;
     const int64_t tiles = tiles_of(layer), size = lower.units * kTile;
     const Buffer<float>& panels = stages_[l].panels = Buffer<float>(tiles * size);
     runtime_.each(tiles, kReadCost * tiles * size, [&](int64_t tile) {
@@ -110,7 +123,6 @@ class Scorer {
 
   void score(int64_t first, int64_t rows, float* scratch, double* totals) const {
     const Kernels& kernels = *runtime_.kernels;
-    alignas(64) float sums[kMostRows * kTile];
     Matrix lower;
     for (int l = 0; l < problem_.n_layers; ++l) {
       const Layer& layer = problem_.layers[l];
@@ -122,21 +134,39 @@ class Scorer {
                                 stage.scale.data, scratch + stage.sent_at, totals});
         if (stage.scale.data) own = {scratch + stage.sent_at, layer.units, 1};
       }
-      for (int64_t tile = 0; l > 0 && tile < tiles_of(layer); ++tile) {
-        const Weight& weight = problem_.weights[l - 1];
-        const int64_t depth = problem_.layers[l - 1].units, column = tile * kTile;
-        const float* panel = stage.panels.at(column * depth);
-        const int width = width_at(column, layer.units);
-        // Scoring reads on beyond the last unit.
-        if (l == given_ && width < kTile) std::fill_n(sums, rows * kTile, 0.0f);
-        kernels.couple({lower, rows, depth, panel ? panel : weight.data + column,
-                        panel ? kTile : weight.lower_stride, width, sums, own.from(0, column),
-                        totals});
-        const Inflow below = {sums, nullptr, {}};
-        if (l == given_) kernels.score({{&layer, tile, first, rows}, &below, true, totals});
+      const int64_t tiles = l > 0 ? tiles_of(layer) : 0;
+      if (by_tiles_) {
+        std::vector<double> parts(tiles * rows);
+        const double weights = l > 0 ? double(problem_.layers[l - 1].units) * layer.units : 0;
+        runtime_.each(tiles, (rows + kFetchCost) * weights, [&](int64_t tile) {
+          double part[kFewRows] = {};
+          score_tile(l, {&layer, tile, first, rows}, lower, own, part);
+          std::copy_n(part, rows, &parts[tile * rows]);
+        });
+        for (int64_t tile = 0; tile < tiles; ++tile) {
+          for (int64_t r = 0; r < rows; ++r) totals[r] += parts[tile * rows + r];
+        }
+      } else {
+        for (int64_t tile = 0; tile < tiles; ++tile)
+          score_tile(l, {&layer, tile, first, rows}, lower, own, totals);
       }
       lower = own;
     }
+  }
+
+  void score_tile(int l, const Patch& patch, Matrix lower, Matrix own, double* totals) const {
+    alignas(64) float sums[kMostRows * kTile];
+    const Weight& weight = problem_.weights[l - 1];
+    const int64_t depth = problem_.layers[l - 1].units, column = patch.tile * kTile;
+    const float* panel = stages_[l].panels.at(column * depth);
+    const int width = width_at(column, patch.layer->units);
+    // Scoring reads on beyond the last unit.
+    if (l == given_ && width < kTile) std::fill_n(sums, patch.rows * kTile, 0.0f);
+    runtime_.kernels->couple({lower, patch.rows, depth, panel ? panel : weight.data + column,
+                              panel ? kTile : weight.lower_stride, width, sums, own.from(0, column),
+                              totals});
+    const Inflow below = {sums, nullptr, {}};
+    if (l == given_) runtime_.kernels->score({patch, &below, true, totals});
   }
 
   const Problem& problem_;
@@ -145,6 +175,7 @@ class Scorer {
   std::vector<Stage> stages_;
   int64_t block_rows_, room_ = 0;
   double row_cost_ = 0;
+  bool by_tiles_ = false;  // threads divide the tiles of one block, and not the rows
 };
 
 }  // namespace

@@ -1,5 +1,5 @@
-// Energies of models in which every weight matrix has a short side. Their products are so cheap
-// that checking and packing the state, a tile at a time, would take longer.
+// Energies of few rows, or of models in which every weight matrix has a short side. Their products
+// are so cheap that checking and packing the state, a tile at a time, would take longer.
 #pragma once
 
 #include "cpu/runtime.h"

@@ -49,6 +49,7 @@ bool stays_in_place(const Problem& problem, int source, bool real, int64_t steps
   // The panels into a narrow layer are mostly padding, and take that many more rows to repay.
   const double waste = std::min(std::floor(panels / weights), 4.0), rows = problem.rows / waste;
   if (real) return rows <= few.real_rows && (rows < kBusyRows || sweeps / waste <= kRealSweeps);
+  if (steps == 1) return rows <= few.real_rows;
   return rows <= few.rows && steps <= few.steps && sweeps / waste <= few.sweeps;
 }
 

@@ -61,6 +61,15 @@ def test_every_op_is_right(native, problem):
     assert_close(op_calls.anneal(state, model, **options), expected, **close)
 
 
+@pytest.mark.parametrize("sizes", [(40, 4201), (700, 450)], ids=str)
+def test_a_row_alone_on_its_thread_is_summed_as_among_others(native, sizes):
+    model = random_model("GB", sizes)
+    state = random_state(model, 3, fractional=True)
+    together = ops.mean_field(state, *model, steps=1)
+    alone = ops.mean_field([x[2:] for x in state], *model, steps=1)
+    oracle.assert_identical(list(alone), [x[2:] for x in together])
+
+
 @settings(max_examples=10)
 @given(problems(rungs=(2,)))
 def test_a_round_of_tempering_is_right(native, problem):

@@ -84,8 +84,8 @@ def test_sites_have_the_gradients_of_float64(monkeypatch, kinds, given_layers):
     torch.testing.assert_close(found, exact, rtol=1e-5, atol=1e-5, check_dtype=False)
 
 
-@pytest.mark.parametrize("sizes", [(900, 23), (23, 900)], ids=str)
-@pytest.mark.parametrize("rows", [40, 203])
+@pytest.mark.parametrize("sizes", [(900, 23), (23, 900), (531, 400)], ids=str)
+@pytest.mark.parametrize("rows", [11, 40, 203])
 @pytest.mark.parametrize("given_layers", [1, 2])
 def test_threads_change_no_bit(set_threads, sizes, rows, given_layers):
     model, outer, found = random_model("GB", sizes, scaled=True), torch.randn(rows), []

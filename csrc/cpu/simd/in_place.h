@@ -17,16 +17,20 @@ constexpr int kPlaceRows = kRegisters * 3 / 16, kPlaceVectors = 4;
 // The runs of weights that are read side by side. The hardware prefetches about twice as many.
 constexpr int kRuns = 16;
 
+// The most sums that a thread keeps on its stack.
+constexpr int64_t kOwnSums = 1 << 14;
+
 FASTRBM_INLINE const float* value_at(const Source& source, int64_t row, int64_t unit) {
   return source.values + (uint64_t(unit) / kTile * source.rows + row) * kTile +
          uint64_t(unit) % kTile;
 }
 
-// Calls work(rows, first_row), with `rows` as a constant, until the rows are used up.
+// Calls work(rows, first_row), with `rows` as a constant, until the rows are used up. Each band
+// reads all the weights, so only the last is short.
 template <int Rows, class Work>
 FASTRBM_INLINE void in_bands(int64_t row, int64_t end, const Work& work) {
   for (; row + Rows <= end; row += Rows) work(std::integral_constant<int, Rows>(), row);
-  if constexpr (Rows > 1) in_bands<(Rows > 2 ? Rows * 2 / 3 : 1)>(row, end, work);
+  if constexpr (Rows > 1) in_bands<Rows - 1>(row, end, work);
 }
 
 bool are_in_range(const float* from, int64_t stride, int64_t count, int64_t length) {
@@ -49,7 +53,7 @@ struct Runs {
   const float* values;  // [row][64]
   uint32_t counted;     // a bit for each unit
 
-  // Only a lone vector may be ragged.
+  // The last vector has `width` units.
   template <int Vectors>
   FASTRBM_INLINE void add_to(float* sums, int64_t unit, int64_t width) const {
     Floats total[Rows][Vectors] = {};
@@ -58,7 +62,8 @@ struct Runs {
       Floats run[Vectors];
       FASTRBM_UNROLL
       for (int v = 0; v < Vectors; ++v) {
-        run[v] = read_first(weights + k * stride + unit + v * kLanes, Vectors > 1 ? kLanes : width);
+        run[v] =
+            read_first(weights + k * stride + unit + v * kLanes, v + 1 < Vectors ? kLanes : width);
       }
       FASTRBM_UNROLL
       for (int r = 0; r < Rows; ++r) {
@@ -76,7 +81,40 @@ struct Runs {
       }
     }
   }
+
+  template <int Vectors>
+  FASTRBM_INLINE void add_to_rest(float* sums, int64_t unit, int64_t units) const {
+    constexpr int kWhole = (Vectors - 1) * kLanes;
+    if (units > kWhole) return add_to<Vectors>(sums, unit, units - kWhole);
+    if constexpr (Vectors > 1) add_to_rest<Vectors - 1>(sums, unit, units);
+  }
 };
+
+// The same sums for a lone row that counts all kRuns, which only the memory holds back. It is
+// fastest for eight runs at a time, each with a load of its own for the hardware to follow.
+void add_whole_runs(const Runs<1>& runs, int64_t first_unit, int64_t end_unit, float* sums) {
+  constexpr int kHalf = kRuns / 2, kSpan = 4096;
+  alignas(64) float halves[kSpan];
+  for (int64_t first = first_unit; first < end_unit; first += kSpan, sums += kSpan) {
+    const int64_t units = smaller(kSpan, end_unit - first), stride = runs.stride;
+    FASTRBM_UNROLL
+    for (int k = 0; k < kRuns; k += kHalf) {
+      const float* weights = runs.weights + k * stride + first;
+      Floats values[kHalf];
+      for (int i = 0; i < kHalf; ++i) values[i] = splat(runs.values[k + i]);
+      const auto add = [&](int64_t unit, int64_t width) __attribute__((always_inline)) {
+        Floats total = k ? read<Floats>(halves + unit) : Floats{};
+        FASTRBM_UNROLL
+        for (int i = 0; i < kHalf; ++i)
+          total = fma(values[i], read_first(weights + i * stride + unit, width), total);
+        k ? write(sums + unit, read<Floats>(sums + unit) + total) : write(halves + unit, total);
+      };
+      int64_t unit = 0;
+      for (; unit + kLanes <= units; unit += kLanes) add(unit, kLanes);
+      if (unit < units) add(unit, units - unit);
+    }
+  }
+}
 
 // Each source unit's weights are consecutive: add them up, scaled.
 bool add_runs(const Source& source, const InPlace& job, int64_t first_unit, int64_t end_unit,
@@ -99,19 +137,19 @@ bool add_runs(const Source& source, const InPlace& job, int64_t first_unit, int6
         }
       }
       runs.counted &= (1u << count) - 1;
+      if constexpr (rows == 1) {
+        if (source.rows == 1 && runs.counted == (1u << kRuns) - 1 && end_unit - first_unit > kTile)
+          return add_whole_runs(runs, first_unit, end_unit, sums);
+      }
       const auto at = [&](int64_t unit) {
         return sums + ((unit - first_unit) / kTile * source.rows + row) * kTile + unit % kTile;
       };
       int64_t unit = first_unit;
       for (; unit + kPlaceVectors * kLanes <= end_unit; unit += kPlaceVectors * kLanes) {
-        runs.template add_to<kPlaceVectors>(at(unit), unit, 0);
+        runs.template add_to<kPlaceVectors>(at(unit), unit, kLanes);
       }
-      if (unit + 2 * kLanes <= end_unit) {
-        runs.template add_to<2>(at(unit), unit, 0);
-        unit += 2 * kLanes;
-      }
-      for (; unit < end_unit; unit += kLanes)
-        runs.template add_to<1>(at(unit), unit, end_unit - unit);
+      if (unit < end_unit)
+        runs.template add_to_rest<kPlaceVectors>(at(unit), unit, end_unit - unit);
     });
     const float* weights = product.strip.weights + first * stride + first_unit;
     if (job.screens) good &= are_in_range(weights, stride, count, end_unit - first_unit);
@@ -169,7 +207,7 @@ bool add_dots(const Source& source, const InPlace& job, int64_t first_unit, int6
       int64_t k = product.first;
       for (; k + kTile <= product.end; k += kTile) {
         const float* values = value_at(source, row, k);
-        for (int i = 0; i < kPlaceVectors; ++i) {
+        for (int i = 0; row == 0 && i < kPlaceVectors; ++i) {
           for (int line = 0; line < kTile; line += 16) {
             prefetch(weights[i] + k + line, 4 * kPlaceVectors * product.strip.target_stride);
           }
@@ -201,10 +239,18 @@ bool sum_in_place(const Source& source, const InPlace& job, float* sums) {
   const bool by_runs = strip.target_stride == 1;
   // Dot products write each sum once, which leaves only a ragged tile to be filled.
   const int64_t skipped = by_runs ? 0 : (end - first) / kTile, tile_size = source.rows * kTile;
+  const int64_t size = (job.end_tile - strip.tile) * tile_size;
+  // Runs pass over the sums many times. Beside another thread's sums, each pass would prefetch
+  // those, and so take them from its cache.
+  alignas(64) float own[kOwnSums];
+  float* const to = by_runs && source.units > 4 * kRuns && size <= kOwnSums ? own : sums;
   const float* start = job.product.start;
-  for (int64_t at = skipped * tile_size; at < (job.end_tile - strip.tile) * tile_size; at += kLanes)
-    write(sums + at, start ? read<Floats>(start + at) : Floats{});
-  return (by_runs ? add_runs : add_dots)(source, job, first, end, sums);
+  for (int64_t at = skipped * tile_size; at < size; at += kLanes)
+    write(to + at, start ? read<Floats>(start + at) : Floats{});
+  const bool good = (by_runs ? add_runs : add_dots)(source, job, first, end, to);
+  for (int64_t at = 0; to == own && at < size; at += kLanes)
+    write(sums + at, read<Floats>(own + at));
+  return good;
 }
 
 }  // namespace

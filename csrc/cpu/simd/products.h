@@ -82,7 +82,7 @@ FASTRBM_INLINE void multiply_tile(const Factors factors, int64_t row, int64_t en
     }
   }
   for (; row + Rows <= end_row; row += Rows) multiply_rows<Rows>(factors, row, next);
-  if constexpr (Rows > 1) multiply_tile<(Rows > 2 ? Rows - 2 : 1)>(factors, row, end_row, next);
+  if constexpr (Rows > 1) multiply_tile<Rows - 1>(factors, row, end_row, next);
 }
 
 FASTRBM_INLINE uint64_t units_on(const Factors& factors, int64_t row) {

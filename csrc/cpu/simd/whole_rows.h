@@ -59,20 +59,20 @@ void add_potentials(const Potentials& given) {
   }
 }
 
-// Only a lone vector may be ragged. Each sum adds its terms in order, 64 at a time.
+// The last vector has `width` columns. Each sum adds its terms in order, 64 at a time.
 template <int Rows, int Vectors>
-FASTRBM_INLINE void couple_columns(const Coupling& job, int64_t row, int column) {
+FASTRBM_INLINE void couple_columns(const Coupling& job, int64_t row, int column, int width) {
   const StridedRows<Rows> lower(job.lower, row, job.rows);
   float* const sums = job.sums + row * kTile + column;
   const float* weights = job.weights + column;
-  const int64_t pitch = job.pitch, depth = job.depth, width = job.width - column;
+  const int64_t pitch = job.pitch, depth = job.depth;
   for (int64_t first = 0; first < depth; first += kTile) {
     Floats total[Rows][Vectors] = {};
     for (int64_t k = first, end = smaller(first + kTile, depth); k < end; ++k, weights += pitch) {
       Floats run[Vectors];
       FASTRBM_UNROLL
       for (int v = 0; v < Vectors; ++v)
-        run[v] = read_first(weights + v * kLanes, Vectors > 1 ? kLanes : width);
+        run[v] = read_first(weights + v * kLanes, v + 1 < Vectors ? kLanes : width);
       FASTRBM_UNROLL
       for (int r = 0; r < Rows; ++r) {
         const Floats value = splat(lower.starts[r][k]);
@@ -91,13 +91,21 @@ FASTRBM_INLINE void couple_columns(const Coupling& job, int64_t row, int column)
   }
 }
 
-template <int Rows, int Vectors = vectors_for(Rows)>
-FASTRBM_INLINE void couple_band(const Coupling& job, int64_t row, int column = 0) {
-  for (; Vectors > 1 ? column + Vectors * kLanes <= job.width : column < job.width;
-       column += Vectors * kLanes) {
-    couple_columns<Rows, Vectors>(job, row, column);
-  }
-  if constexpr (Vectors > 1) couple_band<Rows, Vectors / 2>(job, row, column);
+template <int Rows, int Vectors>
+FASTRBM_INLINE void couple_rest(const Coupling& job, int64_t row, int column) {
+  const int last = job.width - column - (Vectors - 1) * kLanes;
+  if (last > 0) return couple_columns<Rows, Vectors>(job, row, column, last);
+  if constexpr (Vectors > 1) couple_rest<Rows, Vectors - 1>(job, row, column);
+}
+
+template <int Rows>
+void couple_band(const Coupling& given, int64_t row) {
+  const Coupling job = given;
+  constexpr int kWide = vectors_for(Rows);
+  int column = 0;
+  for (; column + kWide * kLanes <= job.width; column += kWide * kLanes)
+    couple_columns<Rows, kWide>(job, row, column, kLanes);
+  couple_rest<Rows, kWide>(job, row, column);
 }
 
 void couple(const Coupling& given) {
