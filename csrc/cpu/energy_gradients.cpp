@@ -11,7 +11,7 @@ namespace fastrbm::cpu {
 namespace {
 
 // A task takes this many units, whose float sums are handed on to doubles every so many rows.
-constexpr int64_t kSpan = 512, kSummedRows = 32;
+constexpr int64_t kSpan = 1024, kSummedRows = 32;
 
 // Touching a value once, in multiply-adds.
 constexpr double kTouchCost = 8;
@@ -168,9 +168,20 @@ class Differentiator {
           float sums[kSpan];
           for (int64_t band = 0; band < rows_; band += kSummedRows) {
             std::fill_n(sums, width, 0.0f);
-            for (int64_t r = band; r < std::min(band + kSummedRows, rows_); ++r) {
-              const float *x = layer.state.from(r, first).data, factor = factors_[r];
-              for (int64_t i = 0; i < width; ++i) sums[i] += factor * term(r, first + i, x[i]);
+            const auto weighed = [&](int64_t r) {
+              return [=, x = layer.state.from(r, first).data, factor = factors_[r]](int64_t i) {
+                return factor * term(r, first + i, x[i]);
+              };
+            };
+            int64_t r = band;
+            // One row at a time would leave the memory idle.
+            for (; r + 4 <= std::min(band + kSummedRows, rows_); r += 4) {
+              const auto a = weighed(r), b = weighed(r + 1), c = weighed(r + 2), d = weighed(r + 3);
+              for (int64_t i = 0; i < width; ++i) sums[i] += (a(i) + b(i)) + (c(i) + d(i));
+            }
+            for (; r < std::min(band + kSummedRows, rows_); ++r) {
+              const auto one = weighed(r);
+              for (int64_t i = 0; i < width; ++i) sums[i] += one(i);
             }
             for (int64_t i = 0; i < width; ++i) totals[first + i] += sums[i];
           }

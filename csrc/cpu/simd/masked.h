@@ -93,6 +93,7 @@ class Terms {
       terms_[g] = seen_by(columns.highest_in[g], keys, depth);
       own_rows_[g] = seen_by(columns.highest_in[g], job.row_keys, rows.end);
     }
+    fetches_left_ = left_.down == 1 && left_.across > kTile && first + kTile < job.depth;
     const int turns = (rows.end - rows.first) / kProductRows * groups_;
     next_ = {right.data, 4 * kTile * right.down,
              4 * (right.across == 1 ? right.down : right.across), kTile / (turns + 1) + 1};
@@ -109,6 +110,10 @@ class Terms {
     for (int r = 0; left_.across == 1 && left_.down > kTile && r < kProductRows; ++r) {
       prefetch_run(left_.data, (row + kProductRows + r) * left_.down);
     }
+    // A transposed factor's next terms: four cache lines for each row.
+    for (int i = 4 * row; fetches_left_ && i < 4 * (row + kProductRows); ++i) {
+      prefetch(left_.data, 4 * ((kTile + i % kTile) * left_.across + i / kTile * 16));
+    }
     for (int g = 0; g < groups_; ++g) {
       next_.advance();
       const bool unseen = row + kProductRows <= own_rows_[g].first || row >= own_rows_[g].end;
@@ -116,6 +121,8 @@ class Terms {
       const Range terms = unseen ? Range{} : terms_[g];
       if (kLanes == 16 && width_ <= kLanes) {
         multiply<Adds, 1>(factors, terms, 0, sums);
+      } else if (kLanes == 16 && width_ <= 3 * kLanes) {
+        multiply<Adds, kLanes == 16 ? 3 : 1>(factors, terms, 0, sums);
       } else {
         multiply<Adds, kGroupVectors>(factors, terms, g * kGroupVectors, sums);
       }
@@ -154,6 +161,7 @@ class Terms {
   const int groups_, width_;
   const float* packed_;
   int pitch_;
+  bool fetches_left_;
   Range any_, terms_[kColumnGroups], own_rows_[kColumnGroups];
   Lookahead next_;
 };
