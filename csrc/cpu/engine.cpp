@@ -19,6 +19,9 @@ constexpr int64_t kBlockRows = 512;
 // A group of sites has the sums of many tiles.
 constexpr int64_t kSiteRows = 128;
 constexpr int64_t kListedRows = 32;  // to a task
+// Where the weights are cheap to read again, mean field keeps a block's means in the cache instead.
+constexpr double kLightWeights = 1 << 20;
+constexpr int64_t kCachedMeans = 1 << 17, kLeastMeanRows = 48;
 
 // Multiply-adds in a sweep for which barriers are cheap.
 constexpr double kLongSweep = 1 << 22;
@@ -45,13 +48,16 @@ Plan plan_for(const Network& network, int64_t steps) {
   const Runtime& runtime = network.runtime;
   const int64_t rows = network.problem.rows, threads = runtime.workers();
   const int64_t chains = network.chains();
-  int64_t tiles = INT64_MAX, most_rows = kBlockRows;
+  int64_t tiles = INT64_MAX, units = 0, most_rows = kBlockRows;
   bool in_place = false;
   for (int l = 0; l < network.problem.n_layers; ++l) {
+    units += tiles_of(network.problem.layers[l]) * kTile;
     in_place |= network.nodes[l].in_place;
     tiles = std::min(tiles, groups_of(network.problem.layers[l]));
     if (network.problem.layers[l].categories > 4) most_rows = kSiteRows;
   }
+  if (network.task == Task::kMeanField && network.weights() < kLightWeights)
+    most_rows = std::min(most_rows, std::max(kCachedMeans / units / 12 * 12, kLeastMeanRows));
   const int64_t most_chains = std::max<int64_t>(most_rows / network.rungs(), 1);
   const double sweep = network.row_cost() * std::min(chains, most_chains) * network.rungs();
   // Thin blocks repeat the tables and the reading of the weights on every thread.

@@ -8,7 +8,9 @@ import torch
 from oracle import Enumeration, assert_identical, bound, random_model, random_state
 from torch.testing import assert_close
 
+import fastrbm
 from fastrbm import ops
+from fastrbm._backends.cpu import INSTRUCTION_SETS
 
 SIZES = (150, 67, 128, 17, 1)
 
@@ -31,6 +33,17 @@ def test_the_means_are_those_of_float64(backend, kinds, held):
     assert_close(doubled(means), exact, rtol=1e-5, atol=1e-5)
     for x, given, mask in zip(means, start, clamp, strict=True):
         assert mask is None or torch.equal(x * mask, given * mask)
+
+
+@pytest.mark.parametrize("name", [x for x, runs in INSTRUCTION_SETS.items() if runs])
+def test_every_width_of_a_ragged_tile(name):
+    for width in range(1, 65):
+        model = random_model("BBB", (64 + width, width, 130))
+        start = random_state(model, 59, fractional=True)
+        with fastrbm.backend("cpu", instruction_set=name):
+            means = ops.mean_field(start, *model, steps=3)
+        exact = oracle.mean_field(doubled(start), model.double(), [None] * 3, 3)
+        assert_close(doubled(means), exact, rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("kinds", ["BB", "BBBB", "GBB", "GGB"])

@@ -70,6 +70,13 @@ void load(const Patch& patch, const Sinks& sinks, float beta) {
     const Span x = view.leading_state(r);
     if (sinks.bits) sinks.bits[r] = bits_where([&](int v) { return x[v] > 0.0f; }, view.vectors);
     if (!sinks.values) continue;
+    if (!view.layer.scale.data && !view.layer.base_variance.data) {
+      FASTRBM_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        if (v < view.vectors) write(sinks.values + r * kTile + v * kLanes, x[v]);
+      }
+      continue;
+    }
     const Span variance = view.variance(r), scale = view.scale(r), base = view.base_variance(r);
     for (int v = 0; v < view.vectors; ++v) {
       GaussianUnit<Floats> unit = {Floats{}, variance[v], scale[v]};

@@ -75,16 +75,18 @@ bool relax_rows(const Draw& job) {
   return !bits_of(check != check);
 }
 
-// The same bits for uniform Bernoulli units that fill `Vectors`, in one pass through the registers.
+// The same bits for uniform Bernoulli units that reach into the last of `Vectors`, in one pass
+// through the registers.
 template <int Vectors>
 bool relax_bits(const Draw& job) {
-  constexpr int kRows = Vectors < kInStep ? kInStep / Vectors : 1;
+  constexpr int kRows = Vectors % kInStep == 0 ? 1 : Vectors % 2 ? kInStep : kInStep / 2;
   PatchView view(job.patch);
   const Span bias = view.location(0), scale = view.scale(0);
   const Span one{static_cast<const float*>(job.inflows[0].sums)};
   const Span other{job.n_inflows > 1 ? static_cast<const float*>(job.inflows[1].sums) : nullptr};
   const Sinks sinks = job.sinks;
   const int64_t rows = job.patch.rows, pitch = view.layer.units;
+  const int ragged = view.width % kLanes;
   float* const out = view.layer.out + job.patch.first_row * pitch + job.patch.tile * kTile;
   Floats check = {};
   for (int64_t first = 0; first < rows; first += kRows) {
@@ -107,8 +109,11 @@ bool relax_bits(const Draw& job) {
         write(sinks.values + r * kTile + v * kLanes, mean * scale[v]);
       });
     }
-    if (sinks.output)
-      each([&](Floats mean, int64_t r, int v) { write(out + r * pitch + v * kLanes, mean); });
+    if (!sinks.output) continue;
+    each([&](Floats mean, int64_t r, int v) {
+      float* to = out + r * pitch + v * kLanes;
+      v + 1 < Vectors || !ragged ? write(to, mean) : write_first(to, mean, ragged);
+    });
   }
   return !bits_of(check != check);
 }
@@ -135,9 +140,11 @@ bool relax(const Draw& job) {
   const Layer& layer = *job.patch.layer;
   const int width = width_of(layer, job.patch.tile);
   if (layer.kind == Kind::kBernoulli && layer.is_uniform()) {
-    if (width == kTile) return relax_bits<kVectors>(job);
-    if (width == kTile / 2) return relax_bits<kVectors / 2>(job);
-    if (width == kTile / 4) return relax_bits<kVectors / 4>(job);
+    const int vectors = (width + kLanes - 1) / kLanes;
+    if (vectors == kVectors) return relax_bits<kVectors>(job);
+    if (vectors == kVectors / 4 * 3) return relax_bits<kVectors / 4 * 3>(job);
+    if (vectors == kVectors / 2) return relax_bits<kVectors / 2>(job);
+    if (vectors == kVectors / 4) return relax_bits<kVectors / 4>(job);
   }
   return (width <= kLanes       ? relax_rows<1>
           : width <= 2 * kLanes ? relax_rows<2>

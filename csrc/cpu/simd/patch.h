@@ -33,6 +33,12 @@ const float* staged(const float* from, int64_t stride, int width, float* stage) 
   int i = 0;
   if (stride == 1) {
     for (; i + kLanes <= width; i += kLanes) write(stage + i, read<Floats>(from + i));
+    // A vector that is read just after it was stored float by float waits for all of the stores.
+    if (i < width) {
+      const Floats rest = read_first(from + i, width - i);
+      write(stage + i, lanes_of(first_bits(width - i)) ? rest : read<Floats>(stage + i));
+    }
+    return stage;
   } else if (stride == 0) {
     for (; i + kLanes <= width; i += kLanes) write(stage + i, splat(*from));
   } else if (stride == 2) {

@@ -42,7 +42,7 @@ struct Factors {
 template <int Rows, int Vectors = vectors_for(Rows)>
 FASTRBM_INLINE void multiply_rows(const Factors& factors, int64_t first_row, Lookahead& next) {
   const float* values = factors.values + first_row * kTile;
-  for (int column = 0; column < kTile; column += Vectors * kLanes) {
+  for (int column = 0; column + Vectors * kLanes <= kTile; column += Vectors * kLanes) {
     Floats total[Rows][Vectors] = {};
     if (column >= factors.width && (factors.start == factors.sums || !factors.pads)) break;
     next.advance();
@@ -70,6 +70,11 @@ FASTRBM_INLINE void multiply_rows(const Factors& factors, int64_t first_row, Loo
       }
     }
   }
+  // Three vectors leave one of padding.
+  for (int r = 0; Vectors == 3 && factors.pads && r < Rows; ++r) {
+    const int64_t at = (first_row + r + 1) * kTile - kLanes;
+    write(factors.sums + at, factors.start ? read<Floats>(factors.start + at) : Floats{});
+  }
 }
 
 template <int Rows>
@@ -80,6 +85,8 @@ FASTRBM_INLINE void multiply_tile(const Factors factors, int64_t row, int64_t en
       factors.width <= kLanes ? multiply_rows<2 * Rows, 1>(factors, row, next)
                               : multiply_rows<2 * Rows, 2>(factors, row, next);
     }
+    for (; factors.width <= 3 * kLanes && row + 8 <= end_row; row += 8)
+      multiply_rows<8, 3>(factors, row, next);
   }
   for (; row + Rows <= end_row; row += Rows) multiply_rows<Rows>(factors, row, next);
   if constexpr (Rows > 1) multiply_tile<Rows - 1>(factors, row, end_row, next);
