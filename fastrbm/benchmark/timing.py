@@ -61,13 +61,17 @@ def take_turns(
 
     ``pause`` is the seconds before a round in which the last rival's threads may stop spinning.
     """
-    calls, turns = {}, []
-    for name, run in rivals.items():
-        _time(run, 1)
-        calls[name] = 1 + int(_SHORTEST_TURN / _time(run, 1))
+    # A turn's length follows the best time so far. If one stalled call set it, the rival would
+    # make a single call in every turn, on cold caches.
+    best = {name: min(_time(run, 1), _time(run, 1)) for name, run in rivals.items()}
+    turns = []
     for _ in range(rounds):
         time.sleep(pause)
-        turns.append({name: _time(run, calls[name]) for name, run in rivals.items()})
+        turn = {
+            name: _time(run, 1 + int(_SHORTEST_TURN / best[name])) for name, run in rivals.items()
+        }
+        best = {name: min(best[name], turn[name]) for name in rivals}
+        turns.append(turn)
     return turns
 
 

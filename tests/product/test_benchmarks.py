@@ -4,6 +4,7 @@ import copy
 import math
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import annealing
 import fitting
@@ -16,6 +17,7 @@ from rbms import exact, likelihood, tiny, two_clusters
 from torch.nn.utils import parameters_to_vector
 
 import fastrbm
+from fastrbm.benchmark import timing
 from fastrbm.benchmark.timing import Timing
 from fastrbm.benchmark.workloads import Stack, TemperingWorkload, Workload, fire
 from fastrbm.training import population
@@ -40,6 +42,21 @@ def test_the_tempering_rivals_do_the_same_job(gaussian):
     assert largest_z(late.run_fastrbm(), late.run_plain_torch()) < 6
     assert largest_z(late.run_fastrbm(), late.run_gibbs()) < 6
     assert largest_z(early.run_fastrbm(), early.run_gibbs()) > 6
+
+
+@pytest.mark.parametrize("stalls", [{0}, {1}, {0, 1}], ids=str)
+def test_a_stall_in_the_warm_up_does_not_shorten_every_turn(monkeypatch, stalls):
+    lasted = []
+
+    def run():
+        lasted.append(1.0 if len(lasted) in stalls else 0.003)
+        return torch.zeros(())
+
+    clock = SimpleNamespace(perf_counter=lambda: sum(lasted), sleep=lambda _: None)
+    monkeypatch.setattr(timing, "time", clock)
+    turns = timing.take_turns({"rival": run}, 5)
+    assert [turn["rival"] for turn in turns] == pytest.approx([0.003] * 5)
+    assert len(lasted) == 2 + (1 if len(stalls) == 2 else 7) + 4 * 7
 
 
 def test_both_estimates_of_log_z_are_right():
