@@ -270,6 +270,9 @@ struct Kernels {
 
   void (*add_potentials)(const Potentials&);
   void (*couple)(const Coupling&);
+  // The product of two rows through a matrix whose own rows are `pitch` apart.
+  double (*couple_lone)(const float* lower, int64_t depth, const float* weights, int64_t pitch,
+                        const float* upper, int64_t width);
 
   // Turns at most 64 x 64 zeros and ones into 64 words, and into a word for each column. Returns
   // the number of ones, or -1 if there is any other value.

@@ -1,6 +1,7 @@
 #include "cpu/narrow_scores.h"
 
 #include <limits>
+#include <numeric>
 #include <vector>
 
 #include "cpu/buffer.h"
@@ -23,6 +24,10 @@ constexpr int64_t kFarApart = 2 * kTile;
 
 // So few rows are scored here under wide matrices too, if the caches hold those.
 constexpr int64_t kFewRows = 36, kCachedWeights = 1 << 19;
+
+// From so many upper units on, a lone row's weights are read from end to end. Threads divide the
+// lower units.
+constexpr int64_t kLongRow = 4 * kTile, kLoneDepth = 16;
 
 bool is_wide(int64_t lower, int64_t upper) {
   return std::min(lower, upper) > kShortSide && lower * upper > kFewWeights;
@@ -94,7 +99,8 @@ class Scorer {
       score(first, rows, scratch.at(worker * room_), totals);
       std::copy_n(totals, rows, energies + first);
     };
-    by_tiles_ ? score_block(0, 0) : runtime_.share(blocks, row_cost_ * problem_.rows, score_block);
+    blocks == 1 ? score_block(0, 0)
+                : runtime_.share(blocks, row_cost_ * problem_.rows, score_block);
   }
 
  private:
@@ -121,6 +127,24 @@ class Scorer {
     });
   }
 
+  bool is_lone_and_long(int l) const {
+    return problem_.rows == 1 && problem_.layers[l].units >= kLongRow &&
+           problem_.weights[l - 1].upper_stride == 1;
+  }
+
+  double couple_lone(int l, const float* lower, const float* upper) const {
+    const Weight& weight = problem_.weights[l - 1];
+    const int64_t depth = problem_.layers[l - 1].units, width = problem_.layers[l].units;
+    std::vector<double> parts(divide_up(depth, kLoneDepth));
+    runtime_.each(parts.size(), (1 + kFetchCost) * depth * width, [&](int64_t part) {
+      const int64_t first = part * kLoneDepth;
+      parts[part] = runtime_.kernels->couple_lone(
+          lower + first, std::min(kLoneDepth, depth - first),
+          weight.data + first * weight.lower_stride, weight.lower_stride, upper, width);
+    });
+    return std::accumulate(parts.begin(), parts.end(), 0.0);
+  }
+
   void score(int64_t first, int64_t rows, float* scratch, double* totals) const {
     const Kernels& kernels = *runtime_.kernels;
     Matrix lower;
@@ -135,7 +159,9 @@ class Scorer {
         if (stage.scale.data) own = {scratch + stage.sent_at, layer.units, 1};
       }
       const int64_t tiles = l > 0 ? tiles_of(layer) : 0;
-      if (by_tiles_) {
+      if (l > 0 && l < given_ && is_lone_and_long(l)) {
+        totals[0] -= couple_lone(l, lower.data, own.data);
+      } else if (by_tiles_) {
         std::vector<double> parts(tiles * rows);
         const double weights = l > 0 ? double(problem_.layers[l - 1].units) * layer.units : 0;
         runtime_.each(tiles, (rows + kFetchCost) * weights, [&](int64_t tile) {

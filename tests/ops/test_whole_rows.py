@@ -69,6 +69,18 @@ def test_any_shape_has_the_value_and_the_gradients_of_float64(monkeypatch, name,
         assert (x - y).abs().max() <= 2 * (plain - y).abs().max() + 1e-5 * (1 + y.abs().max())
 
 
+@each_set
+@pytest.mark.parametrize("sizes", [(1, 256), (19, 1030, 300), (531, 257)], ids=str)
+def test_a_lone_row_under_long_rows_of_weights_has_the_energy_of_float64(name, sizes):
+    model = random_model("GBS"[: len(sizes)], sizes, scaled=True)
+    model = model.map(lambda x: between_junk(x) if x.ndim == 2 else x)
+    state = [between_junk(x) for x in random_state(model, 1, fractional=True)]
+    with fastrbm.backend("cpu", instruction_set=name):
+        found = by_op(state, model)
+    exact = by_formula(oracle.widened(state), model.double())
+    torch.testing.assert_close(found, exact, rtol=1e-5, atol=1e-5, check_dtype=False)
+
+
 @pytest.mark.parametrize("kinds", ["CB", "CC", "GC"])
 @pytest.mark.parametrize("given_layers", [1, 2])
 def test_sites_have_the_gradients_of_float64(monkeypatch, kinds, given_layers):
@@ -85,7 +97,7 @@ def test_sites_have_the_gradients_of_float64(monkeypatch, kinds, given_layers):
 
 
 @pytest.mark.parametrize("sizes", [(900, 23), (23, 900), (531, 400)], ids=str)
-@pytest.mark.parametrize("rows", [11, 40, 203])
+@pytest.mark.parametrize("rows", [1, 11, 40, 203])
 @pytest.mark.parametrize("given_layers", [1, 2])
 def test_threads_change_no_bit(set_threads, sizes, rows, given_layers):
     model, outer, found = random_model("GB", sizes, scaled=True), torch.randn(rows), []

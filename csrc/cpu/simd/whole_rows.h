@@ -118,5 +118,22 @@ void couple(const Coupling& given) {
   }
 }
 
+// Runs along four rows of weights at a time, where a tile would take a short run from every row.
+double couple_lone(const float* lower, int64_t depth, const float* weights, int64_t pitch,
+                   const float* upper, int64_t width) {
+  double total = 0;
+  in_bands<4>(0, depth, [&](auto band, int64_t first) {
+    const float* const row = weights + first * pitch;
+    total += sum_along(width, [&](auto fetch) {
+      Floats sum = {};
+      FASTRBM_UNROLL
+      for (int k = 0; k < decltype(band)::value; ++k)
+        sum = fma(splat(lower[first + k]), fetch(row + k * pitch), sum);
+      return sum * fetch(upper);
+    });
+  });
+  return total;
+}
+
 }  // namespace
 }  // namespace fastrbm::cpu::FASTRBM_ISA
