@@ -15,6 +15,9 @@ constexpr int64_t kSampledRows = 16;
 // Using both ways at once takes a count of every row, so it must promise a clear gain.
 constexpr double kMixedGain = 0.95;
 
+// Mean field reads a tile's sums just once. Those of so few rows go by the stack, and stay in L1.
+constexpr int64_t kPassingRows = 64;
+
 }  // namespace
 
 Block::Block(const Network& network, int64_t most_chains)
@@ -149,7 +152,7 @@ void Block::list(int layer, const Sweep& sweep, int64_t first, int64_t count) {
   kernels_.list_changes(source(layer, sweep.index), rows, lists(layer));
 }
 
-void Block::sum_values(int index, int64_t tile, int64_t sweep) {
+void Block::sum_values(int index, int64_t tile, int64_t sweep, float* sums) {
   const Edge& edge = network_.edges[index];
   const Source from = source(edge.source, sweep);
   const Strip strip = network_.strip(edge, tile);
@@ -161,7 +164,7 @@ void Block::sum_values(int index, int64_t tile, int64_t sweep) {
   kernels_.sum_by_products(from,
                            {strip, network_.float_panel(edge, tile), settled, from.units, start,
                             network_.task != Task::kMeanField},
-                           reinterpret_cast<float*>(links_[index].sums.at(at)));
+                           sums);
 }
 
 void Block::sum_in_place(int index, int64_t first_tile, int64_t end_tile, const Sweep& sweep) {
@@ -225,7 +228,8 @@ bool Block::sum_into(int layer, int64_t group, int64_t sweep) {
     const int from = network_.edges[edge].source;
     for (int64_t tile = first; tile < end && !network_.nodes[from].in_place; ++tile) {
       if (form(from, sweep) == Form::kValues) {
-        sum_values(edge, tile, sweep);
+        uint32_t* sums = links_[edge].sums.at(tile * rows_ * kTile);
+        sum_values(edge, tile, sweep, reinterpret_cast<float*>(sums));
       } else if (!sum_bits(edge, tile, sweep)) {
         return false;
       }
@@ -282,11 +286,21 @@ bool Block::draw(int layer, int64_t group, const Sweep& sweep) {
 
 bool Block::relax(int layer, int64_t group, const Sweep& sweep) {
   const Layer& own = layers_[layer];
+  const Node& node = network_.nodes[layer];
+  // These units need only be copied: to the output, and once for their neighbours to read.
+  const bool settled = group * own.categories * kTile < node.settled;
+  if (settled && !sweep.last && !(layer % 2 && sweep.index == 0)) return true;
   Draw update = job(layer, group, sweep);
-  if (group * own.categories * kTile < network_.nodes[layer].settled) {
-    // These units need only be copied: to the output, and once for their neighbours to read.
-    if (!sweep.last && !(update.odd && sweep.index == 0)) return true;
+  alignas(64) float passing[2][kPassingRows * kTile];
+  if (settled) {
     update.n_inflows = 0;
+  } else if (own.kind != Kind::kCategorical && rows_ <= kPassingRows) {
+    for (int i = 0; i < update.n_inflows; ++i) {
+      const int edge = node.incoming[i];
+      if (network_.nodes[network_.edges[edge].source].in_place) continue;
+      sum_values(edge, group, sweep.index, passing[i]);
+      if (links_[edge].sums.at(0)) update.inflows[i].sums = passing[i];
+    }
   } else if (!sum_into(layer, group, sweep.index)) {
     return false;
   }

@@ -73,7 +73,7 @@ class Block {
   Source source(int layer, int64_t sweep) const;
   Lists lists(int layer) const;
   Sinks sinks(int layer, int64_t tile, int64_t sweep) const;
-  void sum_values(int edge, int64_t tile, int64_t sweep);
+  void sum_values(int edge, int64_t tile, int64_t sweep, float* sums);
   bool sum_bits(int edge, int64_t tile, int64_t sweep);
   Inflow inflow(int edge, int64_t tile, int64_t sweep) const;
   bool sum_into(int layer, int64_t group, int64_t sweep);

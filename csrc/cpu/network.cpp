@@ -6,7 +6,8 @@
 namespace fastrbm::cpu {
 namespace {
 
-constexpr int64_t kSurveyRows = 64;
+// The rows of one patch. The hardware prefetches along only a few long ones.
+constexpr int64_t kSurveyRows = 64, kLongRows = 16, kLongRowTiles = 8;
 
 // Smaller panels are packed in a few microseconds, which more rows times steps than this repay.
 constexpr double kSmallPanels = 1 << 13, kSmallSweeps = 4;
@@ -26,10 +27,13 @@ constexpr Few kCached = {24, 16, 32, 64}, kUncached = {40, 40, 32, 160};
 // From this many real rows a packed product is the faster, and more rows times steps repay it.
 constexpr double kBusyRows = 10, kRealSweeps = 128;
 
-// Whether a layer's sums are best formed with no packing, which a few steps repay.
-bool stays_in_place(const Problem& problem, int source, bool real, int64_t steps, bool sweeping) {
+// Whether a layer's sums are best formed with no packing, which a few steps repay. A sweep
+// sums into the layers that are not `held`.
+bool stays_in_place(const Problem& problem, int source, bool real, int64_t steps, bool sweeping,
+                    const std::vector<bool>& held) {
   double weights = 0, panels = 0;
   for (int l = std::max(source - 1, 0); l <= source && l + 1 < problem.n_layers; ++l) {
+    if (held[l < source ? l : l + 1]) continue;
     if (problem.weights[l].lower_stride != 1 && problem.weights[l].upper_stride != 1) return false;
     // Indices pick whole rows of weights, which must then be consecutive.
     const int64_t along =
@@ -64,11 +68,15 @@ Network::Network(const Problem& problem, Task task, int64_t steps, const Runtime
       nodes(problem.n_layers),
       steps_(steps) {
   std::vector<unsigned> findings(problem.n_layers);
-  for (int l = 0; l < problem.n_layers; ++l) findings[l] = survey(l);
+  std::vector<bool> held(problem.n_layers);
+  for (int l = 0; l < problem.n_layers; ++l) {
+    findings[l] = survey(l);
+    held[l] = !has_totals() && !(findings[l] & kFree);
+  }
   edges.reserve(2 * problem.n_layers);
 
   for (int target = 0; target < problem.n_layers; ++target) {
-    if (!has_totals() && !(findings[target] & kFree)) continue;
+    if (held[target]) continue;
     for (const int source : {target - 1, target + 1}) {
       // An energy counts each coupling once, from below.
       if (source < 0 || source == problem.n_layers || (source > target && !sweeping())) continue;
@@ -89,7 +97,7 @@ Network::Network(const Problem& problem, Task task, int64_t steps, const Runtime
       const bool real = task == Task::kMeanField || layer.kind == Kind::kGaussian ||
                         (layer.scale.n_axes && layer.scale.unit_stride);
       const bool in_place = nodes[source].in_place =
-          stays_in_place(problem, source, real, steps, sweeping());
+          stays_in_place(problem, source, real, steps, sweeping(), held);
       const auto form = [&](unsigned fractional) {
         return real || in_place || (findings[source] & fractional) ? Form::kValues : Form::kBits;
       };
@@ -131,9 +139,10 @@ unsigned Network::survey(int index) {
   std::vector<std::atomic<bool>> free_tiles(task == Task::kMeanField ? tiles : 0);
   const double cost =
       kReadCost * problem.rows * (layer.has_indices() ? layer.sites() : layer.units);
-  runtime.each(divide_up(problem.rows, kSurveyRows) * tiles, cost, [&](int64_t i) {
-    const int64_t first = i / tiles * kSurveyRows;
-    const Patch patch = {&layer, i % tiles, first, std::min(kSurveyRows, problem.rows - first)};
+  const int64_t rows = tiles < kLongRowTiles ? kSurveyRows : kLongRows;
+  runtime.each(divide_up(problem.rows, rows) * tiles, cost, [&](int64_t i) {
+    const int64_t first = i / tiles * rows;
+    const Patch patch = {&layer, i % tiles, first, std::min(rows, problem.rows - first)};
     const unsigned findings = runtime.kernels->survey(patch, held_only);
     if (findings & ~found.load(std::memory_order_relaxed)) found |= findings;
     if (task == Task::kMeanField && findings & kFree) {

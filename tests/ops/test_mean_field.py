@@ -112,6 +112,25 @@ def test_extreme_biases_give_means_that_can_start_another_call(backend, size):
     assert_close(means, wanted, rtol=0, atol=1e-30)
 
 
+@pytest.mark.parametrize("width", [16, 23])
+@pytest.mark.parametrize("rows", [3, 7, 23, 64, 65, 131])
+def test_a_narrow_layer_between_long_ones(width, rows):
+    model = random_model("BBB", (600, width, 530))
+    state, clamp = random_state(model, rows, fractional=True), [torch.tensor(True), None, None]
+    expected = oracle.mean_field(oracle.widened(state), model.double(), clamp, 2)
+    found = ops.mean_field(state, *model, clamp=clamp, steps=2)
+    assert_close(list(found), list(expected), rtol=0, atol=1e-5, check_dtype=False)
+
+
+@pytest.mark.parametrize("row", [0, 15, 16, 39])
+def test_a_bad_mean_is_found_in_any_long_row(row):
+    model = random_model("BB", (600, 5))
+    state = random_state(model, 40, fractional=True)
+    state[0][row, -1] = 1.5
+    with pytest.raises(ValueError, match="state"):
+        ops.mean_field(state, *model, steps=1)
+
+
 def test_no_random_number_is_drawn():
     model = random_model("GB", (3, 2))
     state = random_state(model)

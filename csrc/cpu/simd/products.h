@@ -18,13 +18,18 @@ constexpr int vectors_for(int rows) {
 // Fetches the next 64 x 64 weights, a share at a time, while these are in use.
 struct Lookahead {
   const float* from;
-  int64_t offset, stride;  // in bytes; there are 64 runs of 64 floats
-  int share, left = kTile;
+  int64_t offset, stride;   // in bytes
+  int share, left = kTile;  // runs
+  int length = 4 * kTile;   // of a run, in bytes
 
   FASTRBM_INLINE void advance() {
     for (int i = 0; i < share && left > 0; ++i, --left, offset += stride) {
-      for (int byte = 0; byte < 4 * kTile; byte += 64) prefetch(from, offset + byte);
-      prefetch(from, offset + 4 * kTile - 1);
+      if (length < 4 * kTile) {
+        for (int byte = 0; byte < length; byte += 64) prefetch(from, offset + byte);
+      } else {
+        for (int byte = 0; byte < 4 * kTile; byte += 64) prefetch(from, offset + byte);
+      }
+      prefetch(from, offset + length - 1);
     }
   }
 };
@@ -77,14 +82,22 @@ FASTRBM_INLINE void multiply_rows(const Factors& factors, int64_t first_row, Loo
   }
 }
 
+// Advances `row` over a tile of one or two vectors, until fewer than four rows are left.
+template <int Rows>
+FASTRBM_INLINE void multiply_narrow(const Factors& factors, int64_t& row, int64_t end_row,
+                                    Lookahead& next) {
+  for (; row + Rows <= end_row; row += Rows) {
+    factors.width <= kLanes ? multiply_rows<Rows, 1>(factors, row, next)
+                            : multiply_rows<Rows, 2>(factors, row, next);
+  }
+  if constexpr (Rows > 4) multiply_narrow<Rows - 4>(factors, row, end_row, next);
+}
+
 template <int Rows>
 FASTRBM_INLINE void multiply_tile(const Factors factors, int64_t row, int64_t end_row,
                                   Lookahead& next) {
   if constexpr (Rows == kProductRows && kLanes == 16) {
-    for (; factors.width <= 2 * kLanes && row + 2 * Rows <= end_row; row += 2 * Rows) {
-      factors.width <= kLanes ? multiply_rows<2 * Rows, 1>(factors, row, next)
-                              : multiply_rows<2 * Rows, 2>(factors, row, next);
-    }
+    if (factors.width <= 2 * kLanes) multiply_narrow<2 * Rows>(factors, row, end_row, next);
     for (; factors.width <= 3 * kLanes && row + 8 <= end_row; row += 8)
       multiply_rows<8, 3>(factors, row, next);
   }
@@ -134,11 +147,12 @@ void sum_by_products(const Source& source, const Product& product, float* sums) 
   for (int64_t first = product.first; first < product.end; first += kTile) {
     const int depth = int(smaller(kTile, product.end - first));
     const float* panel = product.panel ? product.panel + (first - product.first) * kTile : part;
-    Lookahead next = {panel, 4 * kTile * kTile, 4 * kTile, share};
+    Lookahead next = {panel, 4 * depth * kTile, 4 * kTile, share, depth, 4 * width};
     if (!product.panel) {
       const int64_t down = strip.source_stride, across = strip.target_stride;
       next = {strip.weights, 4 * ((first + kTile) * down + strip.tile * kTile * across),
               4 * (across == 1 ? down : across), share};
+      across == 1 ? next.length = 4 * width : next.left = width;
       pack_floats(strip, first, depth, part);
     }
     const float* start = first == product.first ? product.start : sums;
