@@ -172,9 +172,10 @@ void Block::sum_in_place(int index, int64_t first_tile, int64_t end_tile, const 
   const Source from = source(edge.source, sweep.index);
   const Strip strip = network_.strip(edge, first_tile);
   const int64_t settled = network_.nodes[edge.source].settled, at = first_tile * rows_ * kTile;
-  // Where all of the source is drawn, the sums into it read every weight.
+  // Where all of the source is drawn, the sums into it read every weight, unless sites gather them.
   const bool skips = !network_.nodes[edge.source].incoming.empty() && network_.sweeping() &&
-                     !layers_[edge.source].clamp.data;
+                     !layers_[edge.source].clamp.data &&
+                     layers_[edge.target].kind != Kind::kCategorical;
   float* start = links_[index].settled_sums.at(at);
   if (settled && sweep.index == 0) {
     kernels_.sum_in_place(from, {{strip, nullptr, 0, settled, nullptr}, end_tile, false}, start);

@@ -1,5 +1,6 @@
 #include "cpu/narrow_scores.h"
 
+#include <cmath>
 #include <limits>
 #include <numeric>
 #include <vector>
@@ -159,8 +160,11 @@ class Scorer {
         if (stage.scale.data) own = {scratch + stage.sent_at, layer.units, 1};
       }
       const int64_t tiles = l > 0 ? tiles_of(layer) : 0;
-      if (l > 0 && l < given_ && is_lone_and_long(l)) {
-        totals[0] -= couple_lone(l, lower.data, own.data);
+      const bool lone = l > 0 && l < given_ && is_lone_and_long(l);
+      // An infinite value meets the zeros beyond a ragged row there, but not in a tile.
+      if (const double product = lone ? couple_lone(l, lower.data, own.data) : NAN;
+          !std::isnan(product)) {
+        totals[0] -= product;
       } else if (by_tiles_) {
         std::vector<double> parts(tiles * rows);
         const double weights = l > 0 ? double(problem_.layers[l - 1].units) * layer.units : 0;

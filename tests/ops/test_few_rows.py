@@ -92,6 +92,15 @@ def test_a_nan_weight_is_noticed_between_units_that_are_off(native, layout, held
         ops.gibbs((torch.zeros(2, 200), None), [layout(weight)], layers, clamp=clamp)
 
 
+@pytest.mark.parametrize("rows", [2, 24, 25])
+def test_a_nan_weight_is_noticed_between_a_unit_that_is_off_and_an_unused_category(native, rows):
+    weight, bias = torch.zeros(200, 150), torch.zeros(50, 3)
+    weight[150, 70], bias[:, 1] = math.nan, -math.inf
+    layers = ops.Bernoulli(-math.inf), ops.Categorical(bias)
+    with pytest.raises(ValueError, match=r"weights\[0\] must not hold NaN"):
+        ops.gibbs((torch.zeros(rows, 200), None), [weight], layers)
+
+
 def test_short_calls_follow_the_chain_of_a_long_one_that_packs(native):
     model = random_model("BB", (150, 130))
     state = start = random_state(model, 2)

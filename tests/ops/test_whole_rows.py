@@ -81,6 +81,12 @@ def test_a_lone_row_under_long_rows_of_weights_has_the_energy_of_float64(name, s
     torch.testing.assert_close(found, exact, rtol=1e-5, atol=1e-5, check_dtype=False)
 
 
+def test_a_lone_row_keeps_an_infinite_energy_at_a_ragged_width():
+    state = torch.tensor([1.0, torch.inf, 0.0]), torch.ones(257)
+    layers = [fastrbm.ops.Bernoulli(1.0)] * 2
+    assert fastrbm.ops.energy(state, [torch.ones(3, 257)], layers) == -torch.inf
+
+
 @pytest.mark.parametrize("kinds", ["CB", "CC", "GC"])
 @pytest.mark.parametrize("given_layers", [1, 2])
 def test_sites_have_the_gradients_of_float64(monkeypatch, kinds, given_layers):
