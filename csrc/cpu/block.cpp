@@ -221,16 +221,19 @@ Inflow Block::inflow(int index, int64_t tile, int64_t sweep) const {
           edge.origin.at(tile * kTile)};
 }
 
-// False if the network must be packed first.
-bool Block::sum_into(int layer, int64_t group, int64_t sweep) {
+// False if the network must be packed first. Given `passing`, a single tile's float sums go there
+// instead, and its `inflows` are pointed at them.
+bool Block::sum_into(int layer, int64_t group, int64_t sweep, float* passing, Inflow* inflows) {
   const int64_t first = group * layers_[layer].categories;
   const int64_t end = std::min(first + layers_[layer].categories, tiles_of(layers_[layer]));
-  for (const int edge : network_.nodes[layer].incoming) {
-    const int from = network_.edges[edge].source;
+  const std::vector<int>& incoming = network_.nodes[layer].incoming;
+  for (size_t i = 0; i < incoming.size(); ++i) {
+    const int edge = incoming[i], from = network_.edges[edge].source;
     for (int64_t tile = first; tile < end && !network_.nodes[from].in_place; ++tile) {
       if (form(from, sweep) == Form::kValues) {
-        uint32_t* sums = links_[edge].sums.at(tile * rows_ * kTile);
-        sum_values(edge, tile, sweep, reinterpret_cast<float*>(sums));
+        float* sums = reinterpret_cast<float*>(links_[edge].sums.at(tile * rows_ * kTile));
+        if (passing && sums) inflows[i].sums = sums = passing + i * kPassingRows * kTile;
+        sum_values(edge, tile, sweep, sums);
       } else if (!sum_bits(edge, tile, sweep)) {
         return false;
       }
@@ -292,17 +295,11 @@ bool Block::relax(int layer, int64_t group, const Sweep& sweep) {
   const bool settled = group * own.categories * kTile < node.settled;
   if (settled && !sweep.last && !(layer % 2 && sweep.index == 0)) return true;
   Draw update = job(layer, group, sweep);
-  alignas(64) float passing[2][kPassingRows * kTile];
+  alignas(64) float passing[2 * kPassingRows * kTile];
+  const bool passes = own.kind != Kind::kCategorical && rows_ <= kPassingRows;
   if (settled) {
     update.n_inflows = 0;
-  } else if (own.kind != Kind::kCategorical && rows_ <= kPassingRows) {
-    for (int i = 0; i < update.n_inflows; ++i) {
-      const int edge = node.incoming[i];
-      if (network_.nodes[network_.edges[edge].source].in_place) continue;
-      sum_values(edge, group, sweep.index, passing[i]);
-      if (links_[edge].sums.at(0)) update.inflows[i].sums = passing[i];
-    }
-  } else if (!sum_into(layer, group, sweep.index)) {
+  } else if (!sum_into(layer, group, sweep.index, passes ? passing : nullptr, update.inflows)) {
     return false;
   }
   return own.kind == Kind::kCategorical ? update_sites(layer, update, SiteTask::kRelax)

@@ -76,7 +76,8 @@ class Block {
   void sum_values(int edge, int64_t tile, int64_t sweep, float* sums);
   bool sum_bits(int edge, int64_t tile, int64_t sweep);
   Inflow inflow(int edge, int64_t tile, int64_t sweep) const;
-  bool sum_into(int layer, int64_t group, int64_t sweep);
+  bool sum_into(int layer, int64_t group, int64_t sweep, float* passing = nullptr,
+                Inflow* inflows = nullptr);
   Draw job(int layer, int64_t group, const Sweep& sweep) const;
   Patch patch(int layer, int64_t tile) const;
   bool update_sites(int layer, const Draw& job, SiteTask task) const;

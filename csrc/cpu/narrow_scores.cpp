@@ -1,6 +1,5 @@
 #include "cpu/narrow_scores.h"
 
-#include <cmath>
 #include <limits>
 #include <numeric>
 #include <vector>
@@ -129,7 +128,7 @@ class Scorer {
   }
 
   bool is_lone_and_long(int l) const {
-    return problem_.rows == 1 && problem_.layers[l].units >= kLongRow &&
+    return problem_.rows == 1 && l < given_ && problem_.layers[l].units >= kLongRow &&
            problem_.weights[l - 1].upper_stride == 1;
   }
 
@@ -159,28 +158,31 @@ class Scorer {
                                 stage.scale.data, scratch + stage.sent_at, totals});
         if (stage.scale.data) own = {scratch + stage.sent_at, layer.units, 1};
       }
-      const int64_t tiles = l > 0 ? tiles_of(layer) : 0;
-      const bool lone = l > 0 && l < given_ && is_lone_and_long(l);
-      // An infinite value meets the zeros beyond a ragged row there, but not in a tile.
-      if (const double product = lone ? couple_lone(l, lower.data, own.data) : NAN;
-          !std::isnan(product)) {
-        totals[0] -= product;
-      } else if (by_tiles_) {
-        std::vector<double> parts(tiles * rows);
-        const double weights = l > 0 ? double(problem_.layers[l - 1].units) * layer.units : 0;
-        runtime_.each(tiles, (rows + kFetchCost) * weights, [&](int64_t tile) {
-          double part[kFewRows] = {};
-          score_tile(l, {&layer, tile, first, rows}, lower, own, part);
-          std::copy_n(part, rows, &parts[tile * rows]);
-        });
-        for (int64_t tile = 0; tile < tiles; ++tile) {
-          for (int64_t r = 0; r < rows; ++r) totals[r] += parts[tile * rows + r];
-        }
-      } else {
-        for (int64_t tile = 0; tile < tiles; ++tile)
-          score_tile(l, {&layer, tile, first, rows}, lower, own, totals);
-      }
+      if (l > 0) couple(l, first, rows, lower, own, totals);
       lower = own;
+    }
+  }
+
+  // Adds what passes between a layer and the one below, which sends `lower`.
+  void couple(int l, int64_t first, int64_t rows, Matrix lower, Matrix own, double* totals) const {
+    const Layer& layer = problem_.layers[l];
+    const int64_t tiles = tiles_of(layer);
+    if (is_lone_and_long(l)) {
+      totals[0] -= couple_lone(l, lower.data, own.data);
+    } else if (by_tiles_) {
+      std::vector<double> parts(tiles * rows);
+      const double weights = double(problem_.layers[l - 1].units) * layer.units;
+      runtime_.each(tiles, (rows + kFetchCost) * weights, [&](int64_t tile) {
+        double part[kFewRows] = {};
+        score_tile(l, {&layer, tile, first, rows}, lower, own, part);
+        std::copy_n(part, rows, &parts[tile * rows]);
+      });
+      for (int64_t tile = 0; tile < tiles; ++tile) {
+        for (int64_t r = 0; r < rows; ++r) totals[r] += parts[tile * rows + r];
+      }
+    } else {
+      for (int64_t tile = 0; tile < tiles; ++tile)
+        score_tile(l, {&layer, tile, first, rows}, lower, own, totals);
     }
   }
 

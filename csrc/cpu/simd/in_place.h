@@ -33,6 +33,15 @@ FASTRBM_INLINE void in_bands(int64_t row, int64_t end, const Work& work) {
   if constexpr (Rows > 1) in_bands<Rows - 1>(row, end, work);
 }
 
+// Calls work(vectors, last) for at most `Most` vectors' worth of units, if there are any. `vectors`
+// is a constant, and the last of those has `last` units.
+template <int Most, class Work>
+FASTRBM_INLINE void in_vectors(int units, const Work& work) {
+  const int last = units - (Most - 1) * kLanes;
+  if (last > 0) return work(std::integral_constant<int, Most>(), last);
+  if constexpr (Most > 1) in_vectors<Most - 1>(units, work);
+}
+
 bool are_in_range(const float* from, int64_t stride, int64_t count, int64_t length) {
   // As integers, those are the least patterns but for -0, which adding zero turns into +0.
   Words most = {};
@@ -80,13 +89,6 @@ struct Runs {
         write(at, read<Floats>(at) + total[r][v]);
       }
     }
-  }
-
-  template <int Vectors>
-  FASTRBM_INLINE void add_to_rest(float* sums, int64_t unit, int64_t units) const {
-    constexpr int kWhole = (Vectors - 1) * kLanes;
-    if (units > kWhole) return add_to<Vectors>(sums, unit, units - kWhole);
-    if constexpr (Vectors > 1) add_to_rest<Vectors - 1>(sums, unit, units);
   }
 };
 
@@ -148,8 +150,10 @@ bool add_runs(const Source& source, const InPlace& job, int64_t first_unit, int6
       for (; unit + kPlaceVectors * kLanes <= end_unit; unit += kPlaceVectors * kLanes) {
         runs.template add_to<kPlaceVectors>(at(unit), unit, kLanes);
       }
-      if (unit < end_unit)
-        runs.template add_to_rest<kPlaceVectors>(at(unit), unit, end_unit - unit);
+      const auto add_rest = [&](auto vectors, int last) __attribute__((always_inline)) {
+        runs.template add_to<decltype(vectors)::value>(at(unit), unit, last);
+      };
+      if (unit < end_unit) in_vectors<kPlaceVectors>(int(end_unit - unit), add_rest);
     });
     const float* weights = product.strip.weights + first * stride + first_unit;
     if (job.screens) good &= are_in_range(weights, stride, count, end_unit - first_unit);

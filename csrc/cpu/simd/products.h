@@ -24,11 +24,7 @@ struct Lookahead {
 
   FASTRBM_INLINE void advance() {
     for (int i = 0; i < share && left > 0; ++i, --left, offset += stride) {
-      if (length < 4 * kTile) {
-        for (int byte = 0; byte < length; byte += 64) prefetch(from, offset + byte);
-      } else {
-        for (int byte = 0; byte < 4 * kTile; byte += 64) prefetch(from, offset + byte);
-      }
+      for (int byte = 0; byte < length; byte += 64) prefetch(from, offset + byte);
       prefetch(from, offset + length - 1);
     }
   }

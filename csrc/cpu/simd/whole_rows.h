@@ -11,7 +11,8 @@ namespace {
 // Float sums are handed on to a double after this many units.
 constexpr int64_t kSummedUnits = 8 * kTile;
 
-// The sum of term(fetch) over `count` units. fetch(from) reads the next of those, or zeros.
+// The sum of term(fetch) over `count` units. fetch(from) reads the next of those. Lanes beyond the
+// last unit are left out, since an infinite factor would make NaN of their zeros.
 template <class Term>
 FASTRBM_INLINE double sum_along(int64_t count, const Term& term) {
   double total = 0;
@@ -24,8 +25,10 @@ FASTRBM_INLINE double sum_along(int64_t count, const Term& term) {
       at += kLanes;
       odd += term(whole);
     }
-    for (; at < end; at += kLanes)
-      even += term([&](const float* from) { return read_first(from + at, end - at); });
+    for (; at < end; at += kLanes) {
+      const Floats rest = term([&](const float* from) { return read_first(from + at, end - at); });
+      even += Floats(Ints(rest) & lanes_of((uint64_t(1) << (end - at)) - 1));
+    }
     total += sum_lanes(even + odd);
   }
   return total;
@@ -37,8 +40,8 @@ void add_potentials(const Potentials& given) {
     const float* x = job.state.data + r * job.state.down;
     if (job.variance) {
       job.energies[r] += sum_along(job.units, [&](auto fetch) {
-        const Floats variance = max(fetch(job.variance), splat(0x1p-126f));  // for the zeros
-        return GaussianUnit<Floats>{fetch(job.location), variance, {}}.potential(fetch(x));
+        const GaussianUnit<Floats> unit = {fetch(job.location), fetch(job.variance), {}};
+        return unit.potential(fetch(x));
       });
       continue;
     }
@@ -91,13 +94,6 @@ FASTRBM_INLINE void couple_columns(const Coupling& job, int64_t row, int column,
   }
 }
 
-template <int Rows, int Vectors>
-FASTRBM_INLINE void couple_rest(const Coupling& job, int64_t row, int column) {
-  const int last = job.width - column - (Vectors - 1) * kLanes;
-  if (last > 0) return couple_columns<Rows, Vectors>(job, row, column, last);
-  if constexpr (Vectors > 1) couple_rest<Rows, Vectors - 1>(job, row, column);
-}
-
 template <int Rows>
 void couple_band(const Coupling& given, int64_t row) {
   const Coupling job = given;
@@ -105,7 +101,9 @@ void couple_band(const Coupling& given, int64_t row) {
   int column = 0;
   for (; column + kWide * kLanes <= job.width; column += kWide * kLanes)
     couple_columns<Rows, kWide>(job, row, column, kLanes);
-  couple_rest<Rows, kWide>(job, row, column);
+  in_vectors<kWide>(job.width - column, [&](auto vectors, int last) __attribute__((always_inline)) {
+    couple_columns<Rows, decltype(vectors)::value>(job, row, column, last);
+  });
 }
 
 void couple(const Coupling& given) {
