@@ -7,11 +7,11 @@ import pytest
 import quick_interpreter
 import torch
 from hypothesis import HealthCheck, settings
+from instruction_sets import RUNNABLE
 from stand_ins import Ferry, device, emulation, gpu_backend  # noqa: F401
 
 import fastrbm
 from fastrbm._backends import choice, dispatch, verification
-from fastrbm._backends.cpu import INSTRUCTION_SETS
 
 # The same examples on every run. Fixtures only pick a backend or a seed, so examples share them.
 settings.register_profile(
@@ -49,20 +49,19 @@ def pytest_sessionfinish():
 
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
-        runnable = [name for name, runs in INSTRUCTION_SETS.items() if runs]
         if metafunc.config.getoption("--gpu"):
             names = ["triton", "cuda", "gpu-reference"]
         else:
             # The models' tests make hundreds of sweeps, which would take minutes to simulate.
             names = ["triton", "cuda"] if metafunc.definition.path.parent.name == "ops" else []
         kernels = [pytest.param(name, marks=pytest.mark.kernels) for name in names]
-        metafunc.parametrize("backend", ["reference", *runnable, *kernels], indirect=True)
+        metafunc.parametrize("backend", ["reference", *RUNNABLE, *kernels], indirect=True)
 
 
 @pytest.fixture
 def backend(request, monkeypatch):
     """Run the test once on each backend and instruction set, and give the backend's name."""
-    name = "cpu" if request.param in INSTRUCTION_SETS else request.param
+    name = "cpu" if request.param in RUNNABLE else request.param
     if name in ("cpu", "reference"):
         block = fastrbm.backend(name, instruction_set=request.param if name == "cpu" else None)
     else:

@@ -5,12 +5,12 @@ from functools import partial
 
 import pytest
 import torch
+from instruction_sets import each_set
 from oracle import FALSE_ALARM
 from rbms import exact, tiny
 
 import fastrbm
 from fastrbm._backends import philox
-from fastrbm._backends.cpu import INSTRUCTION_SETS
 from fastrbm.ops._random import resolve_key
 from fastrbm.ops._shortcut import ON_CPU
 from fastrbm.training import jumps
@@ -18,7 +18,6 @@ from fastrbm.views.layered import LayeredView
 from fastrbm.views.odd_side import HiddenSide, OddSide
 
 KINDS = "RBM", "GaussianRBM", "SpinRBM"
-RUNNABLE = [name for name, runs in INSTRUCTION_SETS.items() if runs]
 
 
 class KeyedDraws(jumps._Draws):
@@ -61,7 +60,7 @@ def assert_agree(view, data, chains):
     return found[0]
 
 
-@pytest.mark.parametrize("instruction_set", RUNNABLE)
+@each_set
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     ("shape", "n_rows", "n_chains", "strength"),

@@ -105,7 +105,3 @@ def gradients(function, tensors, grads, **options):
     results = function(*tensors, **options)
     results = [results] if torch.is_tensor(results) else list(results)
     return [*(x.detach() for x in results), *torch.autograd.grad(results, tensors, grads)]
-
-
-def doubled(tensors):
-    return [x.double() for x in tensors]

@@ -4,14 +4,13 @@ import math
 
 import pytest
 import torch
+from instruction_sets import each_set
 from oracle import assert_identical, key, random_model, random_state
 from sweep_check import assert_sweep
 
 from fastrbm import ops
 from fastrbm._backends import cpu
 from fastrbm._backends.choice import force
-
-INSTRUCTION_SETS = [name for name, runs in cpu.INSTRUCTION_SETS.items() if runs]
 
 
 def with_outliers(*shape):
@@ -39,7 +38,7 @@ def assert_same_on_both_grids(instruction_set, run):
 
 @pytest.mark.parametrize("sizes", [(333, 200), (130, 577)], ids=str)
 @pytest.mark.parametrize("name", WEIGHTS)
-@pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
+@each_set
 def test_gibbs(instruction_set, name, sizes):
     weight = WEIGHTS[name](*sizes)
     layers = ops.Bernoulli(-weight.sum(1) / 2), ops.Bernoulli(-weight.sum(0) / 2)
@@ -52,7 +51,7 @@ def test_gibbs(instruction_set, name, sizes):
 
 @pytest.mark.parametrize("far", [0.0, 1e6])
 @pytest.mark.parametrize("kind", [ops.Bernoulli, ops.Spin])
-@pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
+@each_set
 def test_scales_and_paths_from_a_base(instruction_set, kind, far):
     weight, betas = torch.randn(300, 150), torch.tensor([0.3, 0.9, 1])
     layers = (
@@ -73,7 +72,7 @@ def test_scales_and_paths_from_a_base(instruction_set, kind, far):
     assert_same_on_both_grids(instruction_set, run)
 
 
-@pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
+@each_set
 def test_certain_units_stay_certain(instruction_set):
     weight, start = torch.randn(200, 192), (torch.rand(300, 200).round(), None)
     bias = torch.tensor([math.inf, -math.inf, 1e30, -1e30, 9000, 0]).repeat(32)

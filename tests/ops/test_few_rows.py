@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from instruction_sets import RUNNABLE
 from layouts import among_junk, misaligned, transposed
 from oracle import key, random_model, random_state
 from sweep_check import assert_sweep, checked_round
@@ -22,7 +23,7 @@ LARGE = [(129, 131), (1171, 15), (3, 5463), (70, 257, 67), (256, 64), (300, 16),
 SMALL = [(1, 1), (16, 16), (17, 5, 33)]
 
 
-@pytest.fixture(params=[name for name, runs in cpu.INSTRUCTION_SETS.items() if runs])
+@pytest.fixture(params=RUNNABLE)
 def native(request):
     with fastrbm.backend("cpu", instruction_set=request.param):
         yield

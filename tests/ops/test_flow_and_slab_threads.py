@@ -3,12 +3,12 @@
 import pytest
 import torch
 from flow_oracle import gradients, random_layer, random_made
+from instruction_sets import each_set
 from oracle import assert_identical, key
 from slab_oracle import random_model
 
 import fastrbm
 from fastrbm import ops
-from fastrbm._backends import cpu
 
 
 def masked_linear(rows, n_in, n_out):
@@ -39,7 +39,7 @@ def spike_slab(rows, *sizes):
 # Both sizes are large enough for the engine to wake its threads.
 @pytest.mark.parametrize("sizes", [(3, 784, 500), (530, 130, 70)], ids=["few rows", "many rows"])
 @pytest.mark.parametrize("workload", [masked_linear, gated_affine, made_inverse, spike_slab])
-@pytest.mark.parametrize("instruction_set", [x for x, runs in cpu.INSTRUCTION_SETS.items() if runs])
+@each_set
 def test_threads_change_no_bit(instruction_set, workload, sizes, set_threads):
     run = workload(*sizes)
     with fastrbm.backend("cpu", instruction_set=instruction_set):

@@ -5,9 +5,9 @@ import math
 import flow_oracle
 import pytest
 import torch
-from flow_oracle import doubled, gradients, random_made
+from flow_oracle import gradients, random_made
 from layouts import among_junk, misaligned, transposed
-from oracle import assert_identical
+from oracle import assert_identical, widened
 from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
@@ -23,7 +23,7 @@ def random_grads(*shape):
 def assert_right(tensors, inverse, grads=None):
     grads = grads or random_grads(*torch.broadcast_shapes(*(x.shape for x in tensors)))
     actual = gradients(ops.gated_affine, tensors, grads, inverse=inverse)
-    exact = gradients(flow_oracle.gated_affine, doubled(tensors), doubled(grads), inverse=inverse)
+    exact = gradients(flow_oracle.gated_affine, widened(tensors), widened(grads), inverse=inverse)
     assert_close(actual, [x.float() for x in exact], rtol=3e-6, atol=1e-5)
     assert all(x.is_contiguous() for x in actual[:2])
 
@@ -72,10 +72,10 @@ def test_extreme_gates_keep_their_relative_accuracy(backend, inverse):
         y, slopes = (x - shut * (1 - x)) / gate, [1 / gate, -shut / gate, (1 - 2 * x) * shut / gate]
     else:
         y, slopes = gate * x + shut * (1 - x), [gate, shut, (2 * x - 1) * gate * shut]
-    log_det = flow_oracle.gated_affine(*doubled(tensors), inverse)[1]
+    log_det = flow_oracle.gated_affine(*widened(tensors), inverse)[1]
     actual = gradients(ops.gated_affine, tensors, grads, inverse=inverse)
     assert_close(actual.pop(1).double(), log_det, rtol=1e-6, atol=2e-7)
-    assert_close(doubled(actual), [y, *slopes], rtol=1e-5, atol=0)
+    assert_close(widened(actual), [y, *slopes], rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize("size", [110, 1e4, 1e30, math.inf])

@@ -6,23 +6,23 @@ import math
 import flow_oracle
 import pytest
 import torch
-from flow_oracle import ACTIVATIONS, DEGREES, doubled, gradients, mask, random_layer
+from flow_oracle import ACTIVATIONS, DEGREES, gradients, mask, random_layer
+from instruction_sets import each_set
 from layouts import among_junk, misaligned, transposed
-from oracle import assert_identical
+from oracle import assert_identical, widened
 from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
 import fastrbm
 from fastrbm import ops
-from fastrbm._backends.cpu import INSTRUCTION_SETS
 
 THIN = [(2101, 13), (1024, 32), (7, 1101), (32, 512)]
 
 
 def assert_right(tensors, options, grad=None):
     """Check the result and every gradient, to some float32 roundings of their sums' terms."""
-    x, weight = exact = doubled(tensors[:2])
-    exact += doubled(tensors[2:])
+    x, weight = exact = widened(tensors[:2])
+    exact += widened(tensors[2:])
     grad = torch.randn(*x.shape[:-1], len(weight)) if grad is None else grad
     if options.get("activation") == "relu":
         # Rounding may put a sum on either side of the kink.
@@ -65,9 +65,9 @@ def test_ragged_sizes(backend, rows, n_in, n_out, kind, strict):
 @pytest.mark.parametrize("rows", [1, 5, 23])
 @pytest.mark.parametrize("sizes", THIN, ids=str)
 @pytest.mark.parametrize("kind", ["sorted", "unsorted"])
-@pytest.mark.parametrize("name", [x for x, runs in INSTRUCTION_SETS.items() if runs])
-def test_thin_layers_whose_weights_are_not_packed(name, rows, sizes, kind):
-    with fastrbm.backend("cpu", instruction_set=name):
+@each_set
+def test_thin_layers_whose_weights_are_not_packed(instruction_set, rows, sizes, kind):
+    with fastrbm.backend("cpu", instruction_set=instruction_set):
         assert_right(*random_layer([rows], *sizes, kind, strict=rows == 5, activation="elu"))
         assert_right(*random_layer([rows], *sizes, kind))
 
@@ -199,7 +199,7 @@ def test_half_precision_is_summed_in_float32(backend, dtype):
     tensors, options = random_layer([67], 300, 70, "unsorted", activation="tanh")
     *tensors, grad = (x.to(dtype) for x in (*tensors, torch.randn(67, 70)))
     actual = gradients(ops.masked_linear, tensors, grad, **options)
-    expected = gradients(flow_oracle.masked_linear, doubled(tensors), grad.double(), **options)
+    expected = gradients(flow_oracle.masked_linear, widened(tensors), grad.double(), **options)
     for own, right in zip(actual, expected, strict=True):
         assert own.dtype == dtype
         assert (own - right).norm() < torch.finfo(dtype).eps * right.norm()

@@ -5,18 +5,14 @@ import math
 import oracle
 import pytest
 import torch
-from oracle import Enumeration, assert_identical, bound, random_model, random_state
+from instruction_sets import each_set
+from oracle import Enumeration, assert_identical, bound, random_model, random_state, widened
 from torch.testing import assert_close
 
 import fastrbm
 from fastrbm import ops
-from fastrbm._backends.cpu import INSTRUCTION_SETS
 
 SIZES = (150, 67, 128, 17, 1)
-
-
-def doubled(state):
-    return [x.double() for x in state]
 
 
 @pytest.mark.parametrize("held", ["nothing", "visibles", "some of each row"])
@@ -29,21 +25,21 @@ def test_the_means_are_those_of_float64(backend, kinds, held):
     if held == "visibles":
         clamp[0] = torch.tensor(True)
     means = ops.mean_field(start, *model, steps=2, clamp=clamp)
-    exact = oracle.mean_field(doubled(start), model.double(), clamp, 2)
-    assert_close(doubled(means), exact, rtol=1e-5, atol=1e-5)
+    exact = oracle.mean_field(widened(start), model.double(), clamp, 2)
+    assert_close(widened(means), exact, rtol=1e-5, atol=1e-5)
     for x, given, mask in zip(means, start, clamp, strict=True):
         assert mask is None or torch.equal(x * mask, given * mask)
 
 
-@pytest.mark.parametrize("name", [x for x, runs in INSTRUCTION_SETS.items() if runs])
-def test_every_width_of_a_ragged_tile(name):
+@each_set
+def test_every_width_of_a_ragged_tile(instruction_set):
     for width in range(1, 65):
         model = random_model("BBB", (64 + width, width, 130))
         start = random_state(model, 59, fractional=True)
-        with fastrbm.backend("cpu", instruction_set=name):
+        with fastrbm.backend("cpu", instruction_set=instruction_set):
             means = ops.mean_field(start, *model, steps=3)
-        exact = oracle.mean_field(doubled(start), model.double(), [None] * 3, 3)
-        assert_close(doubled(means), exact, rtol=1e-5, atol=1e-5)
+        exact = oracle.mean_field(widened(start), model.double(), [None] * 3, 3)
+        assert_close(widened(means), exact, rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("kinds", ["BB", "BBBB", "GBB", "GGB"])
@@ -86,7 +82,7 @@ def test_the_means_settle_where_the_bound_is_flat(backend):
     model = random_model("GBBB", (5, 4, 3, 2), scaled=True, spread=0.2)
     clamp = [torch.rand(6, 5) < 0.5, None, None, None]
     means = ops.mean_field(random_state(model, 6), *model, steps=10, clamp=clamp)
-    means = [x.requires_grad_() for x in doubled(means)]
+    means = [x.requires_grad_() for x in widened(means)]
     visible, *hidden = torch.autograd.grad(bound(means, model, clamp).sum(), means)
     assert torch.cat([visible * ~clamp[0], *hidden], -1).abs().max() < 1e-4
     assert visible[clamp[0]].abs().max() > 0.1

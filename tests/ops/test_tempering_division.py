@@ -4,13 +4,12 @@ import itertools
 
 import pytest
 import torch
+from instruction_sets import each_set
 from oracle import assert_identical, key, random_layers, random_model, random_state
 
 from fastrbm import ops
 from fastrbm._backends import cpu
 from fastrbm._backends.choice import backend, force
-
-INSTRUCTION_SETS = [name for name, runs in cpu.INSTRUCTION_SETS.items() if runs]
 
 # threads, method, split. Any two values of different settings meet once.
 RUNTIMES = [
@@ -57,7 +56,7 @@ def tempering(kinds, sizes, rungs, chains, spread=0.1):
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
-@pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
+@each_set
 def test_tempering(instruction_set, name, set_threads):
     run = tempering(*WORKLOADS[name])
     *_, accepted = assert_runtime_changes_no_bit(lambda: run(4), instruction_set, set_threads)
@@ -71,7 +70,7 @@ def test_panels_packed_when_needed_equal_those_packed_ahead(spread, set_threads)
     assert_runtime_changes_no_bit(lambda: run(1), cpu.BEST, set_threads)
 
 
-@pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
+@each_set
 def test_mean_field(instruction_set, set_threads):
     model = random_model("GBB", (200, 130, 70), scaled=True, rows=(45,), spread=0.1)
     state = random_state(model, 45, fractional=True)

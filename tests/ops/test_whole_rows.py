@@ -6,14 +6,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from instruction_sets import each_set
 from layouts import among_junk, misaligned, transposed
 from oracle import assert_identical, random_model, random_state
 
 import fastrbm
 from fastrbm._backends import gradients
-from fastrbm._backends.cpu import INSTRUCTION_SETS
 
-each_set = pytest.mark.parametrize("name", [x for x, runs in INSTRUCTION_SETS.items() if runs])
 SIZES = st.sampled_from([1, 2, 7, 16, 23, 37, 64, 65, 130, 531])
 
 
@@ -42,7 +41,7 @@ def by_formula(state, model):
 
 @each_set
 @given(data=st.data())
-def test_any_shape_has_the_value_and_the_gradients_of_float64(monkeypatch, name, data):
+def test_any_shape_has_the_value_and_the_gradients_of_float64(monkeypatch, instruction_set, data):
     monkeypatch.setattr(gradients, "of_energy", None)
     torch.manual_seed(0)
     kinds = data.draw(st.text("BGS", min_size=2, max_size=3))
@@ -59,7 +58,7 @@ def test_any_shape_has_the_value_and_the_gradients_of_float64(monkeypatch, name,
     def wanted(i):
         return i % every == 0
 
-    with fastrbm.backend("cpu", instruction_set=name):
+    with fastrbm.backend("cpu", instruction_set=instruction_set):
         found = results(by_op, state, model, outer, wanted)
     single = results(by_formula, state, model, outer, wanted)
     exact = results(by_formula, [x.double() for x in state], model.double(), outer, wanted)
@@ -71,11 +70,11 @@ def test_any_shape_has_the_value_and_the_gradients_of_float64(monkeypatch, name,
 
 @each_set
 @pytest.mark.parametrize("sizes", [(1, 256), (19, 1030, 300), (531, 257)], ids=str)
-def test_a_lone_row_under_long_rows_of_weights_has_the_energy_of_float64(name, sizes):
+def test_a_lone_row_under_long_rows_of_weights_has_the_energy_of_float64(instruction_set, sizes):
     model = random_model("GBS"[: len(sizes)], sizes, scaled=True)
     model = model.map(lambda x: between_junk(x) if x.ndim == 2 else x)
     state = [between_junk(x) for x in random_state(model, 1, fractional=True)]
-    with fastrbm.backend("cpu", instruction_set=name):
+    with fastrbm.backend("cpu", instruction_set=instruction_set):
         found = by_op(state, model)
     exact = by_formula(oracle.widened(state), model.double())
     torch.testing.assert_close(found, exact, rtol=1e-5, atol=1e-5, check_dtype=False)

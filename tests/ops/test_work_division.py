@@ -5,14 +5,13 @@ import itertools
 import op_calls
 import pytest
 import torch
+from instruction_sets import each_set
 from oracle import assert_identical, key, random_model, random_state
 from sweep_check import assert_sweep
 
 from fastrbm import ops
 from fastrbm._backends import cpu
 from fastrbm._backends.choice import force
-
-INSTRUCTION_SETS = [name for name, runs in cpu.INSTRUCTION_SETS.items() if runs]
 
 # kinds, sizes, chains. All are large enough for the engine to wake its threads.
 WORKLOADS = {
@@ -49,7 +48,7 @@ def assert_same_bits(actual, expected):
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
-@pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
+@each_set
 def test_threads_and_their_split_change_no_bit(instruction_set, name, set_threads):
     run = workload(name)
     set_threads(1)
@@ -62,7 +61,7 @@ def test_threads_and_their_split_change_no_bit(instruction_set, name, set_thread
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
-@pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
+@each_set
 def test_the_method_of_summing_changes_no_bit(instruction_set, name):
     run = workload(name)
     with force(cpu.CpuBackend(instruction_set)):
@@ -72,7 +71,7 @@ def test_the_method_of_summing_changes_no_bit(instruction_set, name):
             assert_same_bits(run(), expected)
 
 
-@pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
+@each_set
 def test_sums_updated_by_flips_equal_fresh_ones_in_slowly_moving_chains(instruction_set):
     model = random_model("BBB", (130, 70, 33), spread=1.5)
     state, results = random_state(model, 9), []
