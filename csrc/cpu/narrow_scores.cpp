@@ -1,5 +1,6 @@
 #include "cpu/narrow_scores.h"
 
+#include <cmath>
 #include <limits>
 #include <numeric>
 #include <vector>
@@ -168,8 +169,14 @@ class Scorer {
     const Layer& layer = problem_.layers[l];
     const int64_t tiles = tiles_of(layer);
     if (is_lone_and_long(l)) {
-      totals[0] -= couple_lone(l, lower.data, own.data);
-    } else if (by_tiles_) {
+      const double product = couple_lone(l, lower.data, own.data);
+      // There an infinite upper unit meets partial sums of both signs. A tile sums them first.
+      if (!std::isnan(product)) {
+        totals[0] -= product;
+        return;
+      }
+    }
+    if (by_tiles_) {
       std::vector<double> parts(tiles * rows);
       const double weights = double(problem_.layers[l - 1].units) * layer.units;
       runtime_.each(tiles, (rows + kFetchCost) * weights, [&](int64_t tile) {

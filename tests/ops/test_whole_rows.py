@@ -86,6 +86,15 @@ def test_a_lone_row_keeps_an_infinite_energy_at_a_ragged_width():
     assert fastrbm.ops.energy(state, [torch.ones(3, 257)], layers) == -torch.inf
 
 
+@each_set
+def test_a_lone_row_sums_weights_of_both_signs_before_an_infinite_unit(instruction_set):
+    weight, hidden = torch.ones(8, 256), torch.ones(256)
+    weight[4:], hidden[0] = -0.5, torch.inf
+    layers = [fastrbm.ops.Bernoulli(1.0)] * 2
+    with fastrbm.backend("cpu", instruction_set=instruction_set):
+        assert fastrbm.ops.energy((torch.ones(8), hidden), [weight], layers) == -torch.inf
+
+
 @pytest.mark.parametrize("kinds", ["CB", "CC", "GC"])
 @pytest.mark.parametrize("given_layers", [1, 2])
 def test_sites_have_the_gradients_of_float64(monkeypatch, kinds, given_layers):
