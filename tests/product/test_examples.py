@@ -133,3 +133,16 @@ def test_the_protein_example_drops_duplicates_and_beats_independent_sites(tmp_pa
     assert output.startswith("140 training")
     assert number("annealed log Z:", output) > number("Independent sites:", output) + 1
     assert (tmp_path / "ww_samples.fasta").read_text().count(">") == 2000
+
+
+@pytest.mark.long
+def test_the_cluster_example_beats_independent_units_and_nears_the_source():
+    output = run("clusters.py", "--seeds", "5").replace("\N{MINUS SIGN}", "-")
+    tables = output.replace("?", "").split("\n\n")
+    compared, shortfalls = (
+        [list(map(float, line.split("|")[2:-1])) for line in table.splitlines()[1:]]
+        for table in tables
+    )
+    assert (len(compared), len(shortfalls)) == (4, 5)
+    assert all(min(trained) > independent + 2 for independent, *trained in compared)
+    assert all(0 < end < start / 2 for _, start, _, end in shortfalls)
