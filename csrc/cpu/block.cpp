@@ -46,7 +46,9 @@ Block::Block(const Network& network, int64_t most_chains)
     const int64_t count = tiles_of(layers_[edge.target]) * capacity * kTile;
     const int64_t settled = network.nodes[edge.source].settled;
     Link& link = links_.emplace_back();
-    if (settled < layers_[edge.source].units) link.sums = Buffer<uint32_t>(count);
+    const bool shared = edge.source < edge.target && network.is_relayed(edge);
+    const int64_t shares = shared ? tiles_of(layers_[edge.source]) : 1;
+    if (settled < layers_[edge.source].units) link.sums = Buffer<uint32_t>(shares * count);
     if (settled > 0) link.settled_sums = Buffer<float>(count);
   }
   if (network.has_totals()) totals_ = Buffer<double>(capacity);
@@ -185,6 +187,41 @@ void Block::sum_in_place(int index, int64_t first_tile, int64_t end_tile, const 
                         reinterpret_cast<float*>(links_[index].sums.at(at)));
 }
 
+float* Block::share(int layer, int64_t tile) const {
+  const int64_t size = tiles_of(layers_[layer + 1]) * rows_ * kTile;
+  return reinterpret_cast<float*>(links_[network_.nodes[layer].relay].sums.at(tile * size));
+}
+
+bool Block::relay(int layer, Part part, const Sweep& sweep, bool updates) {
+  const Node& node = network_.nodes[layer];
+  const int64_t tile = part.first(), tiles = tiles_of(layers_[layer + 1]);
+  const bool sends = !updates || layer % 2 || !sweep.last;
+  if (part.end() - tile > 1) {
+    const bool good =
+        relay(layer, part.half(0), sweep, updates) && relay(layer, part.half(1), sweep, updates);
+    if (good && sends)
+      kernels_.add_sums(share(layer, part.half(1).first()), tiles * rows_, share(layer, tile));
+    return good;
+  }
+  if (updates) {
+    sum_in_place(node.incoming.back(), tile, tile + 1, sweep);
+    if (!relax(layer, tile, sweep)) return false;
+  }
+  if (!sends) return true;
+  const Source from = source(layer, sweep.index);
+  const Product own = {network_.strip(network_.edges[node.relay], 0), nullptr, tile * kTile,
+                       tile * kTile + width_at(tile * kTile, from.units), nullptr};
+  kernels_.sum_in_place(from, {own, tiles, false}, share(layer, tile));
+  return true;
+}
+
+void Block::join_shares(int layer, Part part, int64_t parts) {
+  if (part.count == parts) return;
+  join_shares(layer, part.half(0), parts), join_shares(layer, part.half(1), parts);
+  kernels_.add_sums(share(layer, part.half(1).first()), tiles_of(layers_[layer + 1]) * rows_,
+                    share(layer, part.first()));
+}
+
 bool Block::sum_bits(int index, int64_t tile, int64_t sweep) {
   const Edge& edge = network_.edges[index];
   const Source from = source(edge.source, sweep);
@@ -291,6 +328,8 @@ bool Block::draw(int layer, int64_t group, const Sweep& sweep) {
 bool Block::relax(int layer, int64_t group, const Sweep& sweep) {
   const Layer& own = layers_[layer];
   const Node& node = network_.nodes[layer];
+  if (group < node.joined)
+    return group > 0 || kernels_.relax_lone(job(layer, 0, sweep), node.joined);
   // These units need only be copied: to the output, and once for their neighbours to read.
   const bool settled = group * own.categories * kTile < node.settled;
   if (settled && !sweep.last && !(layer % 2 && sweep.index == 0)) return true;

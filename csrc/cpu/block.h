@@ -16,6 +16,16 @@ struct Sweep {
   float beta_before = 1, beta_after = 1;
 };
 
+// One of `count` parts of some tiles, where `count` is a power of two. A sum over a part is that of
+// its halves, so the order of additions is the same however many parts the threads take.
+struct Part {
+  int64_t tiles, index = 0, count = 1;
+
+  int64_t first() const { return tiles * index / count; }
+  int64_t end() const { return tiles * (index + 1) / count; }
+  Part half(int which) const { return {tiles, 2 * index + which, 2 * count}; }
+};
+
 class Block {
  public:
   Block(const Network& network, int64_t most_chains);
@@ -36,6 +46,11 @@ class Block {
   // Forms an edge's sums for these tiles of its target, ahead of the steps below, if its source is
   // in place.
   void sum_in_place(int edge, int64_t first_tile, int64_t end_tile, const Sweep& sweep);
+
+  // For a layer that relays: forms these tiles' share of the sums into the layer above, and if it
+  // `updates`, does `relax` each first. `join_shares` then adds up the `parts` that make a whole.
+  bool relay(int layer, Part part, const Sweep& sweep, bool updates);
+  void join_shares(int layer, Part whole, int64_t parts);
 
   // False if the group had no distribution to be drawn from, or the network must be packed first.
   bool draw(int layer, int64_t group, const Sweep& sweep);
@@ -63,7 +78,8 @@ class Block {
     int64_t listed = 0;
   };
 
-  // What an edge carries: [target tile][row][64].
+  // What an edge carries: [target tile][row][64]. A source that relays has such sums for each of
+  // its own tiles, and their total ends up in the first.
   struct Link {
     Buffer<uint32_t> sums;       // absent if the whole source is settled
     Buffer<float> settled_sums;  // over the source's settled units
@@ -74,6 +90,7 @@ class Block {
   Lists lists(int layer) const;
   Sinks sinks(int layer, int64_t tile, int64_t sweep) const;
   void sum_values(int edge, int64_t tile, int64_t sweep, float* sums);
+  float* share(int layer, int64_t tile) const;
   bool sum_bits(int edge, int64_t tile, int64_t sweep);
   Inflow inflow(int edge, int64_t tile, int64_t sweep) const;
   bool sum_into(int layer, int64_t group, int64_t sweep, float* passing = nullptr,

@@ -23,6 +23,9 @@ constexpr int64_t kListedRows = 32;  // to a task
 constexpr double kLightWeights = 1 << 20;
 constexpr int64_t kCachedMeans = 1 << 17, kLeastMeanRows = 48;
 
+// Multiply-adds in a call that one block finishes before several are set up on other cores.
+constexpr double kShortCall = 1 << 21;
+
 // Multiply-adds in a sweep for which barriers are cheap.
 constexpr double kLongSweep = 1 << 22;
 
@@ -49,10 +52,11 @@ Plan plan_for(const Network& network, int64_t steps) {
   const int64_t rows = network.problem.rows, threads = runtime.workers();
   const int64_t chains = network.chains();
   int64_t tiles = INT64_MAX, units = 0, most_rows = kBlockRows;
-  bool in_place = false;
+  bool in_place = false, relays = false;
   for (int l = 0; l < network.problem.n_layers; ++l) {
     units += tiles_of(network.problem.layers[l]) * kTile;
     in_place |= network.nodes[l].in_place;
+    relays |= network.nodes[l].relay >= 0;
     tiles = std::min(tiles, groups_of(network.problem.layers[l]));
     if (network.problem.layers[l].categories > 4) most_rows = kSiteRows;
   }
@@ -73,7 +77,8 @@ Plan plan_for(const Network& network, int64_t steps) {
   const bool thinly = ((thin && (brief || tiles > 1)) || uneven) && sweep >= kLongSweep * threads;
   // Rows that are summed in place wait for the weights, of which each thread had better read a
   // share.
-  const bool fetching = in_place && tiles >= threads && network.weights() >= 2 * kManyWeights;
+  const bool fetching =
+      in_place && tiles >= threads && (relays || network.weights() >= 2 * kManyWeights);
   const bool tiles_pay = chains < threads || unstored || thinly || fetching ||
                          sweep >= kPollInterval ||
                          (tiles >= 4 * threads && sweep >= kVeryLongSweep * threads);
@@ -82,7 +87,10 @@ Plan plan_for(const Network& network, int64_t steps) {
   // Where the tiles do not divide evenly, each thread's share of many rows makes a block.
   const bool ragged = 16 * divide_up(tiles, threads) * threads > 17 * tiles && !unstored &&
                       rows >= kBlockRows / 2 * threads;
-  const int64_t blocks = std::min(chains, by_rows || ragged ? threads : divide_up(threads, tiles));
+  const bool alone = by_rows && runtime.split == Split::kAutomatic &&
+                     network.row_cost() * rows * steps < kShortCall;
+  const int64_t blocks =
+      alone ? 1 : std::min(chains, by_rows || ragged ? threads : divide_up(threads, tiles));
   const int64_t teams = divide_up(chains, blocks * most_chains);
   return {by_rows, !brief || teams * blocks > 1, blocks, divide_up(chains, teams * blocks)};
 }
@@ -112,6 +120,10 @@ class Team {
               const Sweep& sweep) const {
     std::atomic<bool> good{true};
     for (int layer = first; layer < n_layers_; layer += stride) {
+      if (network_.nodes[layer].relay >= 0) {
+        if (!relay(layer, sweep, true)) good = false;
+        continue;
+      }
       double cost = network_.task == Task::kMeanField ? kReadCost : kDrawCost;
       for (const int edge : network_.nodes[layer].incoming) {
         const int source = network_.edges[edge].source;
@@ -158,11 +170,31 @@ class Team {
   }
 
  private:
+  // Each thread takes one long part of the layer's tiles, so that few sums pass between cores.
+  bool relay(int layer, const Sweep& sweep, bool updates) const {
+    const int64_t tiles = tiles_of(layers_[layer]), threads = runtime_.workers();
+    int64_t parts = 1;
+    while (2 * parts <= tiles && parts * count_ % threads && parts < 4 * threads) parts *= 2;
+    const double cost = double(layers_[layer].units) * layers_[layer + 1].units * (1 + updates) *
+                        (blocks_->rows() + kFetchCost) * count_;
+    std::atomic<bool> good{true};
+    runtime_.each(parts * count_, cost, [&](int64_t i) {
+      if (!blocks_[i % count_].relay(layer, {tiles, i / count_, parts}, sweep, updates))
+        good = false;
+    });
+    if (!good || (updates && sweep.last && layer % 2 == 0)) return good;
+    for (int64_t b = 0; b < count_; ++b) blocks_[b].join_shares(layer, {tiles}, parts);
+    return true;
+  }
+
   // Each thread takes one long span of the target's tiles.
   void sum_in_place(int source, const Sweep& sweep) const {
+    // The caller's state has had no update that would relay it.
+    if (network_.nodes[source].relay >= 0 && source % 2 == 0 && sweep.index == 0)
+      relay(source, sweep, false);
     for (size_t e = 0; e < network_.edges.size(); ++e) {
       const Edge& edge = network_.edges[e];
-      if (edge.source != source) continue;
+      if (edge.source != source || network_.is_relayed(edge)) continue;
       const int64_t first = network_.nodes[edge.target].settled / kTile;
       const int64_t tiles = tiles_of(layers_[edge.target]) - first;
       const int64_t spans = std::min(tiles, divide_up(runtime_.workers(), count_));

@@ -183,6 +183,7 @@ struct Coupling {
   float* sums;       // [row][64]; whole vectors beyond `width` are left unwritten
   Matrix upper;      // the tile's own scaled state, or absent
   double* energies;  // [row]: loses the product of `upper` and the sums
+  int64_t ahead;     // if not 0, the rows this many floats on from `lower` are fetched meanwhile
 };
 
 // Up to 64 columns of the sum over the rows of factor * outer(left, right), for some left units.
@@ -257,6 +258,7 @@ struct Kernels {
   void (*sum_by_tables)(const Source&, Rows, Panel, uint32_t* sums);
   void (*sum_by_products)(const Source&, const Product&, float* sums);
   bool (*sum_in_place)(const Source&, const InPlace&, float* sums);  // false if screened out
+  void (*add_sums)(const float* from, int64_t rows, float* sums);    // both as [row][64]
   // Whether `count` runs of `length` weights are all finite and not negative.
   bool (*are_in_range)(const float* from, int64_t stride, int64_t count, int64_t length);
 
@@ -264,6 +266,8 @@ struct Kernels {
   bool (*draw)(const Draw&);
   // As `draw` without a base and from float sums, but sets the free units to their means.
   bool (*relax)(const Draw&);
+  // The same for the first `tiles` of a lone row of bits, with consecutive biases and no scale.
+  bool (*relax_lone)(const Draw&, int64_t tiles);
   void (*score)(const Score&);
   // Those three for a categorical layer. The inflows and the sinks are those of its first tile.
   bool (*update_sites)(const Draw&, SiteTask, float* scratch);

@@ -199,11 +199,15 @@ class Scorer {
     const int64_t depth = problem_.layers[l - 1].units, column = patch.tile * kTile;
     const float* panel = stages_[l].panels.at(column * depth);
     const int width = width_at(column, patch.layer->units);
+    // The next block's potentials would otherwise wait for memory, with nothing to compute.
+    const bool fetches = patch.tile == 0 && depth > kShortSide && !stages_[l - 1].scale.data &&
+                         patch.first_row + patch.rows < problem_.rows;
+    const int64_t ahead = fetches ? block_rows_ * lower.down : 0;
     // Scoring reads on beyond the last unit.
     if (l == given_ && width < kTile) std::fill_n(sums, patch.rows * kTile, 0.0f);
     runtime_.kernels->couple({lower, patch.rows, depth, panel ? panel : weight.data + column,
                               panel ? kTile : weight.lower_stride, width, sums, own.from(0, column),
-                              totals});
+                              totals, ahead});
     const Inflow below = {sums, nullptr, {}};
     if (l == given_) runtime_.kernels->score({patch, &below, true, totals});
   }

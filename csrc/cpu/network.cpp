@@ -27,6 +27,9 @@ constexpr Few kCached = {24, 16, 32, 64}, kUncached = {40, 40, 32, 160};
 // From this many real rows a packed product is the faster, and more rows times steps repay it.
 constexpr double kBusyRows = 10, kRealSweeps = 128;
 
+// Relaying pays for so few rows, which wait for the weights, between layers of so many units.
+constexpr int64_t kRelayedRows = 8, kRelayedUnits = 4 * kTile;
+
 // Whether a layer's sums are best formed with no packing, which a few steps repay. A sweep
 // sums into the layers that are not `held`.
 bool stays_in_place(const Problem& problem, int source, bool real, int64_t steps, bool sweeping,
@@ -106,6 +109,34 @@ Network::Network(const Problem& problem, Task task, int64_t steps, const Runtime
       if (sweeping() && (odd || steps > 1)) nodes[source].drawn = form(kFractionalHeld);
     }
   }
+  for (size_t e = 0; e < edges.size(); ++e) {
+    if (can_relay(edges[e])) nodes[edges[e].source].relay = int(e);
+  }
+  for (int l = 0; l < problem.n_layers; ++l)
+    nodes[l].joined = can_join(l) ? problem.layers[l].units / kTile : 0;
+}
+
+bool Network::can_join(int index) const {
+  const Layer& layer = problem.layers[index];
+  const auto is_summed_ahead = [&](int e) {
+    return nodes[edges[e].source].in_place && !is_relayed(edges[e]);
+  };
+  const std::vector<int>& incoming = nodes[index].incoming;
+  return task == Task::kMeanField && problem.rows == 1 && layer.kind == Kind::kBernoulli &&
+         layer.is_uniform() && !layer.scale.data && layer.location.unit_stride == 1 &&
+         std::all_of(incoming.begin(), incoming.end(), is_summed_ahead);
+}
+
+bool Network::can_relay(const Edge& edge) const {
+  if (task != Task::kMeanField || problem.rows > kRelayedRows || edge.source > edge.target)
+    return false;
+  for (const int l : {edge.source, edge.target}) {
+    const Layer& layer = problem.layers[l];
+    if (!nodes[l].in_place || nodes[l].settled || layer.kind == Kind::kCategorical ||
+        layer.units < kRelayedUnits)
+      return false;
+  }
+  return problem.weights[edge.source].upper_stride == 1;
 }
 
 void Network::pack() {

@@ -36,6 +36,13 @@ struct Node {
 
   // Whether its values meet the weights where those lie, and need no panels.
   bool in_place = false;
+  // Mean field only: the edge to the layer above, if the layer relays, or else -1. Each of its
+  // tiles then reads its own weights to that layer twice in a row, for its field and for what it
+  // sends back, so that a sweep fetches them once.
+  int relay = -1;
+  // Mean field only: the leading tiles of a lone row that are updated in one call. One by one, they
+  // would take longer to set up than to compute.
+  int64_t joined = 0;
 
   bool uses(Form form) const { return given == form || drawn == form; }
 };
@@ -74,6 +81,11 @@ class Network {
   // Whether rows add up energies or log-weights.
   bool has_totals() const { return task != Task::kGibbs && task != Task::kMeanField; }
 
+  // Whether an edge, either way, is summed as the tiles of its lower layer are updated.
+  bool is_relayed(const Edge& edge) const {
+    return nodes[std::min(edge.source, edge.target)].relay >= 0;
+  }
+
   Strip strip(const Edge& edge, int64_t tile) const;
   // From the source's first unit that is not settled; null if the edge has no panels.
   const float* float_panel(const Edge& edge, int64_t tile) const;
@@ -87,6 +99,8 @@ class Network {
   void pack_from(int source);
   bool pack_bits(Edge& edge);
   bool takes_coarse_sums(const Edge& edge) const;
+  bool can_relay(const Edge& edge) const;
+  bool can_join(int layer) const;
 
   const int64_t steps_;
 };

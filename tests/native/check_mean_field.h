@@ -33,6 +33,12 @@ inline void means_match_the_oracle(Report& report, const cpu::Runtime& runtime) 
     report.subject = recipe.name();
     follow_means(report, make_model(recipe), runtime);
   }
+  // Layers that relay, and a lone row's tiles in one call.
+  for (const Recipe& recipe : {Recipe{"GBB", {257, 330, 260}, 1, 2, kScaled | kClamped},
+                               Recipe{"BBB", {130, 17, 192}, 1, 1}}) {
+    report.subject = recipe.name();
+    follow_means(report, make_model(recipe), runtime);
+  }
   // How many leading units of each layer every row holds: whole tiles are summed over only once.
   const int64_t leading[][3] = {{130, 0, 0}, {64, 0, 9}, {129, 70, 0}, {0, 65, 0}, {130, 70, 9}};
   for (int turn = 0; turn < 10; ++turn) {

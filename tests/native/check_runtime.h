@@ -36,7 +36,8 @@ inline void the_runtime_changes_no_bit(Report& report, const cpu::Runtime& runti
   // Each has enough work that the engine wakes the threads.
   const Recipe recipes[] = {
       {"BB", {260, 130}, 1, 37},
-      {"BB", {1100, 500}, 1, 1},  // in place, as is the next
+      {"BB", {1100, 500}, 1, 1},  // in place, as are the next two
+      {"BBB", {257, 330, 260}, 1, 3, kClamped},
       {"GBB", {330, 200, 130}, 2, 5, kScaled},
       {"BB", {9, 5}, 1, 1100, kClamped},  // more rows than two blocks hold
       {"GB", {130, 65}, 5, 7, kScaled | kAwkward},

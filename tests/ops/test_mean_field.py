@@ -133,3 +133,52 @@ def test_no_random_number_is_drawn():
     before = torch.get_rng_state()
     ops.mean_field(state, *model, steps=1)
     assert_identical(torch.get_rng_state(), before)
+
+
+@each_set
+@pytest.mark.parametrize("held", ["nothing", "visibles", "some of each row"])
+@pytest.mark.parametrize("kinds", ["BBBB", "GBGB"])
+def test_wide_layers_that_relay_a_few_rows(instruction_set, kinds, held):
+    sizes, varied = (330, 700, 256, 449), held == "some of each row"
+    for rows in (1, 3, 8):
+        model = random_model(kinds, sizes, scaled=varied, rows=(rows,) * varied)
+        start = random_state(model, rows, fractional=True)
+        clamp = [torch.rand(rows, size) < 0.3 if varied else None for size in sizes]
+        if held == "visibles":
+            clamp[0] = torch.tensor(True)
+        with fastrbm.backend("cpu", instruction_set=instruction_set):
+            means = ops.mean_field(start, *model, steps=2, clamp=clamp)
+            first = ops.mean_field(start, *model, steps=1, clamp=clamp)
+            assert_identical(ops.mean_field(first, *model, steps=1, clamp=clamp), means)
+        exact = oracle.mean_field(widened(start), model.double(), clamp, 2)
+        assert_close(widened(means), exact, rtol=1e-5, atol=1e-5)
+
+
+@each_set
+@pytest.mark.parametrize("width", [1, 4, 5, 8, 15, 16, 17, 32, 33])
+def test_a_lone_row_between_long_and_short_layers(instruction_set, width):
+    model = random_model("BBBB", (600, width, 512, width))
+    start = random_state(model, 1, fractional=True)
+    with fastrbm.backend("cpu", instruction_set=instruction_set):
+        means = ops.mean_field(start, *model, steps=3)
+    exact = oracle.mean_field(widened(start), model.double(), [None] * 4, 3)
+    assert_close(widened(means), exact, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize(("sizes", "rows"), [((320, 320), 2), ((320, 64), 1)])
+@pytest.mark.parametrize("layer", [0, 1])
+def test_a_nan_bias_among_a_few_rows_is_refused(sizes, rows, layer):
+    model = random_model("BB", sizes)
+    model.layers[layer].bias[-1] = math.nan
+    with pytest.raises(ValueError, match="NaN"):
+        ops.mean_field([torch.rand(rows, size) for size in sizes], *model, steps=1)
+
+
+@each_set
+def test_rows_that_outgrow_the_cache_have_the_bits_of_fewer(instruction_set):
+    model = random_model("BB", (2700, 40))
+    start = random_state(model, 400, fractional=True)
+    with fastrbm.backend("cpu", instruction_set=instruction_set):
+        means = ops.mean_field(start, *model, steps=1)
+        few = ops.mean_field([x[-90:] for x in start], *model, steps=1)
+    assert_identical([x[-90:] for x in means], few)

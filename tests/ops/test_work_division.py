@@ -17,6 +17,7 @@ from fastrbm._backends.choice import force
 WORKLOADS = {
     "one chain": ("BB", (1100, 1030), 1),
     "few chains": ("BB", (784, 500), 5),
+    "few chains under wide layers": ("BGBB", (330, 700, 257, 300), 3),
     "a few more, which pack the weights": ("BB", (784, 500), 17),
     "several blocks": ("BB", (130, 70), 1100),
     "gaussian": ("GB", (200, 130), 77),

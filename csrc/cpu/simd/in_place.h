@@ -17,6 +17,9 @@ constexpr int kPlaceRows = kRegisters * 3 / 16, kPlaceVectors = 4;
 // The runs of weights that are read side by side. The hardware prefetches about twice as many.
 constexpr int kRuns = 16;
 
+// Fewer weights than this are near enough that asking ahead for them only slows a dot product.
+constexpr int64_t kFetchedWeights = 1 << 22;
+
 // The most sums that a thread keeps on its stack.
 constexpr int64_t kOwnSums = 1 << 14;
 
@@ -66,8 +69,7 @@ struct Runs {
   template <int Vectors>
   FASTRBM_INLINE void add_to(float* sums, int64_t unit, int64_t width) const {
     Floats total[Rows][Vectors] = {};
-    for (uint32_t left = counted; left; left &= left - 1) {
-      const int k = __builtin_ctz(left);
+    const auto add = [&](int k) __attribute__((always_inline)) {
       Floats run[Vectors];
       FASTRBM_UNROLL
       for (int v = 0; v < Vectors; ++v) {
@@ -80,6 +82,13 @@ struct Runs {
         FASTRBM_UNROLL
         for (int v = 0; v < Vectors; ++v) total[r][v] = fma(value, run[v], total[r][v]);
       }
+    };
+    if (Rows * Vectors <= 2 && counted == (1u << kRuns) - 1) {
+      // Finding the next unit would take longer than adding it.
+      FASTRBM_UNROLL
+      for (int k = 0; k < kRuns; ++k) add(k);
+    } else {
+      for (uint32_t left = counted; left; left &= left - 1) add(__builtin_ctz(left));
     }
     FASTRBM_UNROLL
     for (int r = 0; r < Rows; ++r) {
@@ -92,29 +101,35 @@ struct Runs {
   }
 };
 
-// The same sums for a lone row that counts all kRuns, which only the memory holds back. It is
-// fastest for eight runs at a time, each with a load of its own for the hardware to follow.
-void add_whole_runs(const Runs<1>& runs, int64_t first_unit, int64_t end_unit, float* sums) {
-  constexpr int kHalf = kRuns / 2, kSpan = 4096;
-  alignas(64) float halves[kSpan];
+// The same sums for a lone row, which only the memory holds back. It is fastest for eight runs at a
+// time, each with a load of its own for the hardware to follow.
+void add_long_runs(const Runs<1>& runs, int64_t first_unit, int64_t end_unit, float* sums) {
+  constexpr int kSpan = 4096;
+  alignas(64) float earlier[kSpan];
+  const int count = __builtin_popcount(runs.counted);
   for (int64_t first = first_unit; first < end_unit; first += kSpan, sums += kSpan) {
-    const int64_t units = smaller(kSpan, end_unit - first), stride = runs.stride;
-    FASTRBM_UNROLL
-    for (int k = 0; k < kRuns; k += kHalf) {
-      const float* weights = runs.weights + k * stride + first;
-      Floats values[kHalf];
-      for (int i = 0; i < kHalf; ++i) values[i] = splat(runs.values[k + i]);
+    const int64_t units = smaller(kSpan, end_unit - first);
+    uint32_t left = runs.counted;
+    in_bands<kRuns / 2>(0, count, [&](auto band, int64_t done) __attribute__((always_inline)) {
+      constexpr int size = decltype(band)::value;
+      const float* weights[size];
+      Floats values[size];
+      FASTRBM_UNROLL
+      for (int i = 0; i < size; ++i, left &= left - 1) {
+        const int k = __builtin_ctz(left);
+        weights[i] = runs.weights + k * runs.stride + first, values[i] = splat(runs.values[k]);
+      }
       const auto add = [&](int64_t unit, int64_t width) __attribute__((always_inline)) {
-        Floats total = k ? read<Floats>(halves + unit) : Floats{};
+        Floats total = done ? read<Floats>(earlier + unit) : Floats{};
         FASTRBM_UNROLL
-        for (int i = 0; i < kHalf; ++i)
-          total = fma(values[i], read_first(weights + i * stride + unit, width), total);
-        k ? write(sums + unit, read<Floats>(sums + unit) + total) : write(halves + unit, total);
+        for (int i = 0; i < size; ++i)
+          total = fma(values[i], read_first(weights[i] + unit, width), total);
+        left ? write(earlier + unit, total) : write(sums + unit, read<Floats>(sums + unit) + total);
       };
       int64_t unit = 0;
       for (; unit + kLanes <= units; unit += kLanes) add(unit, kLanes);
       if (unit < units) add(unit, units - unit);
-    }
+    });
   }
 }
 
@@ -140,8 +155,8 @@ bool add_runs(const Source& source, const InPlace& job, int64_t first_unit, int6
       }
       runs.counted &= (1u << count) - 1;
       if constexpr (rows == 1) {
-        if (source.rows == 1 && runs.counted == (1u << kRuns) - 1 && end_unit - first_unit > kTile)
-          return add_whole_runs(runs, first_unit, end_unit, sums);
+        if (source.rows == 1 && end_unit - first_unit > 2 * kTile)
+          return add_long_runs(runs, first_unit, end_unit, sums);
       }
       const auto at = [&](int64_t unit) {
         return sums + ((unit - first_unit) / kTile * source.rows + row) * kTile + unit % kTile;
@@ -153,7 +168,7 @@ bool add_runs(const Source& source, const InPlace& job, int64_t first_unit, int6
       const auto add_rest = [&](auto vectors, int last) __attribute__((always_inline)) {
         runs.template add_to<decltype(vectors)::value>(at(unit), unit, last);
       };
-      if (unit < end_unit) in_vectors<kPlaceVectors>(int(end_unit - unit), add_rest);
+      in_vectors<kPlaceVectors>(int(end_unit - unit), add_rest);
     });
     const float* weights = product.strip.weights + first * stride + first_unit;
     if (job.screens) good &= are_in_range(weights, stride, count, end_unit - first_unit);
@@ -183,12 +198,55 @@ FASTRBM_INLINE Four sum_each(const Floats (&x)[4]) {
   return sums;
 }
 
+// The same sums as `add_dots` for a tile, from a source so short that it stays in registers. Its
+// last vector has `width` units.
+template <int Vectors>
+FASTRBM_INLINE void add_short_dots(const float* values, const float* weights, int64_t stride,
+                                   int width, const float* start, float* sums) {
+  Floats source[Vectors];
+  for (int v = 0; v < Vectors; ++v) source[v] = read<Floats>(values + v * kLanes);
+  for (int unit = 0; unit < kTile; unit += 4) {
+    Floats total[4] = {};
+    FASTRBM_UNROLL
+    for (int i = 0; i < 4; ++i, weights += stride) {
+      FASTRBM_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        const Floats run = read_first(weights + v * kLanes, v + 1 < Vectors ? kLanes : width);
+        total[i] = fma(source[v], run, total[i]);
+      }
+    }
+    write(sums + unit, start ? read<Four>(start + unit) + sum_each(total) : sum_each(total));
+  }
+}
+
+// Covers the whole tiles, if the source is short, and returns the first unit that is left.
+int64_t add_short_tiles(const Source& source, const InPlace& job, int64_t first_unit,
+                        int64_t end_unit, float* sums) {
+  const Product product = job.product;
+  const int64_t stride = product.strip.target_stride, depth = product.end - product.first;
+  int64_t unit = first_unit;
+  if (depth > kTile / 2 || job.screens) return unit;
+  in_vectors<kVectors / 2>(int(depth), [&](auto vectors, int last) {
+    for (int64_t at = 0; unit + kTile <= end_unit; unit += kTile) {
+      for (int64_t row = 0; row < source.rows; ++row, at += kTile) {
+        add_short_dots<decltype(vectors)::value>(
+            value_at(source, row, product.first),
+            product.strip.weights + unit * stride + product.first, stride, last,
+            product.start ? product.start + at : nullptr, sums + at);
+      }
+    }
+  });
+  return unit;
+}
+
 // Each target unit's weights are consecutive: take dot products.
 bool add_dots(const Source& source, const InPlace& job, int64_t first_unit, int64_t end_unit,
               float* sums) {
   const Product& product = job.product;
+  const bool fetches = source.units * product.strip.target->units >= kFetchedWeights;
   bool good = true;
-  for (int64_t unit = first_unit; unit < end_unit; unit += kPlaceVectors) {
+  int64_t unit = add_short_tiles(source, job, first_unit, end_unit, sums);
+  for (; unit < end_unit; unit += kPlaceVectors) {
     const float* weights[kPlaceVectors];
     for (int i = 0; i < kPlaceVectors; ++i) {
       weights[i] =
@@ -201,7 +259,7 @@ bool add_dots(const Source& source, const InPlace& job, int64_t first_unit, int6
                            int64_t count) __attribute__((always_inline)) {
         FASTRBM_UNROLL
         for (int i = 0; i < kPlaceVectors; ++i) {
-          const Floats run = read_first(weights[i] + k, count);
+          const Floats run = in_register(read_first(weights[i] + k, count));
           FASTRBM_UNROLL
           for (int r = 0; r < rows; ++r) {
             total[r][i] = fma(read<Floats>(values + r * kTile), run, total[r][i]);
@@ -211,7 +269,7 @@ bool add_dots(const Source& source, const InPlace& job, int64_t first_unit, int6
       int64_t k = product.first;
       for (; k + kTile <= product.end; k += kTile) {
         const float* values = value_at(source, row, k);
-        for (int i = 0; row == 0 && i < kPlaceVectors; ++i) {
+        for (int i = 0; fetches && row == 0 && i < kPlaceVectors; ++i) {
           for (int line = 0; line < kTile; line += 16) {
             prefetch(weights[i] + k + line, 4 * kPlaceVectors * product.strip.target_stride);
           }
@@ -247,7 +305,8 @@ bool sum_in_place(const Source& source, const InPlace& job, float* sums) {
   // Runs pass over the sums many times. Beside another thread's sums, each pass would prefetch
   // those, and so take them from its cache.
   alignas(64) float own[kOwnSums];
-  float* const to = by_runs && source.units > 4 * kRuns && size <= kOwnSums ? own : sums;
+  const int64_t depth = job.product.end - job.product.first;
+  float* const to = by_runs && depth > 4 * kRuns && size <= kOwnSums ? own : sums;
   const float* start = job.product.start;
   for (int64_t at = skipped * tile_size; at < size; at += kLanes)
     write(to + at, start ? read<Floats>(start + at) : Floats{});
@@ -255,6 +314,11 @@ bool sum_in_place(const Source& source, const InPlace& job, float* sums) {
   for (int64_t at = 0; to == own && at < size; at += kLanes)
     write(sums + at, read<Floats>(own + at));
   return good;
+}
+
+void add_sums(const float* from, int64_t rows, float* sums) {
+  for (int64_t at = 0; at < rows * kTile; at += kLanes)
+    write(sums + at, read<Floats>(sums + at) + read<Floats>(from + at));
 }
 
 }  // namespace

@@ -29,12 +29,12 @@ FASTRBM_INLINE void dot_band(const MaskedProduct& job, int64_t row, int column, 
       Floats runs[4];
       FASTRBM_UNROLL
       for (int i = 0; i < 4; ++i) {
-        runs[i] = read_first(right[i] + k, count);
+        runs[i] = in_register(read_first(right[i] + k, count));
         if (Masked) runs[i] = read<Ints>(job.term_keys + k) <= column_keys[i] ? runs[i] : Floats{};
       }
       FASTRBM_UNROLL
       for (int r = 0; r < Rows; ++r) {
-        const Floats values = read_first(left[r] + k, count);
+        const Floats values = in_register(read_first(left[r] + k, count));
         FASTRBM_UNROLL
         for (int i = 0; i < 4; ++i) total[r][i] = fma(values, runs[i], total[r][i]);
       }

@@ -118,6 +118,30 @@ bool relax_bits(const Draw& job) {
   return !bits_of(check != check);
 }
 
+// The same bits again. A lone row's tiles lie end to end in its sums and in its sinks.
+bool relax_lone(const Draw& job, int64_t tiles) {
+  const Span bias{job.patch.layer->location.data};
+  const Span one{static_cast<const float*>(job.inflows[0].sums)};
+  const Span other{job.n_inflows > 1 ? static_cast<const float*>(job.inflows[1].sums) : nullptr};
+  float *const values = job.sinks.values, *const out = job.patch.layer->out;
+  static_assert(kVectors % kInStep == 0);
+  Floats check = {};
+  for (int64_t first = 0; first < tiles * kVectors; first += kInStep) {
+    Floats x[kInStep];
+    FASTRBM_UNROLL
+    for (int i = 0; i < kInStep; ++i)
+      x[i] = (other.data ? one[first + i] + other[first + i] : one[first + i]) + bias[first + i];
+    sigmoid_each(x);
+    FASTRBM_UNROLL
+    for (int i = 0; i < kInStep; ++i) {
+      check += x[i];
+      if (values) write(values + (first + i) * kLanes, x[i]);
+      if (job.sinks.output) write(out + (first + i) * kLanes, x[i]);
+    }
+  }
+  return !bits_of(check != check);
+}
+
 // Passes on a patch that every row holds.
 void copy_held(const Draw& job) {
   PatchView view(job.patch);

@@ -15,6 +15,9 @@ constexpr int vectors_for(int rows) {
   return vectors < kVectors ? vectors : kVectors;
 }
 
+// More values than this (1 MiB) leave L2 between one target tile and the next.
+constexpr int64_t kCachedValues = 1 << 18;
+
 // Fetches the next 64 x 64 weights, a share at a time, while these are in use.
 struct Lookahead {
   const float* from;
@@ -38,6 +41,7 @@ struct Factors {
   const float* start;  // [row][64]; null for zero
   float* sums;
   bool pads;
+  bool fetches;  // the values of the rows to come
 };
 
 template <int Rows, int Vectors = vectors_for(Rows)>
@@ -48,7 +52,7 @@ FASTRBM_INLINE void multiply_rows(const Factors& factors, int64_t first_row, Loo
     if (column >= factors.width && (factors.start == factors.sums || !factors.pads)) break;
     next.advance();
     const int depth = column < factors.width ? factors.depth : 0;
-    for (int k = 0; k < depth; ++k) {
+    const auto add = [&](int k) __attribute__((always_inline)) {
       Floats weights[Vectors];
       FASTRBM_UNROLL
       for (int v = 0; v < Vectors; ++v) {
@@ -60,7 +64,11 @@ FASTRBM_INLINE void multiply_rows(const Factors& factors, int64_t first_row, Loo
         FASTRBM_UNROLL
         for (int v = 0; v < Vectors; ++v) total[r][v] = fma(value, weights[v], total[r][v]);
       }
-    }
+    };
+    // The third band on is asked for a line at a time. It may lie in the next source tile.
+    const int lines = factors.fetches && column == 0 && depth == kTile ? 4 * Rows : 0;
+    for (int k = 0; k < lines; ++k) prefetch(values, 64 * (12 * Rows + k)), add(k);
+    for (int k = lines; k < depth; ++k) add(k);
     FASTRBM_UNROLL
     for (int r = 0; r < Rows; ++r) {
       FASTRBM_UNROLL
@@ -139,6 +147,7 @@ void sum_by_products(const Source& source, const Product& product, float* sums) 
   const int64_t turns = source.rows / kProductRows * kVectors / vectors_for(kProductRows);
   const int share = int(kTile / (turns + 1) + 1);
   const bool of_sites = strip.source->kind == Kind::kCategorical;
+  const bool fetches = source.rows * source.units > kCachedValues;
   alignas(64) float part[kTile * kTile];
   for (int64_t first = product.first; first < product.end; first += kTile) {
     const int depth = int(smaller(kTile, product.end - first));
@@ -152,8 +161,8 @@ void sum_by_products(const Source& source, const Product& product, float* sums) 
       pack_floats(strip, first, depth, part);
     }
     const float* start = first == product.first ? product.start : sums;
-    const Factors factors = {
-        source.values + first * source.rows, panel, depth, width, start, sums, product.pads};
+    const float* values = source.values + first * source.rows;
+    const Factors factors = {values, panel, depth, width, start, sums, product.pads, fetches};
     if (of_sites && gather_tile(factors, source.rows)) continue;
     multiply_tile<kProductRows>(factors, 0, source.rows, next);
   }

@@ -10,12 +10,11 @@ namespace {
 // So much of the right factor stays in the second-level cache for all the rows.
 constexpr int64_t kThinBytes = 1 << 17;
 
-template <int Rows>
+template <int Rows, int Vectors>
 FASTRBM_INLINE void multiply_thin_rows(const ThinProduct job, int row, int64_t first, int64_t end) {
-  constexpr int kGroup = vectors_for(kProductRows);
   const StridedRows<Rows> factors(job.left, row, job.rows);
-  for (int64_t column = first; column < end; column += kGroup * kLanes) {
-    Floats total[Rows][kGroup] = {};
+  for (int64_t column = first; column < end; column += Vectors * kLanes) {
+    Floats total[Rows][Vectors] = {};
     const float* right = job.right + column / kTile * job.depth * kTile + column % kTile;
     factors.add_products(right, kTile, 0, job.depth, total);
     // A parameter takes its whole step at once: the terms are far below its last bit, and cancel.
@@ -23,7 +22,7 @@ FASTRBM_INLINE void multiply_thin_rows(const ThinProduct job, int row, int64_t f
     for (int r = 0; r < Rows; ++r) {
       float* to = job.out + (row + r) * job.columns + column;
       FASTRBM_UNROLL
-      for (int v = 0; v < kGroup; ++v, to += kLanes) {
+      for (int v = 0; v < Vectors; ++v, to += kLanes) {
         const int64_t left = job.columns - column - v * kLanes;
         if (left >= kLanes) {
           write(to, job.adds ? read<Floats>(to) + total[r][v] : total[r][v]);
@@ -35,16 +34,22 @@ FASTRBM_INLINE void multiply_thin_rows(const ThinProduct job, int row, int64_t f
   }
 }
 
-void multiply_thin(const ThinProduct& job) {
+template <int Vectors>
+void multiply_thin_spans(const ThinProduct job) {
   const int64_t span = (kThinBytes / (4 * kTile * job.depth) + 1) * kTile;
   for (int64_t first = 0; first < job.columns; first += span) {
     const int64_t end = smaller(first + span, job.columns);
     int row = 0;
     for (; row + kProductRows <= job.rows; row += kProductRows)
-      multiply_thin_rows<kProductRows>(job, row, first, end);
-    for (; row + 4 <= job.rows; row += 4) multiply_thin_rows<4>(job, row, first, end);
-    for (; row < job.rows; ++row) multiply_thin_rows<1>(job, row, first, end);
+      multiply_thin_rows<kProductRows, Vectors>(job, row, first, end);
+    for (; row + 4 <= job.rows; row += 4) multiply_thin_rows<4, Vectors>(job, row, first, end);
+    for (; row < job.rows; ++row) multiply_thin_rows<1, Vectors>(job, row, first, end);
   }
+}
+
+void multiply_thin(const ThinProduct& job) {
+  job.columns <= kLanes ? multiply_thin_spans<1>(job)
+                        : multiply_thin_spans<vectors_for(kProductRows)>(job);
 }
 
 }  // namespace

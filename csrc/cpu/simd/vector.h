@@ -159,6 +159,14 @@ FASTRBM_INLINE Floats read_first(const float* from, int64_t count) {
 #endif
 }
 
+// Keeps a compiler from loading a vector again for each use, which is slow if it is not aligned.
+FASTRBM_INLINE Floats in_register(Floats x) {
+#if defined(FASTRBM_AVX512) || defined(FASTRBM_AVX2)
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
 // Writes fewer floats than a vector has.
 FASTRBM_INLINE void write_first(float* to, Floats x, int count) {
 #if defined(FASTRBM_AVX512)

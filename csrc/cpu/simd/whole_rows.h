@@ -11,50 +11,72 @@ namespace {
 // Float sums are handed on to a double after this many units.
 constexpr int64_t kSummedUnits = 8 * kTile;
 
-// The sum of term(fetch) over `count` units. fetch(from) reads the next of those. Lanes beyond the
-// last unit are left out, since an infinite factor would make NaN of their zeros.
-template <class Term>
-FASTRBM_INLINE double sum_along(int64_t count, const Term& term) {
-  double total = 0;
+// The sum of term(row, fetch) over `count` units, for each of up to four rows: adding up the
+// lanes takes little longer for four than for one. fetch(from) reads the next of those units. Lanes
+// beyond the last are left out, since an infinite factor would make NaN of their zeros.
+template <int Rows, class Term>
+FASTRBM_INLINE void sum_along(int64_t count, const Term& term, double (&totals)[Rows]) {
+  for (int r = 0; r < Rows; ++r) totals[r] = 0;
   for (int64_t at = 0; at < count;) {
     const int64_t end = smaller(at + kSummedUnits, count);
     const auto whole = [&](const float* from) { return read<Floats>(from + at); };
-    Floats even = {}, odd = {};
+    Floats even[4] = {}, odd[4] = {};
     for (; at + 2 * kLanes <= end; at += kLanes) {
-      even += term(whole);
+      FASTRBM_UNROLL
+      for (int r = 0; r < Rows; ++r) even[r] += term(r, whole);
       at += kLanes;
-      odd += term(whole);
+      FASTRBM_UNROLL
+      for (int r = 0; r < Rows; ++r) odd[r] += term(r, whole);
     }
     for (; at < end; at += kLanes) {
-      const Floats rest = term([&](const float* from) { return read_first(from + at, end - at); });
-      even += Floats(Ints(rest) & lanes_of((uint64_t(1) << (end - at)) - 1));
+      const auto first = [&](const float* from) { return read_first(from + at, end - at); };
+      const Ints kept = lanes_of((uint64_t(1) << (end - at)) - 1);
+      FASTRBM_UNROLL
+      for (int r = 0; r < Rows; ++r) even[r] += Floats(Ints(term(r, first)) & kept);
     }
-    total += sum_lanes(even + odd);
+    FASTRBM_UNROLL
+    for (int r = 0; r < Rows; ++r) even[r] += odd[r];
+    const Four sums = sum_each(even);
+    FASTRBM_UNROLL
+    for (int r = 0; r < Rows; ++r) totals[r] += sums[r];
   }
-  return total;
+}
+
+// The same for one row, by term(fetch).
+template <class Term>
+FASTRBM_INLINE double sum_along(int64_t count, const Term& term) {
+  double total[1];
+  sum_along(count, [&](int, auto fetch) { return term(fetch); }, total);
+  return total[0];
+}
+
+// A unit that is off costs nothing, even at a bias of -inf.
+double sum_biases_guarded(const float* biases, const float* x, int64_t units) {
+  return sum_along(units, [&](auto fetch) {
+    const Floats bias = fetch(biases), value = fetch(x);
+    return (value == 0.0f) & (bias == -kInfinity) ? Floats{} : bias * value;
+  });
 }
 
 void add_potentials(const Potentials& given) {
   const Potentials job = given;
-  for (int64_t r = 0; r < job.rows; ++r) {
-    const float* x = job.state.data + r * job.state.down;
-    if (job.variance) {
-      job.energies[r] += sum_along(job.units, [&](auto fetch) {
-        const GaussianUnit<Floats> unit = {fetch(job.location), fetch(job.variance), {}};
-        return unit.potential(fetch(x));
-      });
-      continue;
+  in_bands<4>(0, job.rows, [&](auto band, int64_t row) __attribute__((always_inline)) {
+    constexpr int rows = decltype(band)::value;
+    const auto x = [&](int r) { return job.state.data + (row + r) * job.state.down; };
+    const auto gaussian = [&](int r, auto fetch) {
+      const GaussianUnit<Floats> unit = {fetch(job.location), fetch(job.variance), {}};
+      return unit.potential(fetch(x(r)));
+    };
+    const auto linear = [&](int r, auto fetch) { return fetch(job.location) * fetch(x(r)); };
+    double sums[rows];
+    job.variance ? sum_along(job.units, gaussian, sums) : sum_along(job.units, linear, sums);
+    FASTRBM_UNROLL
+    for (int r = 0; r < rows; ++r) {
+      if (!job.variance && sums[r] != sums[r])
+        sums[r] = sum_biases_guarded(job.location, x(r), job.units);
+      job.energies[row + r] += job.variance ? sums[r] : -sums[r];
     }
-    double sum = sum_along(job.units, [&](auto fetch) { return fetch(job.location) * fetch(x); });
-    if (sum != sum) {
-      // A unit that is off costs nothing, even at a bias of -inf.
-      sum = sum_along(job.units, [&](auto fetch) {
-        const Floats bias = fetch(job.location), value = fetch(x);
-        return (value == 0.0f) & (bias == -kInfinity) ? Floats{} : bias * value;
-      });
-    }
-    job.energies[r] -= sum;
-  }
+  });
   for (int64_t r = 0; job.scale && r < job.rows; ++r) {
     const float* __restrict x = job.state.data + r * job.state.down;
     float* __restrict sent = job.sent + r * job.units;
@@ -62,15 +84,21 @@ void add_potentials(const Potentials& given) {
   }
 }
 
-// The last vector has `width` columns. Each sum adds its terms in order, 64 at a time.
+// The last vector has `width` columns. Each sum adds its terms in order, 64 at a time. Inlined,
+// it would have too few registers for its pointers.
 template <int Rows, int Vectors>
-FASTRBM_INLINE void couple_columns(const Coupling& job, int64_t row, int column, int width) {
+__attribute__((noinline)) void couple_columns(const Coupling& job, int64_t row, int column,
+                                              int width) {
   const StridedRows<Rows> lower(job.lower, row, job.rows);
   float* const sums = job.sums + row * kTile + column;
   const float* weights = job.weights + column;
   const int64_t pitch = job.pitch, depth = job.depth;
   for (int64_t first = 0; first < depth; first += kTile) {
     Floats total[Rows][Vectors] = {};
+    for (int r = 0; job.ahead && column == 0 && r < Rows; ++r) {
+      for (int line = 0; line < kTile; line += 16)
+        prefetch(lower.starts[r], 4 * (job.ahead + first + line));
+    }
     for (int64_t k = first, end = smaller(first + kTile, depth); k < end; ++k, weights += pitch) {
       Floats run[Vectors];
       FASTRBM_UNROLL
@@ -95,8 +123,7 @@ FASTRBM_INLINE void couple_columns(const Coupling& job, int64_t row, int column,
 }
 
 template <int Rows>
-void couple_band(const Coupling& given, int64_t row) {
-  const Coupling job = given;
+FASTRBM_INLINE void couple_band(const Coupling& job, int64_t row) {
   constexpr int kWide = vectors_for(Rows);
   int column = 0;
   for (; column + kWide * kLanes <= job.width; column += kWide * kLanes)
@@ -110,10 +137,16 @@ void couple(const Coupling& given) {
   const Coupling job = given;
   in_bands<kProductRows>(
       0, job.rows, [&](auto band, int64_t row) { couple_band<decltype(band)::value>(job, row); });
-  for (int64_t r = 0; job.upper.data && r < job.rows; ++r) {
-    const float *sums = job.sums + r * kTile, *upper = job.upper.data + r * job.upper.down;
-    job.energies[r] -= sum_along(job.width, [&](auto fetch) { return fetch(sums) * fetch(upper); });
-  }
+  if (!job.upper.data) return;
+  in_bands<4>(0, job.rows, [&](auto band, int64_t row) __attribute__((always_inline)) {
+    const auto term = [&](int r, auto fetch) {
+      return fetch(job.sums + (row + r) * kTile) * fetch(job.upper.from(row + r, 0).data);
+    };
+    double products[decltype(band)::value];
+    sum_along(job.width, term, products);
+    FASTRBM_UNROLL
+    for (int r = 0; r < band; ++r) job.energies[row + r] -= products[r];
+  });
 }
 
 // Runs along four rows of weights at a time, where a tile would take a short run from every row.
