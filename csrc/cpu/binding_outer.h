@@ -3,6 +3,7 @@
 
 #include "cpu/binding_intake.h"
 #include "cpu/deep_descent.h"
+#include "cpu/gaussian_contrast.h"
 #include "cpu/gaussian_descent.h"
 #include "cpu/outer.h"
 
@@ -37,21 +38,28 @@ class ContrastCall : Intake {
   // The energies, the three gradients and the sum of the energies times their shares. None if the
   // kernel declines.
   py::object contrast(py::handle given_shares) {
-    const Strided shares = checked(given_shares, kFloat32);
-    const int64_t rows = job_.phases[0].rows + job_.phases[1].rows;
-    require(shares.has_shape({rows}), "each row needs a share");
-    job_.shares = shares.matrix();
     py::list results;
-    const Contrasted out = {
-        add<float>(results, {rows}), add<float>(results, {job_.visibles, job_.hiddens}),
-        add<float>(results, {job_.visibles}), add<float>(results, {job_.hiddens})};
+    const Contrasted out = begin(given_shares, results);
     bool done;
     run(results, [&] { done = cpu::contrast(job_, out, runtime_); });
     if (!done) return py::none();
-    double loss = 0;
-    for (int64_t row = 0; row < rows; ++row)
-      loss += double(out.energies[row]) * job_.shares(0, row);
-    *add<float>(results, Integers{}) = loss;
+    *add<float>(results, Integers{}) = loss_of(out);
+    return std::move(results);
+  }
+
+  // The same, with the log-variance's gradient, the data's, and their hidden means before the sum.
+  // It also declines a sum that is not finite.
+  py::object contrast_gaussian(py::handle given_shares, py::handle given_log_variance) {
+    if (!is_tiny(job_)) return py::none();
+    const Strided log_variance = checked(given_log_variance, kFloat32);
+    require(log_variance.has_shape({job_.visibles}), "the variances do not fit");
+    py::list results;
+    const int64_t rows = job_.phases[0].rows;
+    const GaussianContrasted out = {
+        begin(given_shares, results), add<float>(results, {job_.visibles}),
+        add<float>(results, {rows, job_.visibles}), add<float>(results, {rows, job_.hiddens})};
+    run(results, [&] { cpu::contrast_gaussian(job_, log_variance.matrix(), out); });
+    if (!std::isfinite(*add<float>(results, Integers{}) = loss_of(out))) return py::none();
     return std::move(results);
   }
 
@@ -74,6 +82,22 @@ class ContrastCall : Intake {
   }
 
  private:
+  // Takes the shares, and makes room for the energies and the three gradients.
+  Contrasted begin(py::handle given_shares, py::list& results) {
+    const Strided& shares = given_.emplace_back(checked(given_shares, kFloat32));
+    require(shares.has_shape({job_.rows()}), "each row needs a share");
+    job_.shares = shares.matrix();
+    return {add<float>(results, {job_.rows()}), add<float>(results, {job_.visibles, job_.hiddens}),
+            add<float>(results, {job_.visibles}), add<float>(results, {job_.hiddens})};
+  }
+
+  float loss_of(const Contrasted& out) const {
+    double loss = 0;
+    for (int64_t row = 0; row < job_.rows(); ++row)
+      loss += double(out.energies[row]) * job_.shares(0, row);
+    return loss;
+  }
+
   std::vector<Strided> given_;
   Contrast job_ = {};
 };
@@ -110,8 +134,10 @@ class DeepCall : Intake {
     job_.shares = given.matrix();
   }
 
-  // Too brief to be worth releasing the interpreter's lock.
-  bool descend(float rate) const { return is_contiguous_ && descend_deep(job_, rate); }
+  bool descend(float rate) const {
+    const py::gil_scoped_release unlocked;
+    return is_contiguous_ && descend_deep(job_, rate, runtime_);
+  }
 
  private:
   const Strided& kept(py::handle x, size_t axes) {
@@ -150,6 +176,13 @@ inline void bind_outer(py::module_& module) {
                  return ContrastCall(data, samples, parameters, runtime).contrast(shares);
                });
              });
+  module.def("contrast_gaussian", [](handle data, handle samples, handle parameters, handle shares,
+                                     handle log_variance, handle forced) {
+    return if_ordinary(forced, [&](const Runtime& runtime) {
+      return ContrastCall(data, samples, parameters, runtime)
+          .contrast_gaussian(shares, log_variance);
+    });
+  });
   module.def("descend_gaussian",
              [](handle data, handle samples, handle parameters, handle precision,
                 handle log_variance, float rate, handle forced) {

@@ -1,10 +1,10 @@
-// A step of gradient descent on the contrast of a small stack of binary layers, where calling
-// torch's products would take longer than forming them.
+// A step of gradient descent on the contrast of a stack of binary layers. It serves few rows or
+// small layers, where calling torch's products would take about as long as forming them.
 #pragma once
 
 #include <vector>
 
-#include "cpu/problem.h"
+#include "cpu/runtime.h"
 
 namespace fastrbm::cpu {
 
@@ -22,6 +22,6 @@ struct DeepContrast {
 
 // Moves the parameters, which may be tied, by `rate` down the sum of the rows' free energies times
 // their shares. It declines a larger job by returning false, and has then written nothing.
-bool descend_deep(const DeepContrast& job, float rate);
+bool descend_deep(const DeepContrast& job, float rate, const Runtime& runtime);
 
 }  // namespace fastrbm::cpu

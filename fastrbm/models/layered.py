@@ -66,7 +66,7 @@ class LayeredModel(Model):
 
     def fused_contrast(
         self, data: Partial, samples: Partial, shares: Tensor
-    ) -> tuple[Tensor, Tensor] | None:
+    ) -> tuple[Tensor, ...] | None:
         if not (is_open() and self.is_plain_stack):
             return None
         return stack_contrast(data[::2], samples[::2], shares, *self.tensors())

@@ -118,8 +118,11 @@ class Model(nn.Module, ABC):
 
     def fused_contrast(
         self, data: Partial, samples: Partial, shares: Tensor
-    ) -> tuple[Tensor, Tensor] | None:
-        """Return ``energies @ shares`` and the energies of these states, if one node can."""
+    ) -> tuple[Tensor, ...] | None:
+        """Return ``energies @ shares`` and the energies of these states, if one node can.
+
+        The first hidden layer's means may follow, starting with the data's.
+        """
         return None
 
     def sample(

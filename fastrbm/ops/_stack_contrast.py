@@ -15,6 +15,7 @@ from fastrbm._backends.choice import forced, without_autocast
 from fastrbm._backends.cpu_native import native
 from fastrbm.ops._contrast import LARGEST_FLOAT, add_product, equal_shares, swept
 from fastrbm.ops._layers import Gaussian
+from fastrbm.ops._library import is_watched, wants_plain_gradients
 from fastrbm.ops._shortcut import recorder, wants_one_node
 
 # Beyond this many multiply-adds, the kernels gain more on binary rows than the checks cost.
@@ -45,19 +46,22 @@ class _Rows:
     """What each row gives the energy and its derivatives. All of it is differentiable.
 
     With ``known``, even if it is empty, there are no energies. It holds the odd layers' means in
-    the first rows.
+    the first rows. The given rows are then written over, and `gradients` serves once: fresh memory
+    for many rows costs more than the pass that fills it.
     """
 
     def __init__(self, given: _Given, known: Sequence[Tensor] | None = None) -> None:
         self.given, (visible, *upper), weights = given, given.even, given.weights
         # `sent` is each layer as it is coupled to the next.
-        self.sent, self.fields = [visible], []
+        self.sent, self.fields, self.owns = [visible], [], known is not None
         if given.log_variance:
             self.precision = given.log_variance[0].neg().exp()
             # The offsets are in standard deviations, so that their squares cannot overflow.
             self.root, self.sent[0] = self.precision.sqrt(), visible * self.precision
-            self.offset = (visible - given.biases[0]).mul_(self.root)
-            self.square = self.offset * self.offset
+            offset = visible.sub_(given.biases[0]) if self.owns else visible - given.biases[0]
+            self.offset = offset.mul_(self.root)
+            if not self.owns:
+                self.square = self.offset * self.offset
         for i in range(1, len(given.biases), 2):
             above = upper[i // 2 : i // 2 + 1]
             inputs = [self.sent[-1], *above]
@@ -88,7 +92,8 @@ class _Rows:
         Each weight's is a matrix, or else the ``product`` of two.
         """
         given, column, first = self.given, factors.unsqueeze(1), self.given.weights[0]
-        weighed = [x * column for x in self.sent[1:]]
+        top = self.sent[-1]
+        weighed = [x.mul_(column) if self.owns and x is top else x * column for x in self.sent[1:]]
         pairs = [(lower.T, upper) for lower, upper in zip(self.sent, weighed, strict=False)]
         # With many rows, the variance's gradient comes sooner from the weight's than by a product.
         reuses = bool(given.log_variance) and not in_visibles and factors.shape[0] > _FEW_ROWS
@@ -98,8 +103,9 @@ class _Rows:
         of_visibles, of_variance = None, []
         if given.log_variance:
             of_bias = (factors @ self.offset) * self.root
+            square = self.offset.square_() if self.owns else self.square
             coupled = (of_weights[0] * first).sum(1) if reuses else (received * self.sent[0]).sum(0)
-            of_variance = [coupled.addmv(self.square.T, factors, beta=-1, alpha=0.5)]
+            of_variance = [coupled.addmv(square.T, factors, beta=-1, alpha=0.5)]
             if in_visibles:
                 scaled = received * self.root
                 of_visibles = scaled.addcmul(self.offset, column, value=-1) * self.root
@@ -135,7 +141,30 @@ class _Contrast(torch.autograd.Function):
             return None, None, *rows.gradients(-grad * shares, ctx.needs_input_grad[2])
 
 
-_record = recorder(_Contrast)
+class _TinyContrast(torch.autograd.Function):
+    """That of a Gaussian RBM, for which the kernel has found the gradients too."""
+
+    @staticmethod
+    def forward(ctx: Any, results: list[Tensor], *tensors: Tensor) -> Tensor:
+        ctx.to_save, ctx.gradients = tensors, results[1:6]
+        return results[-1]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        shares, samples, data, *parameters = ctx.saved_tensors
+        # Autograd copies a gradient unless it is the only holder, so they serve only once.
+        gradients, ctx.gradients = ctx.gradients, None
+        if gradients and not is_watched() and not wants_plain_gradients(grad):
+            if (factor := grad.item()) != 1:
+                torch._foreach_mul_(gradients, factor)
+            return None, None, None, gradients[-1], *gradients[:-1]
+        with without_autocast(shares.device):
+            rows = _Rows(_Given.of([torch.cat([data, samples]), *parameters], 2))
+            of_rows, *others = rows.gradients(-grad * shares, True)
+        return None, None, None, of_rows[: data.shape[0]], *others
+
+
+_record, _record_tiny = recorder(_Contrast), recorder(_TinyContrast)
 
 
 def is_unbatched(weights: Sequence[Tensor], vectors: Sequence[Tensor]) -> bool:
@@ -151,11 +180,11 @@ def stack_contrast(
     weights: Sequence[Tensor],
     biases: Sequence[Tensor],
     log_variance: Tensor | None,
-) -> tuple[Tensor, Tensor] | None:
-    """Return the sum of the rows' free energies times ``shares``, and the energies, or else None.
+) -> tuple[Tensor, ...] | None:
+    """Return the sum of the free energies times ``shares``, the energies, and layer 1's means.
 
     ``data`` and ``samples`` hold the even layers, of which only the visibles may need a gradient.
-    The shortcut must be open.
+    The means start with the data's. The shortcut must be open, and it may decline with None.
     """
     vectors = [*biases] if log_variance is None else [*biases, log_variance]
     if not (
@@ -166,11 +195,19 @@ def stack_contrast(
         and not torch._C._any_requires_grad(shares, *data[1:], *samples[1:])
     ):
         return None
+    if log_variance is not None and len(weights) == 1 and not samples[0].requires_grad:
+        given = *data, *samples, (*weights, *biases), shares, log_variance
+        if found := native.contrast_gaussian(*given, forced()):
+            # The caller is free to overwrite a batch before the backward pass.
+            loss = _record_tiny(found, shares, *samples, data[0].clone(), *weights, *vectors)
+            return loss, found[0], found[6]
     tensors = [*map(torch.cat, zip(data, samples, strict=True)), *weights, *vectors]
     with torch.no_grad(), without_autocast(shares.device):
         rows = _Rows(_Given.of(tensors, len(biases)))
         loss = (energies := rows.energies()).dot(shares)
-    return (_record((rows, loss), shares, *tensors), energies) if math.isfinite(loss) else None
+    if not math.isfinite(loss):
+        return None
+    return _record((rows, loss), shares, *tensors), energies, rows.sent[1]
 
 
 def can_descend(parameters: Sequence[Tensor]) -> bool:

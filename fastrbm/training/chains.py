@@ -166,12 +166,8 @@ class Chains(nn.Module):
             state, info = view.sweep(state, sweeps, generator), GibbsInfo(sweeps)
 
         samples = sampler.joint(state) if len(data) > 1 else (sampler.visible(state),)  # type: ignore[attr-defined]
-        hidden, whole = data[1:], self.model
-        if whole.machine is not whole:
-            # Only here are a wrapped machine's rows and biases known together.
-            with torch.no_grad():
-                hidden = (model(batch),)
-        vars(self).update(info=info, phases=Phases((batch.detach(), *hidden), samples, log_weights))
+        phases = Phases((batch.detach(), *data[1:]), samples, log_weights)
+        vars(self).update(info=info, phases=phases)
         dtype = torch.promote_types(like.dtype, torch.float32)
         if log_weights is None and dtype == torch.float32 and batch.is_cpu and is_open():
             shares = equal_shares(n_rows, n_chains)

@@ -196,11 +196,17 @@ class ContrastiveLoss(Chains):
     def _contrast(self, model: Model, batch: Tensor, generator: torch.Generator | None) -> Tensor:
         drawn = self._draw(model, batch, generator)
         data, samples, shares = drawn[:3]
+        means: list[Tensor] = []
         if fused := model.fused_contrast(data, samples, shares):
-            loss, energies = fused
+            loss, energies, *means = fused
         else:
             energies = model.state_energy(self._together(data, samples)).flatten()
             loss = energies @ shares.to(energies)
+        if (whole := self.model).machine is not whole:
+            # Only here are a wrapped machine's rows and biases known together.
+            with torch.no_grad():
+                features = means[0][: len(batch)] if means and len(data) == 1 else model(batch)
+            vars(self)["phases"] = Phases((batch.detach(), features), samples, drawn.log_weights)
         self._continue(drawn, energies.detach()[len(batch) :] if self.reweight else None)
         return loss
 

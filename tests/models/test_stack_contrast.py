@@ -12,8 +12,16 @@ from fastrbm.ops import _stack_contrast
 
 CLOSE = {"rtol": 1e-5, "atol": 1e-5, "check_dtype": False}
 
+
+def transposed(model):
+    """Keep a tiny RBM from the native loop."""
+    model.weight.data = model.weight.data.T.contiguous().T
+    return model
+
+
 MODELS = {
     "Gaussian RBM": lambda: fastrbm.GaussianRBM(7, 5),
+    "transposed": lambda: transposed(fastrbm.GaussianRBM(7, 5)),
     "fixed variance": lambda: fastrbm.GaussianRBM(7, 5, learn_variance=False),
     "two layers": lambda: fastrbm.DBM([7, 5]),
     "three layers": lambda: fastrbm.DBM([7, 5, 4]),
@@ -48,6 +56,7 @@ def test_it_has_the_derivatives_of_float64(name, rows, chains):
     loss = fastrbm.ContrastiveLoss(model, fastrbm.Gibbs(), n_chains=chains, reweight=True)
     value = loss(batch)
     assert is_one_node(value)
+    assert ("Tiny" in value.grad_fn.name()) == (name in ("Gaussian RBM", "fixed variance"))
     wide, inputs = copy.deepcopy(model).double(), batch.detach().double().requires_grad_()
     data, samples = ([x.double() for x in state] for state in (loss.phases.data, loss.phases.model))
     expected = wide.state_energy([inputs, *data[1:]]).mean() - wide.state_energy(samples).mean()
@@ -97,6 +106,51 @@ def test_descend_continues_its_chains_without_autograd(monkeypatch, name, reuses
         optimiser.step()
     assert_close(model.state_dict(), twin.state_dict(), **CLOSE)
     assert_close(own.chains["chains"], other.chains["chains"], **CLOSE)
+
+
+@pytest.mark.parametrize(
+    "sizes", [(1, 1, 1), (130, 330, 1), (17, 64, 200, 65), (300, 16, 128, 5, 70)]
+)
+@pytest.mark.parametrize(("rows", "chains"), [(1, 1), (3, 8), (12, 12)])
+def test_a_few_rows_descend_natively_at_any_width(monkeypatch, set_threads, sizes, rows, chains):
+    start, batch = fastrbm.DBM(sizes), torch.rand(rows, sizes[0])
+    for tensor in start.state_dict().values():
+        tensor.normal_(0, 0.1)
+    monkeypatch.setattr(_stack_contrast, "_Rows", None)
+    for threads in (1, 3):
+        set_threads(threads)
+        model = copy.deepcopy(start)
+        loss = fastrbm.ContrastiveLoss(model, fastrbm.Gibbs(), n_chains=chains)
+        loss.descend(batch, rate=0.5)
+        wide = copy.deepcopy(start).double()
+        phases = loss.phases.data, loss.phases.model
+        data, samples = ([x.double() for x in state] for state in phases)
+        (wide.state_energy(data).mean() - wide.state_energy(samples).mean()).backward()
+        torch.optim.SGD(wide.parameters(), 0.5).step()
+        assert_close(model.state_dict(), wide.state_dict(), **CLOSE)
+
+
+@pytest.mark.parametrize("hiddens", [5, 1200])
+def test_a_wrapped_machines_features_are_those_of_its_rows(hiddens):
+    model, batch = fastrbm.PIAF(fastrbm.GaussianRBM(7, hiddens), hidden=(8,)), torch.randn(3, 7)
+    for tensor in model.base.state_dict().values():
+        tensor.normal_(0, 0.4)
+    loss = fastrbm.ContrastiveLoss(model, fastrbm.Gibbs(), n_chains=2, persistent=True)
+    loss(batch)
+    rows, features = loss.phases.data
+    assert_close((rows, features), (model.encode(batch)[0], model.base(rows)))
+    assert not features.requires_grad
+
+
+@pytest.mark.parametrize("name", ["Gaussian RBM", "transposed"])
+def test_a_batch_may_be_overwritten_before_the_backward_pass(name):
+    model, batch, found = made(name), torch.rand(3, 7), []
+    for create_graph in (False, True):
+        torch.manual_seed(1)
+        value = fastrbm.ContrastiveLoss(model, fastrbm.Gibbs())(rows := batch.clone())
+        rows.mul_(not create_graph)
+        found.append(torch.autograd.grad(value, [*model.parameters()], create_graph=create_graph))
+    assert_close(*found, **CLOSE)
 
 
 def test_an_energy_that_is_replaced_is_used():
