@@ -27,6 +27,8 @@ from fastrbm.ops._flow_checks import (
 from fastrbm.ops._library import Op, is_transformed, wants_plain_gradients
 from fastrbm.ops._shortcut import is_barred, recorder
 
+_Options = tuple[bool, int, Any]  # strict, the activation's code, and any forced backend
+
 
 def masked_linear(
     x: Tensor,
@@ -130,29 +132,42 @@ def _fake_gradients(x: Tensor, weight: Tensor, *others: Any) -> list[Tensor]:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weight, _, in_degrees, out_degrees, ctx.strict, ctx.activation = inputs
-    ctx.forced = choice.forced()
+    x, weight, _, in_degrees, out_degrees, strict, activation = inputs
+    ctx.options = strict, activation, choice.forced()
     # Without an activation the result is not needed, so the caller may write to it.
-    ctx.save_for_backward(x, weight, in_degrees, out_degrees, output if ctx.activation else None)
+    ctx.save_for_backward(x, weight, in_degrees, out_degrees, output if activation else None)
 
 
 def _backward(ctx: Any, needed: list[bool], grad: Tensor) -> Sequence[Tensor]:
-    return _from_saved(ctx, ctx.saved_tensors, needed, grad)
+    return _from_saved(ctx.options, ctx.saved_tensors, needed, grad)
 
 
 def _from_saved(
-    ctx: Any, saved: Sequence[Any], needed: list[bool], grad: Tensor
+    options: _Options, saved: Sequence[Any], needed: list[bool], grad: Tensor
 ) -> Sequence[Tensor]:
-    x, weight, in_degrees, out_degrees, output = saved
-    layer = Masked(x, weight, None, in_degrees, out_degrees, ctx.strict, ctx.activation)
+    (x, weight, in_degrees, out_degrees, output), (strict, activation, forced) = saved, options
+    layer = Masked(x, weight, None, in_degrees, out_degrees, strict, activation)
     arguments = grad if output is None else output, grad, needed
     if wants_plain_gradients(grad):
         with without_autocast(grad.device):
             return flows.masked_linear_gradients(layer, *arguments)
     # Autograd runs this in a thread of its own, or after the caller's block has ended.
-    with choice.force(ctx.forced):
+    with choice.force(forced):
         results: list[Tensor] = _GRADIENTS(*layer, *arguments)
     return results
+
+
+def gradients_from_saved(
+    options: _Options, saved: Sequence[Any], needed: Sequence[bool], grad: Tensor
+) -> Any:
+    """Return the gradients in x, the weight and the bias, or None for those not ``needed``."""
+    # The native module declines a batch of gradients, which has no memory of its own.
+    if not (is_grad_enabled() or is_barred()) and (
+        results := native.masked_linear_gradients(saved, grad, needed, *options)
+    ):
+        return results
+    found = iter(_from_saved(options, saved, list(needed[:3]), grad))
+    return tuple(next(found) if wanted else None for wanted in needed)
 
 
 class _Computed(torch.autograd.Function):
@@ -165,15 +180,7 @@ class _Computed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        saved, (strict, code, forced), needed = ctx.saved_tensors, ctx.options, ctx.needs_input_grad
-        # The native module declines a batch of gradients, which has no memory of its own.
-        if not (is_grad_enabled() or is_barred()) and (
-            results := native.masked_linear_gradients(saved, grad, needed, strict, code, forced)
-        ):
-            return results
-        ctx.strict, ctx.activation, ctx.forced = ctx.options
-        found = iter(_from_saved(ctx, saved, list(needed[:3]), grad))
-        return tuple(next(found) if wanted else None for wanted in needed)
+        return gradients_from_saved(ctx.options, ctx.saved_tensors, ctx.needs_input_grad, grad)
 
 
 _record = recorder(_Computed)

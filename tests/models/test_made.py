@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 from hypothesis import given
@@ -69,3 +71,60 @@ def test_a_state_dict_carries_the_order():
 def test_bad_arguments_are_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def layer_by_layer(made, x):
+    return made.layers(x).unflatten(-1, (made.n_features, -1))
+
+
+def is_one_node(outputs):
+    return "Stacked" in outputs.grad_fn.next_functions[0][0].name()
+
+
+@pytest.mark.parametrize("frozen", [0, 1, 3, 6])
+@pytest.mark.parametrize("activation", ["tanh", "relu"])
+def test_one_node_has_the_derivatives_of_the_layers(activation, frozen):
+    made, x = fastrbm.MADE(5, (9, 70), activation=activation), torch.randn(3, 5)
+    inputs, probes = [x.requires_grad_(), *made.parameters()], torch.randn(2, 3, 5, 2)
+    for tensor in inputs[:frozen]:
+        tensor.requires_grad_(False)
+
+    def derivatives(outputs):
+        value, wanted = outputs.sin(), inputs[frozen:]
+        plain = torch.autograd.grad(value, wanted, probes[0], retain_graph=True)
+        many = torch.autograd.grad(value, wanted, probes, retain_graph=True, is_grads_batched=True)
+        first = torch.autograd.grad(value, wanted, probes[0], create_graph=True)
+        square = sum(grad.square().sum() for grad in first)
+        return outputs, plain, many, first, torch.autograd.grad(square, wanted)
+
+    assert is_one_node(made(x))
+    assert_close(derivatives(made(x)), derivatives(layer_by_layer(made, x)))
+
+
+def test_the_result_of_one_node_may_be_written_to_but_a_weight_may_not():
+    made, x = fastrbm.MADE(4, (6,)), torch.randn(2, 4, requires_grad=True)
+    doubled = torch.autograd.grad(made(x).mul_(2).sum(), x)[0]
+    assert_close(doubled, 2 * torch.autograd.grad(layer_by_layer(made, x).sum(), x)[0])
+    outputs = made(x)
+    with torch.no_grad():
+        made.layers[0].weight.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        outputs.sum().backward()
+
+
+@pytest.mark.parametrize("change", ["hook", "outer hook", "global hook", "forward", "parametrised"])
+def test_what_a_user_adds_to_a_layer_takes_effect(change):
+    made, x = fastrbm.MADE(4, (6,)), torch.randn(2, 4)
+    before, last = made(x), made.layers[-1]
+    with contextlib.ExitStack() as hooks:
+        if change == "forward":
+            last.forward = lambda rows: -type(last).forward(last, rows)
+        elif change == "parametrised":
+            torch.nn.utils.parametrize.register_parametrization(last, "weight", torch.nn.ReLU())
+        elif change == "global hook":
+            register = torch.nn.modules.module.register_module_forward_hook
+            hooks.enter_context(register(lambda own, _, y: -y if own is last else y))
+        else:
+            (last if change == "hook" else made.layers).register_forward_hook(lambda *x: -x[2])
+        assert torch.equal(made(x), layer_by_layer(made, x))
+        assert not torch.allclose(made(x), before)
