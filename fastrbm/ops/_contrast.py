@@ -22,6 +22,7 @@ from fastrbm.ops._shortcut import (
 LARGEST_FLOAT = torch.finfo(torch.float32).max
 # A matrix product sums so many rows in registers, and with so many weights a second pass is dear.
 _ONE_BLOCK, _UNCACHED = 128, 2**18
+_IN_MEMORY, _BAND = 2**22, 512
 
 
 def fused_contrast(
@@ -122,9 +123,9 @@ def descend(
     a conversion or an error.
     """
     # Each step rewrites the weights. For one row, threads can lose more by fetching them from each
-    # other's caches than they gain.
+    # other's caches than they gain, until no cache holds them.
     online = steps == 1 and isinstance(data, Tensor) and data.shape[:1] == chains.shape[:1] == (1,)
-    threads = 1 if online else 0
+    threads = 1 if online and parameters[0].numel() < _IN_MEMORY else 0
     if not (
         rate <= LARGEST_FLOAT
         and (state := swept(data, chains, parameters, steps, generator, threads))
@@ -152,8 +153,13 @@ def add_product(weight: Tensor, left: Tensor, right: Tensor, rate: float) -> Non
     """Add ``rate * left @ right`` in one rounding, and where that is safe in one pass."""
     if left.shape[1] <= _ONE_BLOCK and weight.numel() >= _UNCACHED:
         weight.addmm_(left, right, alpha=rate)
-    else:
+    elif weight.numel() < _IN_MEMORY or left.shape[1] > _BAND:
         weight.add_(left @ right, alpha=rate)
+    else:
+        # Fresh pages for a whole product would cost a good part of a shallow one's time.
+        product = weight.new_empty(min(_BAND, len(weight)), weight.shape[1])
+        for band, factor in zip(weight.split(_BAND), left.split(_BAND), strict=True):
+            band.add_(torch.mm(factor, right, out=product[: len(band)]), alpha=rate)
 
 
 @functools.lru_cache(8)

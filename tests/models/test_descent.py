@@ -158,3 +158,15 @@ def test_a_tiny_step_is_rounded_once(rows, density):
     for found, start in zip(model.parameters(), wide.parameters(), strict=True):
         spacing = 2.0 ** (start.detach().abs().log2().floor() - 23)
         assert ((found - (start - 1e-4 * start.grad)).abs() / spacing).max() < 0.51
+
+
+@pytest.mark.parametrize("shape", [(2100, 2000), (300, 14000)])
+def test_a_large_matrix_takes_its_product_in_bands(shape):
+    weight, left, right = (
+        torch.randn(shape),
+        torch.randn(130, shape[0]).T,
+        torch.rand(130, shape[1]),
+    )
+    expected = weight.double().addmm(left.double(), right.double(), alpha=0.01)
+    fastrbm.ops._contrast.add_product(weight, left, right, 0.01)
+    torch.testing.assert_close(weight, expected.float())

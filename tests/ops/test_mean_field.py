@@ -165,6 +165,17 @@ def test_a_lone_row_between_long_and_short_layers(instruction_set, width):
     assert_close(widened(means), exact, rtol=1e-5, atol=1e-5)
 
 
+@each_set
+def test_a_lone_row_over_ragged_layers(instruction_set):
+    model = random_model("BGB", (71, 133, 203))
+    start = random_state(model, 1, fractional=True)
+    clamp = [None, torch.arange(133) < 64, None]
+    with fastrbm.backend("cpu", instruction_set=instruction_set):
+        means = ops.mean_field(start, *model, steps=2, clamp=clamp)
+    exact = oracle.mean_field(widened(start), model.double(), clamp, 2)
+    assert_close(widened(means), exact, rtol=1e-5, atol=1e-5)
+
+
 @pytest.mark.parametrize(("sizes", "rows"), [((320, 320), 2), ((320, 64), 1)])
 @pytest.mark.parametrize("layer", [0, 1])
 def test_a_nan_bias_among_a_few_rows_is_refused(sizes, rows, layer):

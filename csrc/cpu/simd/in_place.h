@@ -239,13 +239,44 @@ int64_t add_short_tiles(const Source& source, const InPlace& job, int64_t first_
   return unit;
 }
 
+// The same sums again for a lone row, whose weights come from memory. The hardware follows eight
+// runs at a time better than it can be told to. It returns the first unit that is left.
+int64_t add_long_dots(const Source& source, const Product& product, int64_t first_unit,
+                      int64_t end_unit, float* sums) {
+  const int64_t stride = product.strip.target_stride;
+  int64_t unit = first_unit;
+  for (; unit + 8 <= end_unit; unit += 8) {
+    const float* weights = product.strip.weights + unit * stride;
+    Floats total[2][4] = {};
+    const auto add = [&](int64_t k, int64_t count) __attribute__((always_inline)) {
+      const Floats values = read<Floats>(source.values + k);
+      FASTRBM_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        Floats& sum = total[i / 4][i % 4];
+        sum = fma(values, read_first(weights + i * stride + k, count), sum);
+      }
+    };
+    int64_t k = product.first;
+    for (; k + kLanes <= product.end; k += kLanes) add(k, kLanes);
+    if (k < product.end) add(k, product.end - k);
+    for (int half = 0; half < 2; ++half) {
+      const int64_t at = unit - first_unit + 4 * half;
+      const Four found = sum_each(total[half]);
+      write(sums + at, product.start ? read<Four>(product.start + at) + found : found);
+    }
+  }
+  return unit;
+}
+
 // Each target unit's weights are consecutive: take dot products.
 bool add_dots(const Source& source, const InPlace& job, int64_t first_unit, int64_t end_unit,
               float* sums) {
   const Product& product = job.product;
   const bool fetches = source.units * product.strip.target->units >= kFetchedWeights;
   bool good = true;
-  int64_t unit = add_short_tiles(source, job, first_unit, end_unit, sums);
+  const bool lone = source.rows == 1 && product.end - product.first > kTile && !job.screens;
+  int64_t unit = lone ? add_long_dots(source, product, first_unit, end_unit, sums)
+                      : add_short_tiles(source, job, first_unit, end_unit, sums);
   for (; unit < end_unit; unit += kPlaceVectors) {
     const float* weights[kPlaceVectors];
     for (int i = 0; i < kPlaceVectors; ++i) {
