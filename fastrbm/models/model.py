@@ -121,7 +121,7 @@ class Model(nn.Module, ABC):
     ) -> tuple[Tensor, ...] | None:
         """Return ``energies @ shares`` and the energies of these states, if one node can.
 
-        The first hidden layer's means may follow, starting with the data's.
+        The first hidden layer's means in the data's rows may follow, and must not be written to.
         """
         return None
 

@@ -22,7 +22,9 @@ MaskedArguments = tuple[Any, Any, Any, Any, bool, str | None]
 
 def masked_stack(x: Tensor, layers: Sequence[MaskedArguments]) -> Tensor | None:
     """Return `masked_linear` of each layer in turn, or else None. The shortcut must be open."""
-    if torch._C._is_any_autocast_enabled() or not wants_one_node():
+    # A first layer that learns nothing need not keep its input, as the node would.
+    learns = torch._C._any_requires_grad(x, layers[0][0])
+    if not (learns and wants_one_node()) or torch._C._is_any_autocast_enabled():
         return None
     values, options, forced = [x], [], choice.forced()
     parameters: list[Tensor] = []
@@ -66,9 +68,7 @@ class _Stacked(torch.autograd.Function):
                 )
         results: list[Tensor | None] = [None] * len(needed)
         for i in reversed(range(depth)):
-            wanted = any(needed[: 2 * i + 1]), needed[2 * i + 1], needed[2 * i + 2]
-            if not any(wanted):
-                break
+            wanted = i > 0 or needed[0], needed[2 * i + 1], needed[2 * i + 2]
             own = values[i], parameters[2 * i], degrees[2 * i], degrees[2 * i + 1], values[i + 1]
             found = gradients_from_saved(ctx.options[i], own, wanted, grad)
             grad, results[2 * i + 1], results[2 * i + 2] = found

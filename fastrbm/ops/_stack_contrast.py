@@ -184,7 +184,7 @@ def stack_contrast(
     """Return the sum of the free energies times ``shares``, the energies, and layer 1's means.
 
     ``data`` and ``samples`` hold the even layers, of which only the visibles may need a gradient.
-    The means start with the data's. The shortcut must be open, and it may decline with None.
+    The means are the data's, and read-only. The shortcut must be open. None declines.
     """
     vectors = [*biases] if log_variance is None else [*biases, log_variance]
     if not (
@@ -207,7 +207,7 @@ def stack_contrast(
         loss = (energies := rows.energies()).dot(shares)
     if not math.isfinite(loss):
         return None
-    return _record((rows, loss), shares, *tensors), energies, rows.sent[1]
+    return _record((rows, loss), shares, *tensors), energies, rows.sent[1][: len(data[0])]
 
 
 def can_descend(parameters: Sequence[Tensor]) -> bool:

@@ -205,7 +205,7 @@ class ContrastiveLoss(Chains):
         if (whole := self.model).machine is not whole:
             # Only here are a wrapped machine's rows and biases known together.
             with torch.no_grad():
-                features = means[0][: len(batch)] if means and len(data) == 1 else model(batch)
+                features = means[0].clone() if means and len(data) == 1 else model(batch)
             vars(self)["phases"] = Phases((batch.detach(), features), samples, drawn.log_weights)
         self._continue(drawn, energies.detach()[len(batch) :] if self.reweight else None)
         return loss

@@ -81,16 +81,16 @@ def is_one_node(outputs):
     return "Stacked" in outputs.grad_fn.next_functions[0][0].name()
 
 
-@pytest.mark.parametrize("frozen", [0, 1, 3, 6])
+@pytest.mark.parametrize("frozen", [(), (0,), (0, 2, 3), (1, 2, 5)])
 @pytest.mark.parametrize("activation", ["tanh", "relu"])
 def test_one_node_has_the_derivatives_of_the_layers(activation, frozen):
     made, x = fastrbm.MADE(5, (9, 70), activation=activation), torch.randn(3, 5)
     inputs, probes = [x.requires_grad_(), *made.parameters()], torch.randn(2, 3, 5, 2)
-    for tensor in inputs[:frozen]:
-        tensor.requires_grad_(False)
+    for i in frozen:
+        inputs[i].requires_grad_(False)
 
     def derivatives(outputs):
-        value, wanted = outputs.sin(), inputs[frozen:]
+        value, wanted = outputs.sin(), [tensor for tensor in inputs if tensor.requires_grad]
         plain = torch.autograd.grad(value, wanted, probes[0], retain_graph=True)
         many = torch.autograd.grad(value, wanted, probes, retain_graph=True, is_grads_batched=True)
         first = torch.autograd.grad(value, wanted, probes[0], create_graph=True)
@@ -99,6 +99,14 @@ def test_one_node_has_the_derivatives_of_the_layers(activation, frozen):
 
     assert is_one_node(made(x))
     assert_close(derivatives(made(x)), derivatives(layer_by_layer(made, x)))
+
+
+def test_a_frozen_first_layer_does_not_keep_its_input():
+    made, x = fastrbm.MADE(4, (6,)), torch.randn(2, 4)
+    made.layers[0].requires_grad_(False)
+    weight, outputs = made.layers[1].weight, made(rows := x.clone())
+    rows.zero_()
+    assert_close(*(torch.autograd.grad(y.sum(), weight) for y in (outputs, made(x))))
 
 
 def test_the_result_of_one_node_may_be_written_to_but_a_weight_may_not():

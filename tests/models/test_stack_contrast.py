@@ -136,10 +136,11 @@ def test_a_wrapped_machines_features_are_those_of_its_rows(hiddens):
     for tensor in model.base.state_dict().values():
         tensor.normal_(0, 0.4)
     loss = fastrbm.ContrastiveLoss(model, fastrbm.Gibbs(), n_chains=2, persistent=True)
-    loss(batch)
+    value = loss(batch)
     rows, features = loss.phases.data
     assert_close((rows, features), (model.encode(batch)[0], model.base(rows)))
-    assert not features.requires_grad
+    features.fill_(torch.nan)
+    assert torch.autograd.grad(value, model.base.weight)[0].isfinite().all()
 
 
 @pytest.mark.parametrize("name", ["Gaussian RBM", "transposed"])
