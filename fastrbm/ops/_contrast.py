@@ -54,6 +54,18 @@ def contrast(
     return _record(results, data.clone(), samples, shares, *parameters), results[0]
 
 
+def take_gradients(ctx: Any, grad: Tensor) -> Sequence[Tensor]:
+    """Return those that a kernel left in ``ctx.gradients``, times ``grad``, if they will do."""
+    # Autograd copies a gradient unless it is the only holder, so they serve only once.
+    gradients: list[Tensor] | None = ctx.gradients
+    ctx.gradients = None
+    if not gradients or is_watched() or wants_plain_gradients(grad):
+        return ()
+    if (factor := grad.item()) != 1:
+        torch._foreach_mul_(gradients, factor)
+    return gradients
+
+
 class _Contrast(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, results: list[Tensor], *tensors: Tensor) -> Tensor:
@@ -63,11 +75,7 @@ class _Contrast(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         data, samples, shares, *parameters = ctx.saved_tensors
-        # Autograd copies a gradient unless it is the only holder, so they serve only once.
-        gradients, ctx.gradients = ctx.gradients, None
-        if gradients and not is_watched() and not wants_plain_gradients(grad):
-            if (factor := grad.item()) != 1:
-                torch._foreach_mul_(gradients, factor)
+        if gradients := take_gradients(ctx, grad):
             return None, None, None, None, *gradients
         # These are differentiable, as a second derivative needs.
         visible, weight, biases = torch.cat([data, samples]), parameters[0], parameters[1:]

@@ -56,7 +56,8 @@ class _Stacked(torch.autograd.Function):
         values, parameters = list(saved[: depth + 1]), saved[depth + 1 : 3 * depth + 1]
         degrees = saved[3 * depth + 1 :]
         # The saved hidden values are constants, which will not do for a second derivative.
-        for i, (strict, code, forced) in enumerate(ctx.options[:-1] * torch.is_grad_enabled()):
+        recomputed = ctx.options[:-1] if torch.is_grad_enabled() else []
+        for i, (strict, code, forced) in enumerate(recomputed):
             with choice.force(forced), choice.without_autocast(grad.device):
                 values[i + 1] = masked_linear(
                     values[i],

@@ -13,9 +13,8 @@ from torch.nn import functional
 
 from fastrbm._backends.choice import forced, without_autocast
 from fastrbm._backends.cpu_native import native
-from fastrbm.ops._contrast import LARGEST_FLOAT, add_product, equal_shares, swept
+from fastrbm.ops._contrast import LARGEST_FLOAT, add_product, equal_shares, swept, take_gradients
 from fastrbm.ops._layers import Gaussian
-from fastrbm.ops._library import is_watched, wants_plain_gradients
 from fastrbm.ops._shortcut import recorder, wants_one_node
 
 # Beyond this many multiply-adds, the kernels gain more on binary rows than the checks cost.
@@ -152,11 +151,7 @@ class _TinyContrast(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         shares, samples, data, *parameters = ctx.saved_tensors
-        # Autograd copies a gradient unless it is the only holder, so they serve only once.
-        gradients, ctx.gradients = ctx.gradients, None
-        if gradients and not is_watched() and not wants_plain_gradients(grad):
-            if (factor := grad.item()) != 1:
-                torch._foreach_mul_(gradients, factor)
+        if gradients := take_gradients(ctx, grad):
             return None, None, None, gradients[-1], *gradients[:-1]
         with without_autocast(shares.device):
             rows = _Rows(_Given.of([torch.cat([data, samples]), *parameters], 2))

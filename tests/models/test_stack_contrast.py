@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from instruction_sets import each_set
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -112,7 +113,10 @@ def test_descend_continues_its_chains_without_autograd(monkeypatch, name, reuses
     "sizes", [(1, 1, 1), (130, 330, 1), (17, 64, 200, 65), (300, 16, 128, 5, 70)]
 )
 @pytest.mark.parametrize(("rows", "chains"), [(1, 1), (3, 8), (12, 12)])
-def test_a_few_rows_descend_natively_at_any_width(monkeypatch, set_threads, sizes, rows, chains):
+@each_set
+def test_a_few_rows_descend_natively_at_any_width(
+    instruction_set, monkeypatch, set_threads, sizes, rows, chains
+):
     start, batch = fastrbm.DBM(sizes), torch.rand(rows, sizes[0])
     for tensor in start.state_dict().values():
         tensor.normal_(0, 0.1)
@@ -121,7 +125,8 @@ def test_a_few_rows_descend_natively_at_any_width(monkeypatch, set_threads, size
         set_threads(threads)
         model = copy.deepcopy(start)
         loss = fastrbm.ContrastiveLoss(model, fastrbm.Gibbs(), n_chains=chains)
-        loss.descend(batch, rate=0.5)
+        with fastrbm.backend("cpu", instruction_set=instruction_set):
+            loss.descend(batch, rate=0.5)
         wide = copy.deepcopy(start).double()
         phases = loss.phases.data, loss.phases.model
         data, samples = ([x.double() for x in state] for state in phases)
