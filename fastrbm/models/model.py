@@ -53,6 +53,7 @@ class Model(nn.Module, ABC):
     """Methods take tensors or arrays of shape ``(..., n_visible)`` and any real dtype."""
 
     n_visible: int
+    modes: Tensor | None = None
 
     @abstractmethod
     def view(self) -> View:

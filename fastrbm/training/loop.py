@@ -1,7 +1,6 @@
 """A training loop that needs no tuning."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal, cast
@@ -9,7 +8,6 @@ from typing import Any, Literal, cast
 import torch
 from torch import nn
 
-from fastrbm import _memory
 from fastrbm._arguments import count, default_generator, generator_device
 from fastrbm._backends.choice import without_autocast
 from fastrbm._ranks import Ranks
@@ -23,12 +21,11 @@ from fastrbm.sampling.gibbs import Gibbs
 from fastrbm.sampling.sampler import Sampler, check_sampler
 from fastrbm.sampling.trajectory import TrajectoryTempering
 from fastrbm.storage.atomic import PathLike
-from fastrbm.training import equilibrium, jumps
+from fastrbm.training import equilibrium
 from fastrbm.training.batches import Batches
-from fastrbm.training.chains import can_jump, is_persistent_gibbs, resolve_persistent
 from fastrbm.training.checkpoints import Checkpoints
+from fastrbm.training.defaults import default_loss
 from fastrbm.training.history import History
-from fastrbm.training.loss import ContrastiveLoss
 from fastrbm.training.pretraining import pretrain
 from fastrbm.training.recipes import Options
 from fastrbm.training.run import Callback, Run
@@ -184,10 +181,12 @@ def fit(
         )
     follower, saving = None, bool(checkpoints)
     if isinstance(sampler, TrajectoryTempering):
-        loss = _loss(inner, batches, Gibbs(sampler.steps), True, n_chains, False, False, saving)
+        loss = default_loss(
+            inner, batches, Gibbs(sampler.steps), True, n_chains, False, False, saving
+        )
         follower = equilibrium.Equilibrium(loss, batches, sampler, jump)
     else:
-        loss = _loss(inner, batches, sampler, persistent, n_chains, reweight, jump, saving)
+        loss = default_loss(inner, batches, sampler, persistent, n_chains, reweight, jump, saving)
     run = Run(
         model,
         loss,
@@ -280,50 +279,3 @@ def _check_trainable(model: Model | Recurrent) -> None:
         raise ValueError("Every parameter of model is frozen. Call model.requires_grad_() first.")
     if any(parameter.is_inference() for parameter in model.parameters()):
         raise ValueError("model was built under torch.inference_mode. Build it outside to fit it.")
-
-
-def _loss(
-    model: Model | Recurrent,
-    batches: Batches,
-    sampler: Sampler,
-    persistent: bool | None,
-    n_chains: int | None,
-    reweight: bool | None,
-    jump: bool | None,
-    saving: bool,
-) -> ContrastiveLoss:
-    """Return the loss, with a default for each option that is None."""
-    persistent, machine = resolve_persistent(model, persistent), model.machine
-    applies, view = is_persistent_gibbs(sampler, persistent), cast(jumps.Jumpable, machine.view())
-    if jump is None:
-        jump = can_jump(sampler, persistent) and jumps.are_worthwhile(
-            view, batches.sample, tempered=not applies
-        )
-    if n_chains is None and applies:
-        # More chains weigh the modes better, and in a small model they cost next to nothing.
-        # Chains that jump share a pool of proposals, so they gain little by outnumbering it.
-        most, n_weights = jumps.POOL if jump else 1024, view.n_weights
-        n_chains = max(batches.size // batches.ranks.size, 128, min(most, 2**22 // n_weights))
-    loss = ContrastiveLoss(
-        model,
-        sampler,
-        persistent,
-        n_chains=n_chains,
-        reweight=applies if reweight is None else reweight,
-        jump=jump,
-        generator=batches.generator,
-    )
-    _require_memory(loss, batches, saving=saving)
-    return loss
-
-
-def _require_memory(loss: ContrastiveLoss, batches: Batches, *, saving: bool) -> None:
-    """The factors are a little below measured peaks, so that what would fit is not refused."""
-    n_rows = math.ceil(batches.survey.n_rows / len(batches) / batches.ranks.size)
-    n_chains, like = loss.n_chains or n_rows, batches.like
-    each_unit = 4 * (n_rows + n_chains) * like.element_size()
-    each_unit += 4 * (n_chains + jumps.POOL) * 8 * loss.jump
-    view = cast(jumps.Jumpable, loss.model.machine.view())
-    n_bytes = (12 if saving and like.is_cpu else 5) * sum(x.nbytes for x in loss.parameters())
-    advice = "Use a smaller model, batch_size or n_chains."
-    _memory.require(n_bytes + each_unit * view.n_units, like.device, "Training", advice)

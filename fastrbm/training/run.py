@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from fastrbm._torch import tree_map_only
-from fastrbm.training import history, networks, recipes, states
+from fastrbm.training import history, memory, networks, recipes, states
 from fastrbm.training.batches import Batches
 from fastrbm.training.checkpoints import Checkpoints
 from fastrbm.training.equilibrium import Equilibrium
@@ -121,6 +121,7 @@ class Run:
                 if due or stop:
                     self._save()
         epoch = self.validation.restore_best(self.history)
+        memory.remember(self.loss.model, self.batches.sample, self.ranks)
         if self.equilibrium:
             self.history.trajectory = self.equilibrium.trajectory(epoch, self.history.log_z)
         return self.history
