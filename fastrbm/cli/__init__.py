@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from fastrbm import __version__, _ranks
 from fastrbm.cli import bench, impute, info, sample, score, train, transform
+from fastrbm.storage import atomic
 
 _COMMANDS = {
     "train": train,
@@ -23,6 +24,11 @@ _COMMANDS = {
 }
 # Under torchrun every rank runs these, and rank 0 alone the others.
 _COLLECTIVE = "train", "score"
+
+
+def _discard_output() -> None:
+    """Python would flush it again at exit, and fail again."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -50,13 +56,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
             options.run(options)
         sys.stdout.flush()
     except BrokenPipeError:
-        # The reader has gone. Python would flush again at exit, and fail again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard_output()
         return 141
     except (ValueError, RuntimeError, MemoryError, OSError, ImportError) as error:
         reason = str(error) or type(error).__name__
         if isinstance(error, OSError) and error.filename:
             reason = f"{error.filename}: {error.strerror}."
+        elif isinstance(error, OSError) and error.errno in atomic.NO_ROOM:
+            reason = f"standard output: {error.strerror}."
+            _discard_output()
         where = f" on rank {rank}" if rank else ""
         print(f"fastrbm {options.command}: error{where}: {reason}", file=sys.stderr)
         return 1

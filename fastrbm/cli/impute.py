@@ -64,7 +64,7 @@ def _letters(source: fasta.Fasta, blocks: Iterator[NDArray[Any]]) -> Iterator[ND
 
 def run(options: argparse.Namespace) -> None:
     shared.check_result_file(options, may_be_fasta=True)
-    saved, source = Saved.load(options), shared.read(options, options.data)
+    saved, source = Saved.load(options), shared.read(options, options.data, aligned=True)
     rows = saved.rows(options, source, gaps=True)
     blocks = _filled(options, saved, rows)
     if fasta.is_named(options.output):

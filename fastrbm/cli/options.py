@@ -3,12 +3,12 @@
 import argparse
 import math
 import sys
-from collections.abc import Mapping
 
 import torch
 
 from fastrbm import _ranks
 from fastrbm._arguments import usable_device
+from fastrbm.cli import outputs
 from fastrbm.io import alphabets, fasta, reading, writing
 from fastrbm.io.layout import Hints
 from fastrbm.io.source import Source
@@ -65,6 +65,8 @@ def add_shared(parser: argparse.ArgumentParser, *, random: bool = True) -> None:
         parser.add_argument("--seed", type=whole, default=0, metavar="N", help="default: 0")
     parser.add_argument("--device", default="cpu", help="a torch device (default: cpu)")
     parser.add_argument("-q", "--quiet", action="store_true", help="show no notes or progress")
+    meaning = "let an output replace the model's training file, or a file of another kind"
+    parser.add_argument("--force", action="store_true", help=meaning)
     add = parser.add_argument_group(
         "reading data", "Tables seldom need the last four."
     ).add_argument
@@ -77,6 +79,8 @@ def add_shared(parser: argparse.ArgumentParser, *, random: bool = True) -> None:
     )
     meaning = "of FASTA: protein, dna, rna, or letters (default: the model's, or by the file)"
     add("--alphabet", type=_alphabet, metavar="LETTERS", help=meaning)
+    meaning = "take a row of empty cells for no row, so that results leave it out"
+    add("--skip-empty-rows", action="store_true", help=meaning)
     add("--header", type=whole, metavar="LINE", help="the line of the column names; 0 for none")
     add("--delimiter", type=_delimiter, metavar="MARK", help="a character, tab or space")
     add("--decimal", choices=_DECIMALS, help="the decimal mark")
@@ -109,15 +113,9 @@ def prepare(options: argparse.Namespace) -> torch.device:
     return device
 
 
-def check_outputs(options: argparse.Namespace, outputs: Mapping[str, str | None]) -> None:
-    inputs = "model", "data", "validation", "start", "init", "trajectory"
-    named = [getattr(options, name, None) for name in inputs]
-    if is_first():
-        writing.check_outputs(outputs, (reading.split(x)[0] for x in named if isinstance(x, str)))
-
-
 def check_result_file(options: argparse.Namespace, *, may_be_fasta: bool = False) -> None:
-    check_outputs(options, {"-o": options.output})
+    if is_first():
+        outputs.check(options, {"-o": (options.output, "other")})
     if may_be_fasta and fasta.is_named(options.output):
         return
     others = fasta.SUFFIXES[:1] if may_be_fasta else ()
@@ -126,9 +124,11 @@ def check_result_file(options: argparse.Namespace, *, may_be_fasta: bool = False
         raise ValueError("--keep needs a table to write to, as in -o results.csv.")
 
 
-def read(options: argparse.Namespace, path: str) -> Source:
-    decimal = _DECIMALS.get(options.decimal)
-    source = reading.read(path, Hints(options.header, options.delimiter, decimal, options.encoding))
+def read(options: argparse.Namespace, path: str, *, aligned: bool = False) -> Source:
+    """``aligned`` says that the command writes a result for each row, so none may go missing."""
+    decimal, keep = _DECIMALS.get(options.decimal), aligned and not options.skip_empty_rows
+    hints = Hints(options.header, options.delimiter, decimal, options.encoding, keep)
+    source = reading.read(path, hints)
     for text in source.notes:
         note(options, text)
     return source

@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 
 import fastrbm
+from fastrbm.cli import outputs
 from fastrbm.cli.options import note, prepare
 from fastrbm.io import alphabets
 from fastrbm.io.fasta import Fasta
 from fastrbm.io.layout import Dialect
 from fastrbm.io.rows import Block, Rows
 from fastrbm.io.source import Source, listed
+from fastrbm.io.tables import Table
 from fastrbm.models.model import Model
 
 _KEY = "command_line"
@@ -62,10 +64,11 @@ class Saved:
         except (KeyError, TypeError, ValueError):
             raise ValueError(f"The {_KEY!r} metadata of {path} is damaged.") from None
 
-    def save(self, path: str, history: fastrbm.History) -> None:
+    def metadata(self, options: argparse.Namespace, path: str) -> dict[str, Any]:
+        """Return what `train` records in the model file or the checkpoint at ``path``."""
         known = {name: getattr(self, name) for name in ("shape", "columns", "alphabet")}
         known["dialect"] = asdict(self.dialect)
-        fastrbm.save(self.model, path, metadata={_KEY: known, "history": asdict(history)})
+        return {_KEY: known, outputs.KEY: outputs.training_files(options, path)}
 
     @property
     def row_shape(self) -> tuple[int, ...]:
@@ -118,8 +121,18 @@ class Saved:
                 )
             columns = [i for i in found if i is not None]
         else:
+            if names and isinstance(source, Table):
+                source.refuse_names_as_data(names)
             columns = self._by_position(options, source)
         rows = Rows(source, columns)
+        if source.empty_rows and not gaps:
+            rows = rows.only(np.delete(np.arange(len(source)), source.empty_rows))
+            warnings.warn(
+                f"{source.label} has empty rows, whose results are empty too: row "
+                f"{listed(i + 1 for i in source.empty_rows)}. Fill them with fastrbm impute, or "
+                "pass --skip-empty-rows.",
+                stacklevel=1,
+            )
         rows.check(gaps=gaps)
         self.check_range(rows)
         return rows

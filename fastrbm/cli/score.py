@@ -145,7 +145,8 @@ def _text(report: dict[str, Any]) -> str:
 
 def run(options: argparse.Namespace) -> None:
     shared.check_result_file(options)
-    saved, source = Saved.load(options), shared.read(options, options.data)
+    saved = Saved.load(options)
+    source = shared.read(options, options.data, aligned=bool(options.output))
     kept, rows = source.find("--keep", options.keep), saved.rows(options, source)
     log_z = (
         _along_trajectory(options, saved) if options.trajectory else _log_z(options, saved, rows)
@@ -155,8 +156,8 @@ def run(options: argparse.Namespace) -> None:
     scores, n_drawn = _scores(options, saved, rows, log_z["value"])
     if len(lost := np.flatnonzero(~np.isfinite(scores))):
         raise ValueError(
-            f"The score of row {lost[0] + 1} of {source.label} is {scores[lost[0]]}. It lies too "
-            "far from the training data: check its units, or delete it."
+            f"The score of row {rows.place(lost[0]) + 1} of {source.label} is {scores[lost[0]]}. "
+            "It lies too far from the training data: check its units, or delete it."
         )
     base, mean = saved.model.base, float(scores.mean())
     quantity = "lower_bound" if isinstance(base, DeepModel) else "log_likelihood"
@@ -176,8 +177,9 @@ def run(options: argparse.Namespace) -> None:
         "log_z": log_z,
     }
     if options.output:
-        blocks, names = (scores[span, None] for span in spans(len(scores), 1)), [f"{quantity}_nats"]
-        writing.write(options.output, blocks, scores.shape, names, source.dialect, (source, kept))
+        blocks = rows.lined_up(scores[span, None] for span in spans(len(scores), 1))
+        names = [f"{quantity}_nats"]
+        writing.write(options.output, blocks, (len(source),), names, source.dialect, (source, kept))
     print(json.dumps(report, indent=2) if options.json else _text(report))
     if log_z["doubts"] and options.trajectory:
         warnings.warn(log_z["doubts"][0], fastrbm.TemperingWarning, stacklevel=1)

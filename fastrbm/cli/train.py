@@ -3,7 +3,7 @@
 import argparse
 import os
 import re
-from dataclasses import replace
+from dataclasses import asdict, replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import fastrbm
-from fastrbm.cli import building
+from fastrbm.cli import building, outputs
 from fastrbm.cli import options as shared
 from fastrbm.cli.options import finite, note, positive, whole
 from fastrbm.cli.saved import Saved, describe
@@ -21,8 +21,9 @@ from fastrbm.io.rows import Block, Rows
 from fastrbm.io.source import Source, listed
 from fastrbm.io.writing import SUFFIXES
 from fastrbm.models.dbm import DeepModel
-from fastrbm.storage import atomic
+from fastrbm.storage import atomic, files, kinds
 from fastrbm.training import sources
+from fastrbm.training.checkpoints import Labelled
 
 _IDENTIFIER = re.compile(r"(?i:(.*[\W_])?(id|index)|Unnamed: \d+)|.*[a-z](ID|Id)")
 
@@ -173,17 +174,17 @@ def run(options: argparse.Namespace) -> None:
     if options.similarity and options.sample_weight:
         raise ValueError("--similarity sets the weights, so leave out --sample-weight.")
     sampler = _sampler(options)
-    outputs = {
-        "-o": options.output,
-        "--checkpoint": options.checkpoint,
-        "--save-trajectory": options.save_trajectory,
-        "--plot": options.plot,
+    stored: dict[str, tuple[str | None, kinds.Kind]] = {
+        "-o": (options.output, "model"),
+        "--checkpoint": (options.checkpoint, "checkpoint"),
+        "--save-trajectory": (options.save_trajectory, "trajectory"),
     }
-    shared.check_outputs(options, outputs)
+    if shared.is_first():
+        outputs.check(options, {**stored, "--plot": (options.plot, "other")})
     picture = options.plot and _picture_format(options.plot)
-    for flag in ("-o", "--checkpoint", "--save-trajectory"):
-        if os.path.splitext(outputs[flag] or "")[1].lower() in (*SUFFIXES, *fasta.SUFFIXES, ".gz"):
-            raise ValueError(f"{flag} {outputs[flag]} is named like data. Try model.safetensors.")
+    for flag, (path, _) in stored.items():
+        if os.path.splitext(path or "")[1].lower() in (*SUFFIXES, *fasta.SUFFIXES, ".gz"):
+            raise ValueError(f"{flag} {path} is named like data. Try model.safetensors.")
     device = shared.prepare(options)
 
     source = shared.read(options, options.data)
@@ -205,6 +206,9 @@ def run(options: argparse.Namespace) -> None:
     if options.similarity:
         weights = _by_similarity(options, rows)
     note(options, f"training {describe(model.base)} on {len(rows):,} rows")
+    metadata, checkpoint = saved.metadata(options, options.output), None
+    if path := options.checkpoint:
+        checkpoint = Labelled(path, {"--seed": options.seed}, saved.metadata(options, path))
 
     history = fastrbm.fit(
         model,
@@ -223,14 +227,14 @@ def run(options: argparse.Namespace) -> None:
         sample_weight=weights,
         validation=None if held_out is None else _for_fit("validation", held_out),
         patience=options.patience,
-        checkpoint=options.checkpoint,
+        checkpoint=checkpoint,
         progress=shared.is_first() and not options.quiet,
     )
     if not shared.is_first():
         return
-    saved.save(options.output, history)
+    files.write(model, options.output, metadata=metadata | {"history": asdict(history)})
     if history.trajectory:
-        fastrbm.save(ladder := history.trajectory.thinned(), options.save_trajectory)
+        files.write(ladder := history.trajectory.thinned(), options.save_trajectory)
         note(options, f"wrote a ladder of {len(ladder)} rungs to {options.save_trajectory}")
     if history.validation:
         epoch = history.best_epoch if options.patience else None

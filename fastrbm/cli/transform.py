@@ -26,11 +26,11 @@ def run(options: argparse.Namespace) -> None:
     if (options.layer or 1) > depth:
         raise ValueError(f"--layer is {options.layer}, but the model's top layer is {depth}.")
     choice = {"layer": options.layer or depth} if depth > 1 else {}
-    source = shared.read(options, options.data)
+    source = shared.read(options, options.data, aligned=True)
     kept, rows = source.find("--keep", options.keep), saved.rows(options, source)
-    blocks = (saved.model(x, **choice).cpu().numpy() for x in saved.tensors(rows))
+    blocks = rows.lined_up(saved.model(x, **choice).cpu().numpy() for x in saved.tensors(rows))
     first = next(blocks)
-    shape = len(rows), first.shape[1]
+    shape = len(source), first.shape[1]
     names = [f"feature_{i + 1}" for i in range(shape[1])]
     writing.write(
         options.output, chain([first], blocks), shape, names, source.dialect, (source, kept)

@@ -67,7 +67,9 @@ def values(column: Sequence[str], decimal: str) -> NDArray[np.float64]:
 def spelled(numbers: NDArray[Any], decimal: str) -> list[str]:
     """Return the shortest text that reads back as each number of a vector."""
     texts = (numbers.astype(np.uint8) if numbers.dtype == bool else numbers).astype(str).tolist()
-    return [text.removesuffix(".0").replace(".", decimal) for text in texts]
+    return [
+        "" if text == "nan" else text.removesuffix(".0").replace(".", decimal) for text in texts
+    ]
 
 
 def escaped(cell: str) -> str:

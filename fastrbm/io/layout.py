@@ -9,6 +9,9 @@ from dataclasses import dataclass
 from itertools import pairwise, takewhile
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from fastrbm.io import cells
 
 # In order of preference, as "1,5;2,5" holds two numbers whichever way it is split.
@@ -33,11 +36,13 @@ class Hints:
     delimiter: str | None = None
     decimal: str | None = None
     encoding: str | None = None
+    keep_empty_rows: bool = False
 
 
 class Record(NamedTuple):
     line: int  # Where it starts, counted from 1
     cells: list[str]
+    n_lines: int = 1  # More if a quoted cell has line breaks
 
     @property
     def filled(self) -> int:
@@ -65,7 +70,7 @@ def records(lines: Sequence[str], delimiter: str, *, strict: bool = True) -> Ite
     line = 1
     try:
         for row in reader:
-            yield Record(line, row)
+            yield Record(line, row, reader.line_num + 1 - line)
             line = reader.line_num + 1
     except csv.Error as error:
         if strict:
@@ -98,8 +103,9 @@ def find_delimiter(lines: Sequence[str], start: int) -> str:
     return max(splitting, key=lambda mark: found[mark][1], default=",")
 
 
-def find_layout(rows: Sequence[Record], header_line: int | None) -> Layout:
+def find_layout(rows: Sequence[Record], hints: Hints) -> Layout:
     """Tell the header from titles above it and data below it, by the columns that hold numbers."""
+    header_line = hints.header
     width, _ = _width(row for row in rows if row.line > (header_line or 0))
     kinds = {row.line: [cells.kind(cell) for cell in row.cells] for row in rows}
     body = [x for x in kinds.values() if len(x) == width and "number" in x]
@@ -154,7 +160,11 @@ def find_layout(rows: Sequence[Record], header_line: int | None) -> Layout:
                 f"{rows[start - 1]} could be a title, or name one column with decimal commas. "
                 "Pass --header 0, or --delimiter ';'."
             )
-    return Layout(None, first.line, width, text)
+    # A name with no values beside it looks like a title.
+    while hints.keep_empty_rows and start and 0 in text and len(rows[start - 1].cells) == width:
+        start -= 1
+    first_line = rows[start - 1].line + rows[start - 1].n_lines if start else 1
+    return Layout(None, first_line, width, text)
 
 
 def _headed(header: Record, first_line: int, width: int, text_columns: set[int]) -> Layout:
@@ -177,6 +187,39 @@ def _order(row: Record, columns: Sequence[int]) -> int:
     if all(math.isclose(step, steps[0]) for step in steps) and (steps[0] == 1 or len(steps) > 1):
         return 2
     return int(len(steps) >= 7)
+
+
+def stands_apart(first: NDArray[np.float64], others: NDArray[np.float64]) -> bool:
+    """Whether a row's numbers differ from each other, as names do, and most from those below."""
+    known = np.isfinite(others)
+    n = known.sum(0)
+    used = np.isfinite(first) & (n > 1)
+    if len(set(first[used])) < used.sum() or np.isin(first[used], (-1, 0, 1)).all():
+        return False
+    low = others.min(0, where=known, initial=np.inf)
+    high = others.max(0, where=known, initial=-np.inf)
+    with np.errstate(all="ignore"):
+        # A few rows say little of a column's range.
+        margin = (high - low) * np.maximum(1, 200 / n**2)
+        odd = ((first < low - margin) | (first > high + margin)) & ((high > low) | (n >= 10))
+        if used.sum() > 1:
+            alike = (others == others.round()) == (first == first.round())
+            odd |= (n >= 20) & ~(alike & known).any(0)
+    return bool(2 * odd[used].sum() > used.sum())
+
+
+def swallows_rows(record: Record, lines: Sequence[str], delimiter: str, layout: Layout) -> bool:
+    """Whether a record's lines would be rows of their own, but for their quotes."""
+    own = lines[record.line - 1 : record.line - 1 + record.n_lines]
+    plain = (next(records([x.replace('"', "")], delimiter), Record(0, [])) for x in own)
+    first, *others = ([*map(cells.kind, x.cells)] for x in plain)
+
+    def is_row(kinds: list[cells.Kind]) -> bool:
+        values = len(kinds) - kinds.count("text")
+        return len(kinds) >= layout.width and values >= layout.width - len(layout.text_columns)
+
+    heads = record.line < layout.first_line and len(first) >= layout.width
+    return (heads or is_row(first)) + sum(map(is_row, others)) > 1
 
 
 def find_decimal(rows: Iterable[Record], delimiter: str, text_columns: set[int]) -> str:

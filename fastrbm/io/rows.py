@@ -1,7 +1,8 @@
 """The part of a data file that a model sees."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,6 +43,23 @@ class Rows:
     def only(self, subset: NDArray[np.intp]) -> "Rows":
         return replace(self, subset=subset)
 
+    def place(self, row: int) -> int:
+        """Return a row's index in the source."""
+        return row if self.subset is None else int(self.subset[row])
+
+    def lined_up(self, results: Iterable[NDArray[Any]]) -> Iterator[NDArray[Any]]:
+        """Give blocks of these rows' results again, with NaN for the source's other rows."""
+        if self.subset is None:
+            yield from results
+            return
+        done = start = 0
+        for block in results:
+            places, done = self.subset[done : done + len(block)], done + len(block)
+            end = self.subset[done] if done < len(self) else len(self.source)
+            spaced = np.full((end - start, *block.shape[1:]), np.nan, block.dtype)
+            spaced[places - start], start = block, end
+            yield spaced
+
     def spread(self, most: int) -> Block:
         """Return up to ``most`` rows, from all over the file."""
         picks = np.random.default_rng(0).choice(len(self), min(most, len(self)), replace=False)
@@ -52,8 +70,7 @@ class Rows:
         for span in spans(len(self), self.source.width):
             if (found := test(self[span])).any():
                 row, column = np.argwhere(found)[0].tolist()
-                row += span.start
-                return row if self.subset is None else int(self.subset[row]), self.columns[column]
+                return self.place(span.start + row), self.columns[column]
         return None
 
     def describe(self, row: int, column: int) -> str:

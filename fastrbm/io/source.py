@@ -25,6 +25,7 @@ class Source:
 
     names: tuple[str, ...] | None = None
     dialect = Dialect()
+    empty_rows: Sequence[int] = ()  # Those of a table that have no text in any cell
     notes: Sequence[str] = ()  # What the user should know of how it was read
 
     def __init__(self, label: str, array: NDArray[Any]) -> None:

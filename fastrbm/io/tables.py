@@ -3,7 +3,7 @@
 import io
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 
 import numpy as np
@@ -31,10 +31,17 @@ class Table(Source):
         text, encoding = decoded(raw, hints.encoding)
         if not text.strip():
             raise ValueError("it is empty.")
+        text = text.replace("\r\r\n", "\r\n")  # Python's csv writes this on Windows.
         self._lines, start = io.StringIO(text, newline="").readlines(), hints.header or 0
         self._delimiter = hints.delimiter or layout.find_delimiter(self._lines, start)
         first_rows = layout.sample(self._lines, self._delimiter, start)
-        self.layout = layout.find_layout(first_rows, hints.header)
+        self.layout = layout.find_layout(first_rows, hints)
+        self._keeps_empty_rows = hints.keep_empty_rows
+        self._header_is_known = hints.header is not None or self.layout.header is not None
+        self._last_line = next(
+            n for n in range(len(self._lines), 0, -1) if self._lines[n - 1].strip("\r\n")
+        )
+        empty_lines = self._survey()
         if header := self.layout.header:
             self.names = tuple(
                 unicodedata.normalize("NFC", cells.unescaped(name.strip())) for name in header.cells
@@ -45,6 +52,12 @@ class Table(Source):
         newline = "\r\n" if self._lines[0].endswith("\r\n") else "\n"
         self.dialect = Dialect(self._delimiter, decimal, encoding, newline)
         self._refuse_totals(self._read_numbers(label))
+        if not self._header_is_known and layout.stands_apart(self.array[0], self.array[1:]):
+            first = self._row(0)
+            raise ValueError(
+                f"{first} is unlike the rows below, and could be the header. Pass --header "
+                f"{first.line}, or --header 0 if there is none."
+            )
         found = (
             f"the header on {header}" if header else f"no header, and starts with {self._row(0)}"
         )
@@ -55,13 +68,40 @@ class Table(Source):
             if x.line < self.layout.first_line and not (header and x.line == header.line)
         ]:
             self.notes += [f"{label}: skipped line{'s' * (len(skipped) > 1)} {listed(skipped)}"]
+        if empty_lines:
+            fate = "kept" if self._keeps_empty_rows else "skipped"
+            lines = f"line{'s' * (len(empty_lines) > 1)} {listed(empty_lines)}"
+            self.notes += [f"{label}: {fate} the empty cells of {lines}"]
+
+    def _survey(self) -> list[int]:
+        """Refuse stray quotes, and return the lines of the empty rows."""
+        empty_lines = []
+        for record in self.records():
+            if record.n_lines > 1 and layout.swallows_rows(
+                record, self._lines, self._delimiter, self.layout
+            ):
+                raise ValueError(
+                    f"quotes join lines {record.line} to {record.line + record.n_lines - 1}, which "
+                    "look like rows of their own. Delete the stray quotes, or if that is one "
+                    "cell, its line breaks."
+                )
+            if record.blank and self._is_row(record):
+                empty_lines.append(record.line)
+        return empty_lines
+
+    def _is_row(self, record: Record) -> bool:
+        """A line with no delimiter is only spacing, unless the table has one column."""
+        if not self.layout.first_line <= record.line <= self._last_line:
+            return False
+        delimited = len(record.cells) > (self._delimiter != " ")
+        return delimited or self.layout.width == 1 or not record.blank
 
     def records(self) -> Iterator[Record]:
         """Give all the file, with its titles and blank rows."""
         return layout.records(self._lines, self._delimiter)
 
     def holds_data(self, record: Record) -> bool:
-        return record.line >= self.layout.first_line and not record.blank
+        return self._is_row(record) and (self._keeps_empty_rows or not record.blank)
 
     def rows(self) -> Iterator[Record]:
         """Give the rows of data, each with a cell for every column."""
@@ -69,7 +109,7 @@ class Table(Source):
         named = [i + 1 for i, name in enumerate(header.cells) if name.strip()] if header else []
         least = max(named, default=width)  # A header may end in separators that the rows lack.
         for row in filter(self.holds_data, self.records()):
-            if len(row.cells) < least or "".join(row.cells[width:]).strip():
+            if (len(row.cells) < least and not row.blank) or "".join(row.cells[width:]).strip():
                 raise ValueError(
                     f"{row} has {len(row.cells)} cell{'s' * (len(row.cells) > 1)}, but "
                     f"{f'the header on {header}' if header else 'the table'} has {width}. Mend or "
@@ -82,11 +122,13 @@ class Table(Source):
             )
 
     def _read_numbers(self, label: str) -> Record:
-        """Fill in ``array`` and ``left_out``, and return the last row."""
+        """Fill in ``array``, ``left_out`` and ``empty_rows``, and return the last other row."""
         width, rows = self.layout.width, self.rows()
-        blocks, words, last = [], np.zeros(width, int), None
+        blocks, words, last, blank = [], np.zeros(width, int), None, []
         while chunk := list(islice(rows, max(64, _CHUNK_CELLS // width))):
-            block, last = np.empty((len(chunk), width)), chunk[-1]
+            block = np.empty((len(chunk), width))
+            blank += [row.blank for row in chunk]
+            last = next((row for row in reversed(chunk) if not row.blank), last)
             for i, column in enumerate(zip(*(row.cells for row in chunk), strict=True)):
                 block[:, i] = cells.values(column, self.dialect.decimal)
                 unread = np.flatnonzero(np.isinf(block[:, i]))
@@ -95,6 +137,7 @@ class Table(Source):
         if last is None:
             raise ValueError("it has no row of numbers.")
         super().__init__(label, np.concatenate(blocks))
+        self.empty_rows = np.flatnonzero(blank).tolist()
         for i, filled in enumerate((~np.isnan(self.array)).sum(0)):
             if not filled:
                 self.left_out[i] = "empty"
@@ -107,10 +150,12 @@ class Table(Source):
         return last
 
     def _refuse_totals(self, row: Record) -> None:
-        known = [i for i in np.flatnonzero(np.isfinite(self.array[-1])) if i not in self.left_out]
-        if len(self) < 3 or not known:
+        empty = {*self.empty_rows}
+        index = next(i for i in reversed(range(len(self))) if i not in empty)
+        last, others = self.array[index], self.array[:index]
+        known = [i for i in np.flatnonzero(np.isfinite(last)) if i not in self.left_out]
+        if index < 2 or not known:
             return
-        last, others = self.array[-1], self.array[:-1]
         with np.errstate(all="ignore"):
             sums = np.isclose(others.sum(0, where=np.isfinite(others)), last, 1e-3, 0)[known]
         # Small counts can add up by chance, but hardly in every column of a longer table.
@@ -123,6 +168,15 @@ class Table(Source):
                 means = others.sum(0, where=np.isfinite(others)) / np.isfinite(others).sum(0)
             if np.isclose(means, last, 1e-2, 0)[known].any():
                 raise ValueError(f"{row} holds the means of the rows above. Delete it.")
+
+    def refuse_names_as_data(self, names: Sequence[str]) -> None:
+        """Raise if the first row holds these names, as it may if they are numbers."""
+        first = self._row(0)
+        if not self._header_is_known and {*names} <= {cell.strip() for cell in first.cells}:
+            raise ValueError(
+                f"In {self.label}, {first} has the names of the model's columns. Pass --header "
+                f"{first.line}, or --header 0 if it is a row of data."
+            )
 
     def _row(self, row: int) -> Record:
         return next(islice(self.rows(), row, None))

@@ -2,9 +2,8 @@
 
 import codecs
 import csv
-import os
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import chain, repeat
@@ -36,22 +35,6 @@ def is_table(path: str, others: Sequence[str] = ()) -> bool:
     if suffix not in SUFFIXES:
         raise ValueError(f"Cannot write {path}: end its name in {', '.join([*SUFFIXES, *others])}.")
     return suffix in _TABLES
-
-
-def check_outputs(outputs: Mapping[str, str | None], inputs: Iterable[str | None]) -> None:
-    """Raise unless each flag's file can be written, and is no input and no other output."""
-    taken = {path: f"the input {path}" for path in inputs if path}
-    for flag, path in outputs.items():
-        if path is None:
-            continue
-        for other, role in taken.items():
-            linked = (
-                os.path.exists(path) and os.path.exists(other) and os.path.samefile(path, other)
-            )
-            if linked or os.path.realpath(path) == os.path.realpath(other):
-                raise ValueError(f"{flag} {path} would overwrite {role}. Choose another name.")
-        atomic.check_writable(path)
-        taken[path] = f"the file of {flag}"
 
 
 def dialect_for(path: str, like: Dialect) -> Dialect:

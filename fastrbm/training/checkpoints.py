@@ -1,11 +1,13 @@
 """Where and when `fit` saves its state, and whether a saved state belongs to this run."""
 
+import os
 import signal
 import threading
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,27 +31,47 @@ _WAYS_OUT = (
 )
 
 
+@dataclass(frozen=True)
+class Labelled:
+    """A checkpoint's path, with what only the caller of `fit` knows of the run."""
+
+    path: PathLike
+    settings: dict[str, Any] = field(default_factory=dict)  # A resumed run must share these.
+    metadata: dict[str, Any] = field(default_factory=dict)  # As for `save`
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
+
+
 class Checkpoints:
-    """Only rank 0 touches the file, so the ranks need no common disk."""
+    """Only rank 0 touches the file, so the ranks need no common disk.
+
+    A run holds the file while it reads, writes or trains. If another has written it in between,
+    this one stops.
+    """
 
     def __init__(self, model: nn.Module, path: PathLike, seconds: float, ranks: Ranks) -> None:
         self.model, self.path, self.ranks = model, Path(path), ranks
+        self.label = path if isinstance(path, Labelled) else Labelled(path)
+        self.lock: ExitStack | None = None
+        self.stamp: tuple[int, ...] | None = None  # Of the file as this run last saw it
         self.seconds = amount("checkpoint_seconds", seconds, zero=True)
         self.configuration = configuration.describe(model)
         self.last, self.signal = time.monotonic(), 0
         self.interval, self.unvoted, self.voted = 1.0, 0, self.last  # In steps, steps and seconds
         self.handlers: dict[int, Any] = {}
 
-    def of_layer(self, layer: int) -> Path:
+    def of_layer(self, layer: int) -> Labelled:
         """Return the checkpoint of an RBM in pretraining."""
-        return self.path.with_name(f"{self.path.name}.layer{layer}")
+        return replace(self.label, path=self.path.with_name(f"{self.path.name}.layer{layer}"))
 
     def read(self) -> dict[str, Any] | None:
         """Return the saved state with the model's under "model", or None if there is no file."""
-        return self.ranks.first(self._read)
+        self.stamp = self._stamp()
+        with self._holding():
+            return self.ranks.first(self._read)
 
     def _read(self) -> dict[str, Any] | None:
-        atomic.check_writable(self.path)
         atomic.remove_partial(self.path)
         if not self.path.exists():
             return None
@@ -60,6 +82,8 @@ class Checkpoints:
                 "nor overwrites it. Choose another path."
             )
         self.check({"model": configuration.describe(model)}, {"model": self.configuration})
+        if self.label.settings:
+            self.check(state.get("caller", {}), self.label.settings)
         if isinstance(model, Scaled) and isinstance(self.model, Scaled):
             # Once standardised, all data has the same moments.
             scalings = (
@@ -68,6 +92,37 @@ class Checkpoints:
             self.check_data("data", *scalings)
         state = migration.from_version_1(state, model) if version == 1 else state  # type: ignore[arg-type]
         return {**state, "model": dict(model.state_dict())}
+
+    def _stamp(self) -> tuple[int, ...] | None:
+        if self.ranks.rank == 0:
+            with suppress(OSError):
+                status = self.path.stat()
+                return status.st_size, status.st_mtime_ns
+        return None
+
+    def _hold(self) -> None:
+        with ExitStack() as lock:
+            if not lock.enter_context(atomic.reserving(self.path)) or self.stamp != self._stamp():
+                raise RuntimeError(
+                    f"Another run is using the checkpoint {self.path}. Let it end or stop it, or "
+                    "choose another path."
+                )
+            self.lock = lock.pop_all()
+
+    def _release(self) -> None:
+        if self.lock:
+            self.lock.close()
+        self.lock = None
+
+    @contextmanager
+    def _holding(self) -> Iterator[None]:
+        outermost = self.lock is None
+        try:
+            self.ranks.first(lambda: self._hold() if outermost else None)
+            yield
+        finally:
+            if outermost:
+                self._release()
 
     def check(self, saved: dict[str, Any], given: dict[str, Any]) -> None:
         """Settings that a later release adds are not compared."""
@@ -108,24 +163,31 @@ class Checkpoints:
         """Save the state, which supersedes those of ``n_layers`` pretrained RBMs."""
 
         def write() -> None:
-            files.write(self.model, self.path, training=state)
+            whole = state | {"caller": self.label.settings}
+            files.write(self.model, self.path, metadata=self.label.metadata, training=whole)
+            self.stamp = self._stamp()
             for layer in range(n_layers):
-                self.of_layer(layer).unlink(missing_ok=True)
+                Path(self.of_layer(layer)).unlink(missing_ok=True)
 
-        self.ranks.first(write)
+        with self._holding():
+            self.ranks.first(write)
         self.last = time.monotonic()
         if number := max(self.ranks.gather(self.signal)):
             self.signal = 0
             self._disarm()
+            self._release()  # The signal may end the process, which would leave the lock's file.
             signal.raise_signal(number)
-            self._arm()  # The program's own handler has let training go on.
+            # The program's own handler has let training go on.
+            self.ranks.first(self._hold)
+            self._arm()
 
     @contextmanager
     def deferring_signals(self) -> Iterator[None]:
         """Hold back SIGINT and SIGTERM until after the next write. A second one acts at once."""
-        self._arm()
         try:
-            yield
+            with self._holding():
+                self._arm()
+                yield
         finally:
             self._disarm()
             if self.signal:
