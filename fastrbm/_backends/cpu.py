@@ -202,7 +202,7 @@ class CpuBackend:
 
     def jump(self, job: jumps.Jump, key: Tensor) -> tuple[Tensor, Tensor]:
         """The kernel takes a float32 RBM of bits, spins or Gaussians, with finite weights."""
-        if isinstance(model := job.model, OddLayers) and len(model.weights) == 1:
+        if isinstance(model := job.model, OddLayers) and len(model.weights) == 1 and not job.kept:
             given = model.weights[0], model.layers, job.data[0], job.chains[0], job.scouts
             settings = jumps.SCOUTS, jumps.FLIPS, jumps.RESTART_RATE, job.pool
             if results := native.jump(_KINDS, *given, settings, *key.tolist(), self.runtime()):

@@ -7,6 +7,10 @@ which leaves the model's law as it is whatever q may be. The mixture has a compo
 the batch, for the modes of the data, and at each of a few scouts, which climb p*(h) in search of
 the modes that the data lacks. Nothing is enumerated. In a deep model, h is the odd layers;
 in a spike-and-slab RBM, it is the spikes.
+
+The frames of a sequence have biases of their own, and so each weighs the pool by its own p*(h).
+Their chains start at the batch, on which q must then not depend. So its components are at the
+features of earlier batches' frames, which are kept below the scouts.
 """
 
 import math
@@ -22,12 +26,21 @@ from fastrbm._backends.philox import Uniforms
 # fair coins, and with the same chance from a row of the batch.
 SCOUTS, FLIPS, RESTART_RATE = 32, 5, 0.03
 
+# Each update replaces this many of the earlier frames' features.
+_RENEWED = 8
+
 
 class Marginal(Protocol):
-    """A model as a law of its binary units h alone, which are the columns of float64 rows."""
+    """A model as a law of its binary units h alone, which are the columns of float64 rows.
+
+    Biases that have rows broadcast against those.
+    """
 
     @property
     def size(self) -> int: ...
+
+    def of_rows(self, rows: Tensor) -> "Marginal":
+        """Return the model with these rows of its biases."""
 
     def log_mass(self, hidden: Tensor) -> Tensor:
         """Return ``log p*(h)`` for each row."""
@@ -45,9 +58,10 @@ class Jump(NamedTuple):
     model: Marginal
     data: Sequence[Tensor]
     chains: Sequence[Tensor]
-    scouts: Tensor | None  # float64 (SCOUTS, size). Without any, all start again.
+    scouts: Tensor | None  # float64 (SCOUTS + kept, size). Without any, all start again.
     pool: int
     dtype: torch.dtype  # Of the chains' new h
+    kept: int = 0  # The earlier frames' features, if the biases have a row for each chain
 
 
 class _Draws(NamedTuple):
@@ -60,21 +74,32 @@ class _Draws(NamedTuple):
     centres: Tensor  # one for each state of the pool
     state_bits: Tensor  # of the pool, and then of the chains
     points: Tensor  # for each chain's pick
+    frames: Tensor  # whose biases the scouts climb under, and then those to keep. Often empty.
 
 
 def jump(job: Jump, key: Tensor, draw: Callable[[Uniforms], Tensor]) -> tuple[Tensor, Tensor]:
     """Return the chains' h and the scouts. ``draw`` is called once, for all the random numbers."""
     model, size, n = job.model, job.model.size, len(job.chains[0])
     shapes = [(SCOUTS, 1), (3 * SCOUTS,), (3 * SCOUTS, size), (FLIPS, SCOUTS, 1)]
-    shapes += [(job.pool,), (job.pool + n, size), (n,)]
+    shapes += [(job.pool,), (job.pool + n, size), (n,), (job.kept and SCOUTS + job.kept,)]
     counts = list(map(math.prod, shapes))
     parts = draw(Uniforms(key, sum(counts))).split_with_sizes(counts)
     draws = _Draws(*[x.view(shape) for x, shape in zip(parts, shapes, strict=True)])
 
-    means = model.posterior([torch.cat(pair) for pair in zip(job.data, job.chains, strict=True)])
-    features, own = means.split_with_sizes([len(means) - n, n])
-    scouts = _climb(model, job.scouts, features, draws)
-    centres = torch.cat([features, model.settled(scouts), torch.full_like(scouts[:1], 0.5)])
+    if job.kept:
+        own, frames = model.posterior(job.chains), _indices(draws.frames, n)
+        climbed, features = model.of_rows(frames[:SCOUTS]), own.index_select(0, frames[SCOUTS:])
+        scouts, latest = None, features[:_RENEWED]
+        if job.scouts is not None:
+            scouts, features = job.scouts.split_with_sizes([SCOUTS, job.kept])
+    else:
+        means = model.posterior([torch.cat(x) for x in zip(job.data, job.chains, strict=True)])
+        features, own = means.split_with_sizes([len(means) - n, n])
+        climbed, scouts = model, job.scouts
+    scouts = _climb(climbed, scouts, features, draws)
+    centres = torch.cat([features, climbed.settled(scouts), torch.full_like(scouts[:1], 0.5)])
+    if job.kept:
+        scouts = torch.cat([scouts, latest, features[: -len(latest)]])
     return _resample(model, own, centres, draws).to(job.dtype), scouts
 
 
@@ -98,9 +123,9 @@ def _climb(model: Marginal, scouts: Tensor | None, features: Tensor, draws: _Dra
     # A false mode is often one cluster's code plus the difference between two others'.
     shifted = first.sub_(second).add_(scouts).clamp_(0, 1)
     options = torch.cat([scouts, model.settled(scouts).round_(), shifted, flipped.flatten(0, 1)])
-    best = model.log_mass(options).view(-1, SCOUTS).argmax(0)
-    picked = best.view(1, -1, 1).expand(1, -1, model.size)
-    return options.view(-1, SCOUTS, model.size).gather(0, picked).squeeze_(0)
+    options = options.view(-1, SCOUTS, model.size)
+    best = model.log_mass(options).argmax(0)
+    return options.gather(0, best.view(1, -1, 1).expand(1, -1, model.size)).squeeze_(0)
 
 
 def _resample(model: Marginal, means: Tensor, centres: Tensor, draws: _Draws) -> Tensor:
@@ -115,10 +140,11 @@ def _resample(model: Marginal, means: Tensor, centres: Tensor, draws: _Draws) ->
     states = torch.cat([sources, means]).gt_(draws.state_bits)
     components = torch.addmm(centres.neg().log1p_().sum(1), states, centres.logit().T)
     # The coins give every state the same probability, so their share of q is proportional to 1 / q.
-    ratios = model.log_mass(states).add_(components.log_softmax(1)[:, -1])
-    pooled, own = ratios.sub_(ratios[:pool].max()).exp_().split_with_sizes([pool, n])
+    rarities = components.log_softmax(1)[:, -1]
+    pooled = model.log_mass(states[:pool, None]).add_(rarities[:pool, None])  # (pool, 1 or n)
+    own, top = model.log_mass(states[pool:]).add_(rarities[pool:]), pooled.amax(0)
 
-    edges = pooled.cumsum(0)
-    picks = torch.searchsorted(edges, own.add_(edges[-1]).mul_(draws.points), right=True)
+    edges = pooled.sub_(top).exp_().cumsum(0)
+    picks = pool - (edges > own.sub_(top).exp_().add_(edges[-1]).mul_(draws.points)).sum(0)
     stays = torch.arange(pool, pool + n, device=picks.device)
     return states.index_select(0, picks.where(picks < pool, stays))

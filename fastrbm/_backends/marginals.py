@@ -29,6 +29,11 @@ class OddLayers:
         self.sizes = [weight.shape[1] for weight in weights[::2]]
         self.size = sum(self.sizes)
 
+    def of_rows(self, rows: Tensor) -> "OddLayers":
+        tensors, codes = flatten(self.layers)
+        tensors = [x.index_select(0, rows) if x.ndim > 1 else x for x in tensors]
+        return OddLayers(self.weights, unflatten(tensors, codes))
+
     @cached_property
     def _in_float64(self) -> tuple[list[Tensor], list[Units]]:
         tensors, codes = flatten(self.layers)
@@ -36,8 +41,8 @@ class OddLayers:
 
     @cached_property
     def _bias(self) -> Tensor:
-        odd = zip(self._in_float64[1][1::2], self.sizes, strict=True)
-        biases = [layer.parameters()["bias"].expand(size) for layer, size in odd]
+        odd = [layer.parameters()["bias"] for layer in self._in_float64[1][1::2]]
+        biases = [x.expand(*x.shape[:-1], size) for x, size in zip(odd, self.sizes, strict=True)]
         # A unit that is off adds nothing, even at a bias of -inf.
         return _joined(biases).clamp(min=-1e300)
 
@@ -52,11 +57,11 @@ class OddLayers:
         ]
 
     def _even(self, hidden: Tensor) -> list[tuple[Units, Tensor]]:
-        return self._inputs(0, hidden.split_with_sizes(self.sizes, 1))
+        return self._inputs(0, hidden.split_with_sizes(self.sizes, -1))
 
     def log_mass(self, hidden: Tensor) -> Tensor:
-        first, *rest = (layer.log_partition(x).sum(1) for layer, x in self._even(hidden))
-        return sum(rest, first).addmv_(hidden, self._bias)
+        first, *rest = (layer.log_partition(x).sum(-1) for layer, x in self._even(hidden))
+        return sum(rest, first).add_(torch.einsum("...j,...j->...", hidden, self._bias))
 
     def posterior(self, given: Sequence[Tensor]) -> Tensor:
         inputs = self._inputs(1, list(map(_wide, given)))
@@ -73,6 +78,10 @@ class SpikeLayer(Spikes):
         tensors: list[Any] = [x if x is None else x.double() for x in model[1:]]
         super().__init__(Slabs((), *tensors))
         self.size = model.weight.shape[1]
+
+    def of_rows(self, rows: Tensor) -> "SpikeLayer":
+        biases = self.model.spike_bias.index_select(0, rows)
+        return SpikeLayer(self.model._replace(spike_bias=biases))
 
     def posterior(self, given: Sequence[Tensor]) -> Tensor:
         fields = Fields.of(self.model, given[0] - self.model.visible)

@@ -25,13 +25,15 @@ def jump(
     scouts: Tensor | None,
     pool: int,
     *,
+    kept: int = 0,
     generator: torch.Generator | None = None,
     key: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return the chains' odd layers side by side, or else their spikes, and the float64 scouts.
 
     ``data`` and ``chains`` have a matrix for each even layer. A spike-and-slab model's
-    ``visible`` is the visibles' origin, and its result means nothing unless its Z is finite.
+    ``visible`` is the visibles' origin, and its result means nothing unless its Z is finite. With
+    ``kept``, an RBM's biases have a row for each chain, and ``data`` is not read.
     """
     parameters: Tensors
     codes: Sequence[int] = ()
@@ -41,7 +43,7 @@ def jump(
     else:
         parameters, codes = checked_layers(weights, units)
     key = resolve_key(weights[0], generator, key)
-    hidden, climbed = _JUMP(weights, parameters, codes, data, chains, scouts, pool, key)
+    hidden, climbed = _JUMP(weights, parameters, codes, data, chains, scouts, pool, kept, key)
     return hidden, climbed
 
 
@@ -62,26 +64,36 @@ def _jump(
     chains: Tensors,
     scouts: Tensor | None,
     pool: int,
+    kept: int,
     key: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    if not (is_key(key) and pool > 0 and len(data) == len(chains) == len(weights) // 2 + 1):
+    fits = len(data) == len(chains) == len(weights) // 2 + 1
+    if not (is_key(key) and pool > 0 and kept >= 0 and fits):
         raise ValueError(MISFIT)
     with sampling_mode(key.device):
         model, dtype = _model(weights, parameters, codes), parameters[0].dtype
-        return choose(weights[0]).jump(Jump(model, data, chains, scouts, pool, dtype), key)
+        return choose(weights[0]).jump(Jump(model, data, chains, scouts, pool, dtype, kept), key)
 
 
 def _fake_jump(
-    weights: Tensors, parameters: Tensors, codes: object, data: object, chains: Tensors, *_: object
+    weights: Tensors,
+    parameters: Tensors,
+    codes: object,
+    data: object,
+    chains: Tensors,
+    scouts: object,
+    pool: int,
+    kept: int,
+    key: object,
 ) -> tuple[Tensor, Tensor]:
     size, like = sum(weight.shape[1] for weight in weights[::2]), parameters[0]
-    scouts = like.new_empty(SCOUTS, size, dtype=torch.float64)
-    return like.new_empty(chains[0].shape[0], size), scouts
+    climbed = like.new_empty(SCOUTS + kept, size, dtype=torch.float64)
+    return like.new_empty(chains[0].shape[0], size), climbed
 
 
 _JUMP = define_random(
     "jump(Tensor[] weights, Tensor[] parameters, int[] codes, Tensor[] data, Tensor[] chains, "
-    "Tensor? scouts, int pool, Tensor key) -> (Tensor, Tensor)",
+    "Tensor? scouts, int pool, int kept, Tensor key) -> (Tensor, Tensor)",
     _jump,
     _fake_jump,
 )

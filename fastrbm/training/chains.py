@@ -1,5 +1,6 @@
 """The chains of a contrastive loss: how they start, advance, jump and are saved."""
 
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -36,8 +37,9 @@ def resolve_persistent(model: Model | Recurrent, persistent: bool | None) -> boo
     return not isinstance(model, Recurrent) if persistent is None else bool(persistent)
 
 
-def can_jump(sampler: Sampler, persistent: bool) -> bool:
-    return persistent and isinstance(sampler, Gibbs | ParallelTempering)
+def can_jump(model: Model | Recurrent, sampler: Sampler, persistent: bool) -> bool:
+    has_chains = persistent or isinstance(model, Recurrent)
+    return has_chains and isinstance(sampler, Gibbs | ParallelTempering)
 
 
 def _moved(chains: Any, visible: Tensor, like: Tensor) -> Any:
@@ -88,8 +90,10 @@ class Chains(nn.Module):
             model.view().require_chains(self.n_chains * getattr(sampler, "n_temperatures", 1))
         if reweight and not is_persistent_gibbs(sampler, persistent):
             raise ValueError("reweight needs persistent chains and the Gibbs sampler.")
-        if jump and not can_jump(sampler, persistent):
-            raise ValueError("jump needs persistent chains of Gibbs or ParallelTempering.")
+        if jump and not can_jump(model, sampler, persistent):
+            raise ValueError(
+                "jump needs persistent chains or a Recurrent model, and Gibbs or ParallelTempering."
+            )
         self.reweight, self.jump = reweight, jump
         # Not buffers: DistributedDataParallel would overwrite every rank's chains with rank 0's.
         self.chains: Any = None
@@ -134,10 +138,11 @@ class Chains(nn.Module):
     def _jump(
         self, view: Any, state: Any, data: Partial, generator: torch.Generator | None
     ) -> tuple[Any, Tensor]:
+        jump = partial(jumps.jump, view, frames=isinstance(self.model, Recurrent))
         if not isinstance(self.sampler, ParallelTempering):
-            return jumps.jump(view, state, data, self._scouts, generator)
+            return jump(state, data, self._scouts, generator)
         # Only the coldest rung has the model's law.
-        cold, scouts = jumps.jump(view, self.sampler.joint(state), data, self._scouts, generator)
+        cold, scouts = jump(self.sampler.joint(state), data, self._scouts, generator)
         rungs = zip(state["chains"], cold, strict=True)
         return {**state, "chains": tuple(torch.cat([x[:-1], y[None]]) for x, y in rungs)}, scouts
 

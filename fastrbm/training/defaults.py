@@ -27,7 +27,7 @@ def default_loss(
     persistent, machine = resolve_persistent(model, persistent), model.machine
     applies, view = is_persistent_gibbs(sampler, persistent), cast(jumps.Jumpable, machine.view())
     if jump is None:
-        jump = can_jump(sampler, persistent) and jumps.are_worthwhile(
+        jump = can_jump(model, sampler, persistent) and jumps.are_worthwhile(
             view, batches.sample, tempered=not applies
         )
     if n_chains is None and applies:

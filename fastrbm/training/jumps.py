@@ -13,6 +13,10 @@ from fastrbm.views.stack import Partial
 # The chains of a call pick among this many proposals.
 POOL = 256
 
+# Every frame of a sequence weighs each proposal anew, so its pool shrinks as far as the least, to
+# keep frames x proposals x units within the budget. They are drawn around this many earlier frames.
+_LEAST_POOL, _FRAME_BUDGET, _KEPT_FRAMES = 16, 2**19, 128
+
 # Jumps slow every step, so a model with more weights than this takes none if it is deep or
 # tempered. If it is discrete, it takes them only on data whose `separation`, measured on this many
 # rows, is over this limit. MNIST has 0.05.
@@ -55,13 +59,19 @@ def jump(
     data: Partial,
     scouts: Tensor | None,
     generator: torch.Generator | None,
+    *,
+    frames: bool = False,
 ) -> tuple[State, Tensor]:
     """Return the chains after a chance to jump, and the scouts to pass in next time.
 
-    ``data`` is the batch, with a deep model's mean field over it.
+    ``data`` is the batch, with a deep model's mean field over it. With ``frames``, each chain
+    stands at a row of the batch, and has biases of its own.
     """
     weights, units = view.for_jumps()
     even = slice(0, len(weights) + 1, 2)
     rows = [x for x in data[even] if x is not None], chains[even]
-    odd, scouts = _jumps.jump(weights, units, *rows, scouts, POOL, generator=generator)
+    pool, kept = POOL, _KEPT_FRAMES if frames else 0
+    if frames:
+        pool = max(_LEAST_POOL, min(POOL, _FRAME_BUDGET // chains[0].numel()))
+    odd, scouts = _jumps.jump(weights, units, *rows, scouts, pool, kept=kept, generator=generator)
     return view.start_from_odd(odd, generator), scouts

@@ -33,8 +33,9 @@ class ContrastiveLoss(Chains):
         n_chains: The number of chains; by default the rows of the batch that starts them.
         reweight: Weigh and resample persistent Gibbs chains as the parameters change. Plain PCD
             can fail badly on clustered data without it.
-        jump: Let persistent chains jump between modes, both those of the batch and those far from
-            any data. Without it, well-separated clusters can defeat reweighting and tempering.
+        jump: Let persistent chains, or a `Recurrent` model's, jump between modes, both those of the
+            data and those far from it. Without it, well-separated clusters can defeat reweighting
+            and tempering.
         generator: By default torch's global one, from which each rank of a process group derives
             a stream of its own.
 
@@ -124,6 +125,8 @@ class ContrastiveLoss(Chains):
             own = self.energies[n_rows:]
             weighing = torch.zeros_like(own) if log_weights is None else log_weights, own
             self.set_extra_state({**state, "weighing": weighing if self.reweight else None})
+        elif self.jump and self.training:
+            self.set_extra_state({**self.state(), "scouts": state["scouts"]})
         return energies @ shares
 
     def _together(self, data: Partial, samples: Partial) -> Partial:

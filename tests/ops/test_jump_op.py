@@ -85,7 +85,7 @@ def test_a_spike_and_slab_model_without_a_law_is_refused():
 @pytest.mark.parametrize(("kinds", "owner"), [("CB", OddLayers), ("modulated slabs", SpikeLayer)])
 def test_that_would_notice_a_slightly_wrong_law(kinds, owner, monkeypatch):
     log_mass = owner.log_mass
-    monkeypatch.setattr(owner, "log_mass", lambda self, x: log_mass(self, x) + 0.3 * x[:, 0])
+    monkeypatch.setattr(owner, "log_mass", lambda self, x: log_mass(self, x) + 0.3 * x[..., 0])
     assert p_value(kinds) < FALSE_ALARM
 
 
@@ -116,7 +116,7 @@ def flat(view, device):
 def raw_arguments(kinds):
     view, _, state = example(kinds)
     rows = list(state(9)[::2]), list(state(21)[::2])
-    return [list(view.for_jumps()[0]), *flat(view, "cpu"), *rows, None, 50, key()]
+    return [list(view.for_jumps()[0]), *flat(view, "cpu"), *rows, None, 50, 0, key()]
 
 
 @pytest.mark.parametrize("kinds", ["GB", "CBBBB", "modulated slabs"])
@@ -127,8 +127,8 @@ def test_opcheck_passes(kinds):
 
 @pytest.mark.parametrize(
     ("place", "value"),
-    [(3, []), (4, []), (6, 0), (7, key()[:1]), (7, key().float())],
-    ids=["no data", "no chains", "no pool", "a short key", "a float key"],
+    [(3, []), (4, []), (6, 0), (7, -1), (8, key()[:1]), (8, key().float())],
+    ids=["no data", "no chains", "no pool", "too few kept", "a short key", "a float key"],
 )
 def test_a_direct_call_that_does_not_fit_is_refused(place, value):
     arguments = raw_arguments("GB")
