@@ -1,5 +1,6 @@
 """Shuffled batches of a data set, and each rank's share of them."""
 
+import copy
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator
@@ -72,8 +73,6 @@ class Batches:
         ranks: Ranks,
     ) -> None:
         self.like, self.domain, self.ranks = next(model.parameters()), model.machine.domain, ranks
-        self.generator = generator_on(self.like.device, generator)
-        self.planner = generator_on(torch.device("cpu"), generator)
         own, self.sample = survey(source, self.like.dtype, self.domain)
         self.source, self.prefetch = source.resident(self.like.device), Prefetcher(self.like.device)
         surveys = ranks.gather(own)
@@ -83,15 +82,26 @@ class Batches:
         self.importance = (own.weight / own.n_items) / (self.survey.weight / self.survey.n_items)
         self.edges = None if source.weights is None else source.weights.cumsum(0)
 
-        self.size = count("batch_size", self._default_size() if batch_size is None else batch_size)
-        fewest = min(x.n_items for x in surveys) // (ranks.size if self.shared else 1)
-        if not fewest:
-            raise ValueError(f"{source.name} has fewer rows than there are ranks, {ranks.size}.")
-        # Even sizes, because a last batch of one row would count as much as a full one.
-        self.count = min(math.ceil(self.survey.n_items / self.size), fewest)
         self.is_regular = all(ranks.gather(source.n_items is not None))
         self.noise: Tensor | None = None  # A standard deviation to add to each column
+        self._begin(batch_size, generator)
+
+    def _begin(self, batch_size: int | None, generator: torch.Generator) -> None:
+        self.generator = generator_on(self.like.device, generator)
+        self.planner = generator_on(torch.device("cpu"), generator)
+        self.size = count("batch_size", self._default_size() if batch_size is None else batch_size)
+        name, n_ranks = self.source.name, self.ranks.size
+        if not (fewest := min(self.shards) // (n_ranks if self.shared else 1)):
+            raise ValueError(f"{name} has fewer rows than there are ranks, {n_ranks}.")
+        # Even sizes, because a last batch of one row would count as much as a full one.
+        self.count = min(math.ceil(self.survey.n_items / self.size), fewest)
         self.plan: dict[str, Any] = {}  # All that is random in an unfinished epoch's order
+
+    def anew(self, batch_size: int | None, generator: torch.Generator) -> "Batches":
+        """Return the same data for another run."""
+        other = copy.copy(self)
+        other._begin(batch_size, generator)
+        return other
 
     def _statistics(self, whole: Survey) -> Statistics:
         return Statistics.from_moments(whole.moments, whole.n_rows, whole.dtype, self.like)

@@ -8,9 +8,27 @@ from torch import Tensor
 from fastrbm.partition.trajectory import Trajectory
 
 
+@dataclass(frozen=True)
+class Trial:
+    """A run that `fit` tried, and its held-out score.
+
+    ``error`` is the standard error of the gap between that score and the best before it.
+    """
+
+    epochs: int
+    weight_decay: float
+    score: float
+    error: float
+
+    def __str__(self) -> str:
+        return f"{_settings(self.epochs, self.weight_decay)}: held out {self.score:.3f}"
+
+
 @dataclass
 class History:
     """One entry for each epoch, unless said otherwise.
+
+    If `fit` chose the epochs, they are those of the run that the model ends with.
 
     Attributes:
         loss: The mean contrastive loss in nats per row. It is no likelihood: it hovers near zero
@@ -25,6 +43,10 @@ class History:
         validation_epochs: The epochs that had ended at each of those, so counted from 1.
         best_epoch: The one of them with the highest score, or None.
         log_z: With trajectory tempering, the running estimate at the epoch's end.
+        trials: If `fit` chose the epochs, each run that it tried. Else the next three are None.
+        weight_decay: That of the run.
+        held_out: The score of what was chosen, before any training on the held-out rows.
+        independent: That of independent units, on the same rows.
         trajectory: With trajectory tempering, the ladder to the model that `fit` ends with, and
             else None. It is no field of the dataclass, so ``asdict`` gives plain data.
     """
@@ -40,12 +62,32 @@ class History:
     validation_epochs: list[int] = field(default_factory=list)
     best_epoch: int | None = None
     log_z: list[float] = field(default_factory=list)
+    trials: list[Trial] = field(default_factory=list)
+    weight_decay: float | None = None
+    held_out: float | None = None
+    independent: float | None = None
     trajectory = cast(Trajectory | None, None)
 
 
 def restored(fields: dict[str, Any]) -> History:
     """Undo `dataclasses.asdict`."""
-    return History(**{**fields, "pretraining": [restored(x) for x in fields["pretraining"]]})
+    history = History(**fields)
+    history.pretraining = [restored(x) for x in fields["pretraining"]]
+    history.trials = [Trial(**x) for x in fields.get("trials", ())]
+    return history
+
+
+def summary(history: History) -> str:
+    """Say what a search chose, and how that scored."""
+    choice = "no run did better, so none was kept (give epochs to train regardless)"
+    if history.loss:
+        choice = f"chose {_settings(len(history.loss), history.weight_decay or 0)}"
+    scores = f"{history.held_out:.3f}, and independent units {history.independent:.3f}"
+    return f"held out: {scores}; {choice}"
+
+
+def _settings(epochs: int, weight_decay: float) -> str:
+    return f"{epochs:,} epoch{'s' * (epochs != 1)} with weight decay {weight_decay:.2g}"
 
 
 @dataclass

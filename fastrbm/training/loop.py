@@ -1,7 +1,7 @@
 """A training loop that needs no tuning."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal, cast
 
@@ -29,6 +29,7 @@ from fastrbm.training.history import History
 from fastrbm.training.pretraining import pretrain
 from fastrbm.training.recipes import Options
 from fastrbm.training.run import Callback, Run
+from fastrbm.training.search import Search
 from fastrbm.training.sources import Source, as_source
 from fastrbm.training.statistics import is_fresh
 from fastrbm.training.validation import Likelihood, Validation
@@ -40,7 +41,7 @@ def fit(
     model: Model | Recurrent | Scaled,
     data: Any,
     *,
-    epochs: int,
+    epochs: int | None = None,
     lengths: Any = None,
     sample_weight: Any = None,
     batch_size: int | None = None,
@@ -54,10 +55,10 @@ def fit(
     gradient: Literal["centred", "whitened", "enhanced", "plain"] | None = None,
     adaptive_rate: bool = False,
     pretrain_epochs: int | None = None,
-    weight_decay: float = 0.0,
+    weight_decay: float | None = None,
     min_std: float = 0.01,
     validation: Any = None,
-    validate_every: int = 1,
+    validate_every: int | None = None,
     patience: int | None = None,
     callbacks: Sequence[Callback] = (),
     checkpoint: PathLike | None = None,
@@ -70,6 +71,10 @@ def fit(
 ) -> History:
     """Train ``model`` in place for likelihood, by Adam on the centred gradient.
 
+    Without ``epochs``, it tries runs of several lengths and weight decays, and ends with the one
+    that does best on held-out rows, or else with independent units. It holds out part of ``data``
+    unless there is ``validation``.
+
     A fresh model first takes from the data any biases and variances that are still zero; a trained
     one goes on from where it is. If training diverges or is interrupted, the model keeps its last
     good parameters. With a deep model, the enhanced gradient or the adaptive rate, a step that
@@ -80,10 +85,12 @@ def fit(
             DataLoader. Labels are ignored. For Bernoulli visibles, a value between 0 and 1 is a
             probability, and is drawn afresh in each epoch. A `Recurrent` model takes sequences, as
             its methods do.
+        epochs: The passes over ``data`` of a single run.
         lengths: Those of padded sequences.
         sample_weight: One for each row or sequence, which an epoch then holds in that proportion.
         batch_size: The most rows or sequences in a batch. Each epoch is shuffled and divided
             evenly. By default a 32nd of the rows, but from 16 to 128, or to 1,024 frames.
+            Without ``epochs`` it is a quarter of the rows, within the same bounds.
         learning_rate: The peak rate, reached a fifth of the way through; it then falls linearly
             towards zero. By default it is set from the model's size and the length of the run.
         network_rate: The peak rate of a flow's networks and of a GRU. By default it is
@@ -105,14 +112,16 @@ def fit(
             ``learning_rate`` is both the first rate and the upper bound.
         pretrain_epochs: For a deep model, the epochs of each RBM that `pretrain` starts it from.
             By default ``epochs`` for a fresh model, and otherwise none.
-        weight_decay: Adds this times half the sum of the squared weights to the loss.
+        weight_decay: Adds this times half the sum of the squared weights to the loss. By default
+            it is 0 with ``epochs``, and chosen without.
         min_std: The floor of a learned standard deviation, as a fraction of its column's. A flow
             is trained on its data plus noise of that size.
         validation: Held-out data, scored by its log-likelihood, or a function of the model whose
-            higher values are better. It runs every ``validate_every`` epochs, and after the last.
+            higher values are better. It runs after the last epoch, and every ``validate_every``
+            epochs: by default each one, if there is ``epochs`` or ``patience``.
         patience: Stop after this many validations without a gain, and end with the best parameters.
-        callbacks: Each is called as ``callback(model, history)`` after every epoch, and can stop
-            training by returning True.
+        callbacks: Each is called as ``callback(model, history)`` after every epoch of every run,
+            and can stop training by returning True.
         checkpoint: A file that takes the whole state every ``checkpoint_seconds``, on SIGINT or
             SIGTERM, and at the end. If it exists, the same call goes on from it.
         autocast: ``torch.bfloat16`` runs a flow's networks and a GRU in that dtype.
@@ -131,10 +140,12 @@ def fit(
     if gradient is None:
         whitened = isinstance(sampler, TrajectoryTempering) and isinstance(inner, LayeredModel)
         gradient = "whitened" if whitened else "centred"
-    options = Options(learning_rate, network_rate, gradient, adaptive_rate, weight_decay, min_std)
+    decay = 0.0 if weight_decay is None else weight_decay
+    options = Options(learning_rate, network_rate, gradient, adaptive_rate, decay, min_std)
     options.check(inner)
-    check_validation(validation, validate_every, patience)
-    epochs, callbacks = count("epochs", epochs, least=0), _checked_callbacks(callbacks)
+    epochs = None if epochs is None else count("epochs", epochs, least=0)
+    check_validation(validation, validate_every, patience, epochs)
+    callbacks = _checked_callbacks(callbacks)
     if autocast not in (None, torch.bfloat16):
         raise ValueError(f"autocast must be torch.bfloat16 or None, not {autocast!r}.")
     deep = isinstance(inner, DeepModel)
@@ -145,14 +156,19 @@ def fit(
     ):
         raise ValueError("pretrain_epochs applies only to a deep model, such as a DBM.")
     sampler = Gibbs(steps=10) if sampler is None else check_sampler(sampler)
-    chains = {"persistent": persistent, "n_chains": n_chains, "reweight": reweight, "jump": jump}
+    chains: dict[str, Any] = {
+        "persistent": persistent,
+        "n_chains": n_chains,
+        "reweight": reweight,
+        "jump": jump,
+    }
     settings = _settings(
         model,
         sampler,
         epochs=epochs,
         pretrain_epochs=pretrain_epochs,
         validation=validation is not None,
-        validate_every=validate_every,
+        validate_every=validate_every or 1,
         autocast=str(autocast),
         **chains,
         **vars(options),
@@ -165,76 +181,96 @@ def fit(
         equilibrium.check(inner, sampler, ranks, persistent, reweight, adaptive_rate)
     alike = {"batch_size": batch_size, "patience": patience, "checkpoint": checkpoint is not None}
     alike["graph"] = graph = bool(graph)
-    ranks.agree("fit", settings | alike)
+    ranks.agree("fit", settings | alike | {"weight_decay": weight_decay})
     generator = generator if ranks.size == 1 else ranks.stream(generator, device)
     checkpoints = (
         None if checkpoint is None else Checkpoints(model, checkpoint, checkpoint_seconds, ranks)
     )
     saved = checkpoints.read() if checkpoints else None
 
+    if saved and epochs is None and not saved.get("search"):
+        epochs = saved["settings"]["epochs"]
+    settings |= {"epochs": epochs, "whether there is patience": patience is not None}
+
     source = _source("data", data, model, lengths=lengths, sample_weight=sample_weight)
-    batches = Batches(inner, source, batch_size, generator or default_generator(device), ranks)
+    whole = Batches(inner, source, batch_size, generator or default_generator(device), ranks)
+    log_jacobian = model.log_jacobians().sum().item() if isinstance(model, Scaled) else 0.0
+    likelihood = partial(Likelihood, inner, log_jacobian=log_jacobian, ranks=ranks)
     if validation is not None and not callable(validation):
-        log_jacobian = model.log_jacobians().sum().item() if isinstance(model, Scaled) else 0.0
-        validation = Likelihood(
-            inner, _source("validation", validation, model), log_jacobian, ranks
-        )
-    follower, saving = None, bool(checkpoints)
-    if isinstance(sampler, TrajectoryTempering):
-        loss = default_loss(
-            inner, batches, Gibbs(sampler.steps), True, n_chains, False, False, saving
-        )
-        follower = equilibrium.Equilibrium(loss, batches, sampler, jump)
-    else:
-        loss = default_loss(inner, batches, sampler, persistent, n_chains, reweight, jump, saving)
-    run = Run(
-        model,
-        loss,
-        follower,
-        batches,
-        options,
-        epochs,
-        autocast,
-        graph,
-        Validation(model, validation, validate_every, patience, ranks),
-        callbacks,
-        checkpoints,
-        settings | {"whether there is patience": patience is not None},
-    )
-    if pretrain_epochs is None:
-        fresh = isinstance(inner, DeepModel) and len(inner.weights) > 1 and is_fresh(inner)
-        pretrain_epochs = ranks.first(lambda: epochs if fresh else 0)
+        validation = likelihood(_source("validation", validation, model))
+    is_search, saving = epochs is None, bool(checkpoints)
 
-    def train_layer(machine: RestrictedModel, rows: Any) -> None:
-        layer = len(run.history.pretraining)
-        layer_history = fit(
-            machine,
-            rows,
-            epochs=pretrain_epochs,
-            batch_size=batch_size,
-            gradient=gradient,
-            adaptive_rate=adaptive_rate,
-            weight_decay=weight_decay,
-            min_std=min_std,
-            checkpoint=checkpoints.of_layer(layer) if checkpoints else None,
-            checkpoint_seconds=checkpoint_seconds,
-            graph=graph,
-            distributed=ranks.size > 1,
-            generator=generator,
-            progress=progress,
-        )
-        run.history.pretraining.append(layer_history)
-
-    train_layers: Callable[[], Any] = partial(
-        pretrain, cast(DeepModel, inner), source, train_layer, generator=generator
-    )
-    with torch.enable_grad(), without_autocast(device):
-        if saved:
-            run.resume(saved, progress)
+    def new_run(batches: Batches, epochs: int, weight_decay: float, score: Any) -> Run:
+        follower = None
+        if isinstance(sampler, TrajectoryTempering):
+            gibbs = Gibbs(sampler.steps)
+            loss = default_loss(inner, batches, gibbs, True, n_chains, False, False, saving)
+            follower = equilibrium.Equilibrium(loss, batches, sampler, jump)
         else:
-            run.start(train_layers if pretrain_epochs else None)
-        del saved
-        return run.train(progress)
+            loss = default_loss(inner, batches, sampler, **chains, saving=saving)
+        if is_search and not (patience or validate_every):
+            score = None
+        run = Run(
+            model,
+            loss,
+            follower,
+            batches,
+            dataclasses.replace(options, weight_decay=weight_decay),
+            epochs,
+            autocast,
+            graph,
+            Validation(model, score, validate_every or 1, patience, ranks),
+            callbacks,
+            checkpoints,
+            dict(settings),
+        )
+        layer_epochs = pretrain_epochs if epochs or not is_search else 0
+        if layer_epochs is None:
+            fresh = isinstance(inner, DeepModel) and len(inner.weights) > 1 and is_fresh(inner)
+            layer_epochs = ranks.first(lambda: epochs if fresh else 0)
+        own, histories = batches.generator if is_search else generator, run.history.pretraining
+
+        def train_layer(machine: RestrictedModel, rows: Any) -> None:
+            layer_history = fit(
+                machine,
+                rows,
+                epochs=layer_epochs,
+                batch_size=batches.size if is_search else batch_size,
+                gradient=gradient,
+                adaptive_rate=adaptive_rate,
+                weight_decay=weight_decay,
+                min_std=min_std,
+                checkpoint=checkpoints.of_layer(len(histories)) if checkpoints else None,
+                checkpoint_seconds=checkpoint_seconds,
+                graph=graph,
+                distributed=ranks.size > 1,
+                generator=own,
+                progress=progress,
+            )
+            histories.append(layer_history)
+
+        if layer_epochs:
+            deep = cast(DeepModel, inner)
+            run.pretrain = partial(pretrain, deep, batches.source, train_layer, generator=own)
+        return run
+
+    with torch.enable_grad(), without_autocast(device):
+        if epochs is not None:
+            return new_run(whole, epochs, decay, validation).train(saved, progress)
+        return Search(
+            model,
+            inner,
+            whole,
+            batch_size,
+            weight_decay,
+            min_std,
+            validation,
+            likelihood,
+            new_run,
+            checkpoints,
+            settings | {"batch_size": batch_size, "weight_decay": weight_decay},
+            progress,
+        ).train(saved)
 
 
 def _source(name: str, data: Any, model: Model | Recurrent | Scaled, **options: Any) -> Source:

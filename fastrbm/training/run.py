@@ -48,9 +48,12 @@ class Run:
     callbacks: Sequence[Callback]
     checkpoints: Checkpoints | None
     settings: dict[str, Any]  # What a resumed run must share with the first
+    pretrain: Callable[[], Any] | None = None
+    search: dict[str, Any] | None = None  # The state of one that this run is part of
     history: History = field(default_factory=History)
     tally: Tally = field(default_factory=Tally)
     step: int = 0
+    is_stopped: bool = False  # By a callback
     began: float = field(default_factory=time.perf_counter)
 
     def __post_init__(self) -> None:
@@ -63,13 +66,13 @@ class Run:
             "the number of shards": 1 if self.batches.shared else self.ranks.size,
         }
 
-    def start(self, pretrain: Callable[[], None] | None) -> None:
+    def _start(self) -> None:
         self._share_parameters()
         model, batches = self.loss.model, self.batches
         check_precision(model, batches.statistics)
         statistics = networks.start(model, batches.statistics, batches.measure)
-        if pretrain:
-            pretrain()
+        if self.pretrain:
+            self.pretrain()
         else:
             initialise(model.machine, statistics)
         self._share_parameters()
@@ -91,7 +94,13 @@ class Run:
         self.stepper.autocast, self.guard = self.autocast, cast(Guard, self.stepper.guard)
         self.replayed = Replayed(self.stepper, [self.batches.generator], self.graph)
 
-    def train(self, progress: bool) -> History:
+    def train(self, saved: dict[str, Any] | None, progress: bool) -> History:
+        """Start, or go on from a checkpoint's state, which is used up."""
+        if saved:
+            self._resume(saved, progress)
+            saved.clear()
+        else:
+            self._start()
         checkpoints, stop = self.checkpoints, self._is_over()
         signals = checkpoints.deferring_signals() if checkpoints else nullcontext()
         self.model.zero_grad()
@@ -113,7 +122,8 @@ class Run:
                 )
                 if any(own):  # A user's function, on any rank, may have changed the model.
                     self.replayed.forget()
-                stop = any(stops) or self._is_over()
+                self.is_stopped = any(stops)
+                stop = self.is_stopped or self._is_over()
                 shown = {"epoch": len(self.history.loss), "loss": f"{self.history.loss[-1]:.3f}"}
                 if self.history.validation:
                     shown["validation"] = f"{self.history.validation[-1]:.3f}"
@@ -197,7 +207,12 @@ class Run:
         interval = 0.1 if sys.stderr is not None and sys.stderr.isatty() else 2.0
         hidden = not shown or self.ranks.rank > 0
         return tqdm(
-            initial=self.step, total=self.total, unit="step", disable=hidden, mininterval=interval
+            initial=self.step,
+            total=self.total,
+            unit="step",
+            disable=hidden,
+            mininterval=interval,
+            leave=self.search is None,
         )
 
     def _save(self) -> None:
@@ -223,11 +238,12 @@ class Run:
             "equilibrium": self.equilibrium and self.equilibrium.state_dict(),
             "weight_limit": self.guard.limits[-1].item(),
             "best": self.validation.best,
+            "search": self.search,
             "ranks": self.ranks.gather(own),
         }
         self.checkpoints.write(state, len(self.history.pretraining))
 
-    def resume(self, state: dict[str, Any], progress: bool) -> None:
+    def _resume(self, state: dict[str, Any], progress: bool) -> None:
         assert self.checkpoints is not None
         self.checkpoints.check(state["settings"], self.settings)
         for name, data in self._surveyed().items():

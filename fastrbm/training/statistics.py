@@ -78,7 +78,7 @@ def check_precision(model: Model | Recurrent, statistics: Statistics) -> None:
             f"Column {int(furthest)} of data lies {offset:.2g} standard deviations from zero, "
             f"which is too far to train well in {dtype}. Subtract the data's mean{wider}.",
             RuntimeWarning,
-            stacklevel=6,
+            stacklevel=7,
         )
 
 
@@ -125,7 +125,7 @@ def _initialise_layers(model: LayeredModel, statistics: Statistics) -> None:
                 f"{' and '.join(untouched.values())} at zero instead of starting from the data. "
                 "That suits only standardised data.",
                 RuntimeWarning,
-                stacklevel=8,
+                stacklevel=9,
             )
         return
 
