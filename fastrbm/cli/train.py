@@ -51,10 +51,10 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     meaning = "go on from this model or checkpoint, with its columns and scaling"
     parser.add_argument("--init", metavar="MODEL", help=meaning)
     add = parser.add_argument_group("training", "Other defaults are those of fit.").add_argument
-    add("--epochs", type=positive, default=30, metavar="N", help="default: 30")
+    add("--epochs", type=positive, metavar="N", help="default: chosen on held-out rows")
     add("--batch-size", type=positive, metavar="N", help="the most rows in a batch")
     add("--learning-rate", type=finite, metavar="RATE", help="the peak rate")
-    add("--weight-decay", type=finite, default=0.0, metavar="X", help="default: 0")
+    add("--weight-decay", type=finite, metavar="X", help="default: 0 with --epochs, else chosen")
     add("--steps", type=positive, default=10, metavar="N", help="sweeps an update (default: 10)")
     add("--chains", type=positive, metavar="N", help="the sampler's chains")
     add("--temperatures", type=positive, metavar="N", help="use parallel tempering")
@@ -70,7 +70,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--sample-weight", metavar="COLUMN", help="draw rows in proportion to this column")
     meaning = "let rows that agree at this share of their sites count as one, as in 0.8"
     add("--similarity", type=_share, metavar="SHARE", help=meaning)
-    meaning = "a file to score after each epoch, or the share of DATA to hold out, as in 0.1"
+    meaning = "a file to judge the model by, or the share of DATA to hold out, as in 0.1"
     add("--validation", type=_validation, metavar="FILE|SHARE", help=meaning)
     meaning = "stop after this many epochs without a gain, and keep the best model"
     add("--patience", type=positive, metavar="N", help=meaning)
@@ -169,7 +169,7 @@ def _by_similarity(options: argparse.Namespace, rows: Rows) -> Block:
 
 def run(options: argparse.Namespace) -> None:
     building.check_options(options)
-    if options.patience and options.validation is None:
+    if options.patience and options.epochs and options.validation is None:
         raise ValueError("--patience needs --validation, as in --validation 0.1.")
     if options.similarity and options.sample_weight:
         raise ValueError("--similarity sets the weights, so leave out --sample-weight.")
@@ -209,6 +209,10 @@ def run(options: argparse.Namespace) -> None:
     metadata, checkpoint = saved.metadata(options, options.output), None
     if path := options.checkpoint:
         checkpoint = Labelled(path, {"--seed": options.seed}, saved.metadata(options, path))
+        # A search writes its file before any layer's, so a layer's alone is of a run of 30 epochs,
+        # as release 0.1 made by default.
+        if not (options.epochs or os.path.exists(path)) and os.path.exists(f"{path}.layer0"):
+            options.epochs = 30
 
     history = fastrbm.fit(
         model,
@@ -236,7 +240,7 @@ def run(options: argparse.Namespace) -> None:
     if history.trajectory:
         files.write(ladder := history.trajectory.thinned(), options.save_trajectory)
         note(options, f"wrote a ladder of {len(ladder)} rungs to {options.save_trajectory}")
-    if history.validation:
+    if history.validation and not history.trials:
         epoch = history.best_epoch if options.patience else None
         at = history.validation_epochs.index(epoch) if epoch else -1
         bound = "a bound of " * isinstance(model.base, DeepModel)
@@ -246,7 +250,9 @@ def run(options: argparse.Namespace) -> None:
             f"{history.validation_epochs[at]}",
         )
     note(options, f"wrote {options.output}")
-    if picture:
+    if picture and not history.loss:
+        note(options, f"did not write {options.plot}, as no run was kept")
+    elif picture:
         from fastrbm import plots
 
         with atomic.replacing(options.plot) as file:

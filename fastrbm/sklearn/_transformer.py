@@ -34,6 +34,9 @@ _FULL_BATCH = 64
 
 _MOST_ENUMERATED = 20
 
+# Without n_iter: the length of a typical run, and the epochs that start a deep machine's stream.
+_SEARCH_STEPS, _PRETRAINING_EPOCHS = 1000, 10
+
 
 def _is_restricted(estimator: "RBMTransformer") -> bool:
     return bool(np.size(estimator.n_components) == 1)
@@ -51,7 +54,7 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         learning_rate: A ceiling. Adam's rate is set from the model and the length of the run, so
             one that was chosen for the SGD of ``BernoulliRBM`` does no harm.
         batch_size: By default a 32nd of the rows, but from 16 to 128.
-        n_iter: The epochs of `fit`.
+        n_iter: The epochs of `fit`. With None, it chooses them and the weight decay.
         verbose: Whether `fit` shows a progress bar.
         fit_options: Further arguments of `fastrbm.fit`. `partial_fit` does not use them.
         ais_options: Arguments of `fastrbm.ais`, for the score of a model too large to enumerate.
@@ -79,7 +82,7 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         flow: int | Sequence[int] | None = None,
         learning_rate: float = 0.1,
         batch_size: int | None = None,
-        n_iter: int = 10,
+        n_iter: int | None = 10,
         verbose: int = 0,
         random_state: int | np.random.RandomState | None = None,
         device: torch.device | str = "cpu",
@@ -103,10 +106,12 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         """Train a new model. If that fails, any earlier one stays."""
         rows, design, seed = self._first_rows(X)
         model, generator = design.build(rows, seed), torch.Generator().manual_seed(seed)
-        n_steps = count("n_iter", self.n_iter, least=0) * self._n_batches(rows)
-        options: dict[str, Any] = {"epochs": self.n_iter, "batch_size": self.batch_size}
-        if self._ceiling() < rates.default_peak(model.base.machine, n_steps):
-            options["learning_rate"] = self._ceiling()
+        epochs, machine = self._epochs(None), model.base.machine
+        options: dict[str, Any] = {"epochs": epochs, "batch_size": self.batch_size}
+        if self._ceiling() < rates.default_peak(machine, (epochs or 0) * self._n_batches(rows)):
+            # One rate has to serve all the runs of a search, so it must suit the long ones.
+            longest = rates.default_peak(machine, _SEARCH_STEPS if epochs is None else 0)
+            options["learning_rate"] = min(self._ceiling(), longest)
         if design.flow:
             suitable = networks.default_peak(max(model.n_visible, *design.flow))
             options["network_rate"] = min(suitable, self._ceiling())
@@ -115,7 +120,7 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         kept = np.random.default_rng(seed).permutation(rows.shape[0])[:_KEPT_ROWS]
         validate_data(self, X, skip_check_array=True)
         self._adopt(model, design, seed, generator, torch.from_numpy(_rows.dense(rows[kept])))
-        self.history_, self._age = history, n_steps
+        self.history_, self._age = history, len(history.loss) * self._n_batches(rows)
         return self
 
     @torch.inference_mode(False)
@@ -136,7 +141,7 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
             options: dict[str, Any] = {"epochs": 0, "progress": False, "distributed": False}
             if len(design.hidden) > 1 and len(recent) >= _STARTING_ROWS:
                 # Without this, the upper layers would stay unused.
-                options["pretrain_epochs"] = count("n_iter", self.n_iter, least=0)
+                options["pretrain_epochs"] = self._epochs(_PRETRAINING_EPOCHS)
             fastrbm.fit(model, recent, generator=generator, **options)
             if kept is None:
                 validate_data(self, X, skip_check_array=True)
@@ -214,6 +219,9 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         if not isinstance(base := self.model_.base, RestrictedModel):
             raise AttributeError(f"A {type(base).__name__} has no {name}. See model_.base.")
         return base
+
+    def _epochs(self, default: int | None) -> int | None:
+        return default if self.n_iter is None else count("n_iter", self.n_iter, least=0)
 
     def _ceiling(self) -> float:
         return amount("learning_rate", self.learning_rate)

@@ -62,7 +62,7 @@ class History:
     validation_epochs: list[int] = field(default_factory=list)
     best_epoch: int | None = None
     log_z: list[float] = field(default_factory=list)
-    trials: list[Trial] = field(default_factory=list)
+    trials: tuple[Trial, ...] = ()
     weight_decay: float | None = None
     held_out: float | None = None
     independent: float | None = None
@@ -73,7 +73,7 @@ def restored(fields: dict[str, Any]) -> History:
     """Undo `dataclasses.asdict`."""
     history = History(**fields)
     history.pretraining = [restored(x) for x in fields["pretraining"]]
-    history.trials = [Trial(**x) for x in fields.get("trials", ())]
+    history.trials = tuple(Trial(**x) for x in fields.get("trials", ()))
     return history
 
 

@@ -93,8 +93,10 @@ class Search:
         """Search, or go on from a checkpoint's state, and leave the best in the model."""
         if saved:
             self._resume(saved)
+            saved = saved if "step" in saved else None  # What is left is a run's.
         else:
             self._start()
+            self._save()
         if "result" not in self.kept:
             try:
                 self._search(saved)
@@ -103,10 +105,10 @@ class Search:
                     self._load(self.kept[self._choice()])
                 raise
         self._load(result := self.kept["result"])
-        if self.checkpoints and not self.is_stopped:
-            self.checkpoints.write({"settings": self.settings, "search": self._state()}, 0)
+        if not self.is_stopped:
+            self._save()
         report = result.history
-        report.trials, report.held_out = self.trials, self.kept[self._choice()].scores.mean
+        report.trials, report.held_out = tuple(self.trials), self.kept[self._choice()].scores.mean
         report.independent = self.kept["independent"].scores.mean
         self._say(history.summary(report))
         return report
@@ -210,6 +212,11 @@ class Search:
     def _say(self, text: str) -> None:
         if self.progress and self.ranks.rank == 0:
             print(text, file=sys.stderr)
+
+    def _save(self) -> None:
+        """Between the start and the end, the runs save this state with theirs."""
+        if self.checkpoints:
+            self.checkpoints.write({"settings": self.settings, "search": self._state()}, 0)
 
     def _state(self) -> dict[str, Any]:
         return {

@@ -49,7 +49,7 @@ def test_no_output_overwrites_an_input(run, command, victim, link):
         ("train birds.csv -o new --exclude 2,3,4,5", "No column"),
         ("train birds.csv -o new --visible bernoulli", "runs from -5.0.*--range"),
         ("train birds.csv -o new --sample-weight tail", "line 2.*tail.*negative"),
-        ("train birds.csv -o new --patience 2", "needs --validation"),
+        ("train birds.csv -o new --epochs 9 --patience 2", "needs --validation"),
         ("train birds.csv -o new --hidden 2,2 --flow 4", "one hidden layer"),
         ("train birds.csv -o new --hidden 2000000000,2000000000", "--hidden"),
         ("train birds.csv -o new --hidden 5000 --chains 2000000000", "chains"),
