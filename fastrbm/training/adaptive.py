@@ -15,6 +15,7 @@ from fastrbm.models.layered import LayeredModel, Tensors
 from fastrbm.training.centring import check_optimiser
 from fastrbm.training.phases import Phases, check_layered, checked, joined
 from fastrbm.training.transforms import Update
+from fastrbm.training.trust import Trusted
 from fastrbm.views.stack import Partial
 
 
@@ -28,6 +29,7 @@ class AdaptiveRate:
         optimiser: A torch optimiser or an `EnhancedGradient`. The rate starts from its own.
         upper_bound: The largest rate of any of its groups.
         change: The rates tried are the last one, and those that differ by this fraction.
+        trust_limit: As for `EnhancedGradient`, which keeps its own.
         distributed: As for `EnhancedGradient`. The scores are then those of all ranks' rows.
 
     Example:
@@ -46,6 +48,7 @@ class AdaptiveRate:
         *,
         upper_bound: float,
         change: float = 0.01,
+        trust_limit: float | None = None,
         distributed: bool | None = None,
     ) -> None:
         if not isinstance(optimiser, torch.optim.Optimizer | Update):
@@ -54,16 +57,17 @@ class AdaptiveRate:
                 f"{type(optimiser).__name__}."
             )
         self.model, self.optimiser = check_layered(model), optimiser
-        check_optimiser(self._update.optimiser, model)
+        self._ranks = Ranks.join(distributed, model.tensors().weights[0].device)
+        if not isinstance(optimiser, Update):
+            optimiser = Trusted(model, optimiser, (), trust_limit, self._ranks)
+        elif trust_limit is not None:
+            raise ValueError("Give trust_limit to the EnhancedGradient, which takes the steps.")
+        self._update = optimiser
+        check_optimiser(optimiser.optimiser, model)
         self.upper_bound, self.change = amount("upper_bound", upper_bound), amount("change", change)
         if self.change >= 1:
             raise ValueError(f"change must be below 1, not {change}.")
         amount("The optimiser's rate", self.rate)
-        self._ranks = Ranks.join(distributed, model.tensors().weights[0].device)
-
-    @property
-    def _update(self) -> Update:
-        return self.optimiser if isinstance(self.optimiser, Update) else Update(self.optimiser)
 
     @property
     def rate(self) -> float:

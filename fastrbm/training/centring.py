@@ -14,11 +14,14 @@ import torch
 from torch import Tensor
 
 from fastrbm._arguments import amount
-from fastrbm._backends.choice import without_autocast
 from fastrbm._ranks import Ranks
 from fastrbm.models.layered import LayeredModel
 from fastrbm.training.phases import Phases, check_layered, checked, joined
-from fastrbm.training.transforms import FixGauge, Penalise, Trained, Transform, Update
+from fastrbm.training.transforms import FixGauge, Penalise, Trained, Transform
+from fastrbm.training.trust import Trusted
+
+# The running midpoint spans several times as many steps as the usual momentum does.
+_MIDPOINT_PACE = 0.02
 
 
 class Centre(Transform):
@@ -120,7 +123,25 @@ class AboutOwnCentre(AboutData):
 
 
 class AboutMidpoint(Centre):
-    """Its offsets lie halfway between the means of the two phases."""
+    """Its offsets lie halfway between the means of the two phases.
+
+    An optimiser with a memory gets a running mean of those. The midpoint swings with the chains'
+    shares of the modes, and it would apply old gradients about other offsets than their own. That
+    overshoots, and each swing, whichever its direction, makes the weights grow.
+    """
+
+    def attach(self, optimiser: torch.optim.Optimizer) -> None:
+        self.optimiser = optimiser
+
+    def state(self) -> dict[str, Any]:
+        """It has the running sums of the midpoints and of 1, where ``state_dict`` finds them."""
+        groups, weights = self.optimiser.param_groups, self.model.tensors().weights
+        if isinstance(self.optimiser, torch.optim.SGD) and not any(x["momentum"] for x in groups):
+            return {}
+        if (sums := groups[0].get("midpoints")) is None:
+            sums = weights[0].new_zeros(len(weights[0]) + sum(x.shape[1] for x in weights) + 1)
+        groups[0]["midpoints"] = sums.to(weights[0])
+        return {"midpoints": groups[0]["midpoints"]}
 
     def enter(self, phases: Phases, trained: Trained) -> None:
         phases = checked(phases, view := self.model.view())
@@ -133,7 +154,22 @@ class AboutMidpoint(Centre):
         self.means = self.ranks.mean(
             [0.5 * shares.to(x) @ x for x in (view.visible_units(visible), *hidden)]
         )
+        if (sums := self.state().get("midpoints")) is not None:
+            sums.lerp_(torch.cat([*self.means, sums.new_ones(1)]), _MIDPOINT_PACE)
+            self.means = [*(sums[:-1] / sums[-1]).split([len(x) for x in self.means])]
         super().enter(phases, trained)
+        self.before = self._input(trained)
+
+    def leave(self, trained: Trained) -> None:
+        super().leave(trained)
+        self.after = self._input(trained)
+
+    def _input(self, trained: Trained) -> Tensor:
+        return self._offsets(trained)[0] @ self.tensors.weights[0]
+
+    def shortened(self, undone: Tensor, trained: Trained) -> None:
+        """As σ moves, a step that is straight in these coordinates bends in the hidden bias."""
+        self.tensors.biases[1].add_(self.after.lerp(self.before, undone) - self._input(trained))
 
 
 def check_optimiser(optimiser: torch.optim.Optimizer, model: LayeredModel) -> None:
@@ -142,18 +178,21 @@ def check_optimiser(optimiser: torch.optim.Optimizer, model: LayeredModel) -> No
         raise ValueError("optimiser holds none of model's parameters. Build it from this model's.")
 
 
-class EnhancedGradient(Update):
+class EnhancedGradient(Trusted):
     """Makes a torch optimiser follow the enhanced gradient of Cho, Raiko and Ilin.
 
     With SGD, the weights follow the difference between the data's covariances and the model's. A
     step then gives the same model wherever a Gaussian unit's origin lies, and whichever value of a
-    binary unit is called 1.
+    binary unit is called 1. Any optimiser but plain SGD measures the units from running means,
+    which its ``state_dict`` keeps.
 
     Args:
         optimiser: An elementwise one over the model's parameters, such as SGD or Adam. Those that
             it does not hold count as frozen.
         weight_decay: Adds this times half the sum of the squared weights to the loss. Unlike the
             optimiser's own, it keeps those invariances.
+        trust_limit: A step is shortened if it changes the rows' log-probabilities by a standard
+            deviation of more than this many nats. By default it is `fit`'s. It may be infinite.
         distributed: Whether the means are taken over all ranks, which then step together. By
             default they are, under torchrun or in a process group.
 
@@ -171,21 +210,20 @@ class EnhancedGradient(Update):
         optimiser: torch.optim.Optimizer,
         *,
         weight_decay: float = 0.0,
+        trust_limit: float | None = None,
         distributed: bool | None = None,
     ) -> None:
         if not isinstance(optimiser, torch.optim.Optimizer):
             raise TypeError(f"optimiser must be a torch optimiser, not {type(optimiser).__name__}.")
-        super().__init__(optimiser)
-        self.model = check_layered(model)
-        check_optimiser(optimiser, model)
+        check_optimiser(optimiser, check_layered(model))
         self.weight_decay = amount("weight_decay", weight_decay, zero=True)
-        self._ranks = Ranks.join(distributed, model.tensors().weights[0].device)
+        ranks = Ranks.join(distributed, model.tensors().weights[0].device)
+        self._penalty = Penalise([], weight_decay)
+        chain = FixGauge(model), AboutMidpoint(model, ranks), self._penalty
+        super().__init__(model, optimiser, chain, trust_limit, ranks)
 
     def step(self, phases: Phases) -> None:
         """Take a step from the gradients that the parameters hold, and clear those."""
-        model, weights = self.model, self.model.tensors().weights
-        check_optimiser(self.optimiser, model)
-        penalty = Penalise(weights, self.weight_decay)
-        self.transforms = FixGauge(model), AboutMidpoint(model, self._ranks), penalty
-        with without_autocast(weights[0].device):
-            super().step(phases)
+        check_optimiser(self.optimiser, self.model)
+        self._penalty.weights, self._penalty.decay = self.model.tensors().weights, self.weight_decay
+        super().step(phases)

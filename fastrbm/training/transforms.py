@@ -6,7 +6,7 @@ optimiser's step takes the parameters back.
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from torch.nn.functional import softplus
 from fastrbm._backends import faults
 from fastrbm.models.layered import LayeredModel
 from fastrbm.models.spike_slab import SpikeSlabRBM
+from fastrbm.training import masks
 from fastrbm.training.phases import Phases
 
 # The parameters that the step may move.
@@ -26,11 +27,17 @@ _LONGEST, _PACE = 2.0, 0.1
 
 
 class Transform:
+    def attach(self, optimiser: torch.optim.Optimizer) -> None:
+        """Learn which optimiser will step."""
+
     def enter(self, phases: Phases, trained: Trained) -> None:
         """Act before the optimiser does."""
 
     def leave(self, trained: Trained) -> None:
         """Act after it."""
+
+    def shortened(self, undone: Tensor, trained: Trained) -> None:
+        """Act after this share of the step has been undone, in the model's coordinates."""
 
     def state(self) -> dict[str, Any]:
         """Return the tensors that a checkpoint must keep, under names of their own."""
@@ -38,12 +45,17 @@ class Transform:
 
 
 class Update:
-    """An optimiser within transforms, of which the first is the outermost."""
+    """An optimiser within transforms, of which the first is the outermost.
+
+    No transform moves a weight whose gradient a hook has zeroed.
+    """
 
     def __init__(
         self, optimiser: torch.optim.Optimizer, transforms: Sequence[Transform] = ()
     ) -> None:
         self.optimiser, self.transforms = optimiser, transforms
+        for transform in transforms:
+            transform.attach(optimiser)
 
     def trained(self) -> list[Tensor]:
         groups = self.optimiser.param_groups
@@ -57,14 +69,20 @@ class Update:
     def step(self, phases: Phases) -> None:
         """Take a step from the gradients that the parameters hold, and clear those."""
         trained, entered = set(self.trained()), []
+        held = masks.held(trained) if self.transforms else {}
         try:
             for transform in self.transforms:
+                before = {x: x.clone() for x in held}
                 transform.enter(phases, trained)
-                entered.append(transform)
+                entered.append((transform, before))
+                for x, entries in held.items():
+                    cast(Tensor, x.grad).masked_fill_(entries, 0)
             self.optimiser.step()
         finally:
-            for transform in reversed(entered):
+            for transform, before in reversed(entered):
                 transform.leave(trained)
+                for x, entries in held.items():
+                    torch.where(entries, before[x], x, out=x)
         for parameter in trained:
             parameter.grad = None
 
@@ -166,7 +184,10 @@ class FixGauge(Transform):
     model: LayeredModel
 
     def leave(self, trained: Trained) -> None:
-        self.model.tensors().fix_gauge(trained)
+        tensors = self.model.tensors()
+        # A mask may tie a weight to zero, which leaves it no gauge to choose.
+        masked = {x for x in tensors.weights[:1] if masks.may_be_masked(x)}
+        tensors.fix_gauge({*trained} - masked)
 
 
 class Clip(Transform):

@@ -1,4 +1,5 @@
 import copy
+import math
 
 import oracle
 import pytest
@@ -119,7 +120,8 @@ def test_weighted_chains_count_as_repeated_ones_and_frozen_parameters_stay():
     ):
         moved = copy.deepcopy(model)
         moved.free_energy(batch).mean().backward()
-        EnhancedGradient(moved, torch.optim.SGD(moved.parameters(), 0.3)).step(phases)
+        sgd = torch.optim.SGD(moved.parameters(), 0.3)
+        EnhancedGradient(moved, sgd, trust_limit=math.inf).step(phases)
         assert torch.equal(moved.biases[2], model.biases[2])
         results.append(moved.state_dict())
     assert_close(*results)
@@ -191,10 +193,11 @@ def adaptive_step(model, batch, sampler, n_chains, rate, *, enhanced, **options)
     sgd = torch.optim.SGD(model.parameters(), rate)
     torch.manual_seed(1)
     loss(batch).backward()
-    optimiser = EnhancedGradient(model, sgd) if enhanced else sgd
+    optimiser = EnhancedGradient(model, sgd, trust_limit=math.inf) if enhanced else sgd
     if not options:
         optimiser.step(*[loss.phases] * enhanced)
         return model
+    options |= {} if enhanced else {"trust_limit": math.inf}
     used = AdaptiveRate(model, optimiser, **options).step(loss.phases, batch)
     assert sgd.param_groups[0]["lr"] == used
     return model, used
