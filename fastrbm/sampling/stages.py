@@ -74,12 +74,18 @@ def n_climbers(model: Any) -> int:
 
 
 def climbed(
-    models: Sequence[Rung], n_chains: int, generator: torch.Generator | None, *, groups: int = 1
+    models: Sequence[Rung],
+    n_chains: int,
+    generator: torch.Generator | None,
+    *,
+    groups: int = 1,
+    start: State | None = None,
 ) -> list[State]:
-    """Return chains for each rung, which start near its law by being carried up from the first.
+    """Return chains for each rung, which start near its law by being carried on from the first.
 
     Args:
         groups: The number of calls that divide the work of one among them.
+        start: The first rung's chains, if it does not mix by itself.
     """
     view, layered = models[0].view(), hasattr(models[0], "tensors")
     if not n_chains:
@@ -92,8 +98,12 @@ def climbed(
     def kept(state: State) -> State:
         return tuple(x[:n_chains].clone() for x in state)
 
-    state = view.sweep(view.random_start(n, generator), _FIRST_SWEEPS, generator)
-    states = [kept(state)]
+    if start is None:
+        state = view.random_start(n, generator)
+    else:
+        state = rungs.taken(start, torch.arange(n, device=start[0].device) % n_chains)
+    state = view.sweep(state, _FIRST_SWEEPS, generator)
+    states = [start or kept(state)]
     for lower, upper in pairwise(models):
         if layered:
             state = deque(between(lower, state, upper, move, generator), maxlen=1)[0].samples

@@ -97,13 +97,17 @@ class TrajectoryTempering:
         data: Any = None,
         generator: torch.Generator | None = None,
     ) -> TrajectoryState:
-        """Start with samples carried up from the first rung, or at the rows of ``data`` in turn."""
+        """Start with samples that are carried up from the first rung.
+
+        With ``data``, the model's chains start at its rows in turn, and are carried down.
+        """
         models, n_chains = self._ladder(model), count("n_chains", n_chains, least=0)
         view_of(model).require_chains(len(models) * n_chains)
         if data is None:
             states = stages.climbed(models, n_chains, generator)
         else:
-            states = [Gibbs().init(model, n_chains, data=data)] * len(models)
+            start = Gibbs().init(model, n_chains, data=data)
+            states = stages.climbed(models[::-1], n_chains, generator, start=start)[::-1]
         return started(states)
 
     def step(
