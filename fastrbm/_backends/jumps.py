@@ -128,23 +128,31 @@ def _climb(model: Marginal, scouts: Tensor | None, features: Tensor, draws: _Dra
     return options.gather(0, best.view(1, -1, 1).expand(1, -1, model.size)).squeeze_(0)
 
 
+def blurred(centres: Tensor) -> Tensor:
+    """Flip about one unit of each draw, which reaches the neighbours that huge weights wall off."""
+    return centres.sub(0.5).mul_(1 - 2 * min(0.25, 1 / centres.shape[1])).add_(0.5)
+
+
+def log_components(states: Tensor, centres: Tensor) -> Tensor:
+    """Return each state's log-probability under independent units at each centre."""
+    return torch.addmm(centres.neg().log1p_().sum(1), states, centres.logit().T)
+
+
 def _resample(model: Marginal, means: Tensor, centres: Tensor, draws: _Draws) -> Tensor:
     """Draw each chain's h from ``means``, and let it pick among that and a pool around ``centres``.
 
     The last centre is of fair coins, which keeps q from vanishing anywhere.
     """
-    n, pool = len(means), len(draws.centres)
-    # About one unit of a draw is flipped, which reaches the neighbours that huge weights wall off.
-    centres = centres.lerp(centres[-1], 2 * min(0.25, 1 / model.size))
+    n, pool, centres = len(means), len(draws.centres), blurred(centres)
     sources = centres.index_select(0, _indices(draws.centres, len(centres)))
     states = torch.cat([sources, means]).gt_(draws.state_bits)
-    components = torch.addmm(centres.neg().log1p_().sum(1), states, centres.logit().T)
     # The coins give every state the same probability, so their share of q is proportional to 1 / q.
-    rarities = components.log_softmax(1)[:, -1]
-    pooled = model.log_mass(states[:pool, None]).add_(rarities[:pool, None])  # (pool, 1 or n)
-    own, top = model.log_mass(states[pool:]).add_(rarities[pool:]), pooled.amax(0)
+    rarities = log_components(states, centres).log_softmax(1)[:, -1]
+    pooled = model.log_mass(states[:pool, None]).T.contiguous().add_(rarities[:pool])  # 1 or n rows
+    own, top = model.log_mass(states[pool:]).add_(rarities[pool:]), pooled.amax(1)
 
-    edges = pooled.sub_(top).exp_().cumsum(0)
-    picks = pool - (edges > own.sub_(top).exp_().add_(edges[-1]).mul_(draws.points)).sum(0)
+    edges = pooled.sub_(top[:, None]).exp_().cumsum(1)
+    points = own.sub_(top).exp_().add_(edges[:, -1]).mul_(draws.points)
+    picks = torch.searchsorted(edges, points.view(len(edges), -1), right=True).flatten()
     stays = torch.arange(pool, pool + n, device=picks.device)
     return states.index_select(0, picks.where(picks < pool, stays))

@@ -35,16 +35,21 @@ def jump(
     ``visible`` is the visibles' origin, and its result means nothing unless its Z is finite. With
     ``kept``, an RBM's biases have a row for each chain, and ``data`` is not read.
     """
-    parameters: Tensors
-    codes: Sequence[int] = ()
-    if isinstance(units, Slabs):
-        vectors = units.visible, units.precision, units.spike_bias, units.slab_mean
-        parameters = vectors if units.modulation is None else (*vectors, units.modulation)
-    else:
-        parameters, codes = checked_layers(weights, units)
-    key = resolve_key(weights[0], generator, key)
+    (parameters, codes), key = _flat(weights, units), resolve_key(weights[0], generator, key)
     hidden, climbed = _JUMP(weights, parameters, codes, data, chains, scouts, pool, kept, key)
     return hidden, climbed
+
+
+def marginal(weights: Tensors, units: Sequence[Layer] | Slabs) -> Marginal:
+    """Return the law of the units that jump."""
+    return _model(weights, *_flat(weights, units))
+
+
+def _flat(weights: Tensors, units: Sequence[Layer] | Slabs) -> tuple[Tensors, Sequence[int]]:
+    if not isinstance(units, Slabs):
+        return checked_layers(weights, units)
+    vectors = units.visible, units.precision, units.spike_bias, units.slab_mean
+    return vectors if units.modulation is None else (*vectors, units.modulation), ()
 
 
 def _model(weights: Tensors, parameters: Tensors, codes: Sequence[int]) -> Marginal:

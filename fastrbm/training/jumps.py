@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fastrbm._domains import BINARY, Domain
+from fastrbm._domains import REAL, Domain
 from fastrbm.ops import _jumps
 from fastrbm.views.layered import LayeredView
 from fastrbm.views.protocol import State
@@ -17,39 +17,56 @@ POOL = 256
 # keep frames x proposals x units within the budget. They are drawn around this many earlier frames.
 _LEAST_POOL, _FRAME_BUDGET, _KEPT_FRAMES = 16, 2**19, 128
 
-# Jumps slow every step, so a model with more weights than this takes none if it is deep or
-# tempered. If it is discrete, it takes them only on data whose `separation`, measured on this many
-# rows, is over this limit. MNIST has 0.05.
-_SMALL_MODEL, _MEASURED_ROWS, _SEPARATED = 2**18, 512, 0.1
+# Jumps slow every step, so a model with more weights than this takes them only on clustered data.
+# A spike-and-slab RBM has its own limit, as it factorises a matrix for each state, in N² (D + N).
+_SMALL_MODEL, _SMALL_FACTORISATION = 2**18, 2**16
 
-# A spike-and-slab RBM factorises a matrix for each state, at a cost of about N² (D + N).
-_SMALL_FACTORISATION = 2**16
+# Clusters are looked for in this many rows, and along this many of their principal components.
+_MEASURED_ROWS, _COMPONENTS = 512, 4
+
+# The gaps that show clusters. Among distances, MNIST has 0.05 and faces 0.11. Along components,
+# those that chance leaves shrink with the root of the rows: MNIST has 4, and faces 8.
+_DISCRETE_GAP, _REAL_GAP, _COMPONENT_GAP = 0.1, 0.2, 11.0
 
 Jumpable = LayeredView | SpikeSlabView
 
 
 def are_worthwhile(view: Jumpable, rows: Tensor, *, tempered: bool) -> bool:
     if isinstance(view, SpikeSlabView):
-        return view.weight.shape[1] ** 2 * sum(view.weight.shape) <= _SMALL_FACTORISATION
-    if view.n_weights <= _SMALL_MODEL:
-        return True
-    if tempered or len(view.weights) > 1:
-        return False
-    return not view.domain.discrete or separation(rows, view.domain) > _SEPARATED
+        is_small = view.weight.shape[1] ** 2 * sum(view.weight.shape) <= _SMALL_FACTORISATION
+        return is_small or is_clustered(rows, REAL)
+    # A Gaussian RBM grows modes far from any data, which only the scouts find.
+    is_at_risk = not (view.domain.discrete or tempered or len(view.weights) > 1)
+    return view.n_weights <= _SMALL_MODEL or is_at_risk or is_clustered(rows, view.domain)
 
 
-def separation(rows: Tensor, domain: Domain = BINARY) -> float:
-    """Return the widest gap in a typical row's distances to the others, over their mean."""
+def is_clustered(rows: Tensor, domain: Domain) -> bool:
+    """Whether there are wide gaps among a typical row's distances, or along a leading component.
+
+    The first shows many tight clusters, and the second a few, even if they are loose or rare.
+    """
     # A generator of its own leaves training's random stream as it is.
     order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0), device="cpu")
-    some = rows[order[:_MEASURED_ROWS].to(rows.device)].cpu()
-    some = domain.probability(domain.units(some, torch.float64))
-    differing = some @ (1 - some).T
+    some = domain.units(rows[order[:_MEASURED_ROWS].to(rows.device)].cpu(), torch.float64)
+    if (n := len(some)) < 8:
+        return False
+    if domain.discrete:
+        some = domain.probability(some)
+        noise = (some * (1 - some)).sum(1)  # Of bits that are drawn with these probabilities
+    else:
+        some, noise = some / some.std(0).clamp(min=1e-300), some.new_zeros(n)
+    some = some - some.mean(0)
+    products = some @ some.T
+    squares = products.diagonal() + noise
     # The nearest is the row itself, and the furthest few may be outliers.
-    distances = (differing + differing.T).sort().values[:, 1 : len(some) * 19 // 20]
-    if distances.shape[1] < 2:
-        return 0.0
-    return (distances.diff().amax(1).median() / distances.mean().clamp(min=1)).item()
+    distances = (squares + squares[:, None] - 2 * products).sort().values[:, 1 : n * 19 // 20]
+    gap = distances.diff().amax(1).median() / distances.mean().clamp(min=1)
+    if gap > (_DISCRETE_GAP if domain.discrete else _REAL_GAP):
+        return True
+    variances, components = (x[..., -_COMPONENTS:] for x in torch.linalg.eigh(products))
+    places = (n * components * (variances > 1e-9 * variances[-1])).sort(0).values
+    outliers = max(2, n // 100)
+    return bool(places[outliers:-outliers].diff(dim=0).max() > _COMPONENT_GAP)
 
 
 @torch.no_grad()

@@ -13,7 +13,17 @@ from fastrbm._transfers import send
 from fastrbm.models.layered import LayeredModel
 from fastrbm.models.scaled import Scaled
 from fastrbm.sampling.gibbs import Gibbs
-from fastrbm.training import centring, jumps, networks, rates, recipes, states, transforms, trust
+from fastrbm.training import (
+    balance,
+    centring,
+    jumps,
+    networks,
+    rates,
+    recipes,
+    states,
+    transforms,
+    trust,
+)
 from fastrbm.training.batches import drawn, generator_on
 from fastrbm.training.guard import Guard
 from fastrbm.training.loss import ContrastiveLoss
@@ -30,6 +40,9 @@ _NOISE = 0.01
 # A stream has no statistics to step by. So its offsets follow the batches at this pace, and this
 # epsilon keeps Adam from giving full steps to the weights of a column that hardly ever changes.
 _PACE, _EPSILON = 0.1, 1e-3
+
+# Each call balances the model, so this many rows and states have to do.
+_CENTRES, _DRAWS = 256, 512
 
 
 class Stream:
@@ -53,9 +66,17 @@ class Stream:
             states.load_into(self.step.optimiser_state(), {"offsets": means})
 
     def _build(
-        self, scaled: Scaled, generator: torch.Generator, age: int, steps: int, jump: bool
+        self,
+        scaled: Scaled,
+        generator: torch.Generator,
+        age: int,
+        steps: int,
+        jump: bool,
+        clustered: bool = False,
+        next_look: int = 0,
     ) -> None:
         self.scaled, self.age, self.steps = scaled, age, steps
+        self.clustered, self.next_look = clustered, next_look
         self.generator = generator = generator_on(scaled.scale.device, generator)
         model, machine = scaled.base, scaled.base.machine
         wrappers = networks.trained(model)
@@ -112,8 +133,26 @@ class Stream:
                 step(Batch(send(rows, device)))
             guard.check()
 
+    def balance(self, recent: Tensor) -> None:
+        """Give any clusters the shares that they have in these rows, which the rate's noise upsets.
+
+        The first rows may not show them, so it looks again whenever the steps have doubled.
+        """
+        model, rows = self.scaled.base, send(recent, self.scaled.scale.device)
+        if not self.clustered and self.steps >= self.next_look:
+            self.clustered = jumps.is_clustered(recent, model.machine.domain)
+            self.next_look = 2 * self.steps
+            self.step.loss.jump |= self.clustered
+        if self.clustered:
+            rows = self._prepared(rows)
+            with without_autocast(rows.device):
+                balance.balance(model, rows[-_CENTRES:], lambda f: f(rows).mean(0), _DRAWS)
+
     def __getstate__(self) -> dict[str, Any]:
-        loss, names = self.step.loss, ("scaled", "generator", "age", "steps")
+        loss, names = (
+            self.step.loss,
+            ("scaled", "generator", "age", "steps", "clustered", "next_look"),
+        )
         settings = {name: getattr(self, name) for name in names} | {"jump": loss.jump}
         return {
             "settings": settings,

@@ -1,0 +1,200 @@
+"""After training on clustered data: one exact step in the hidden biases, for the modes' shares.
+
+All the weights move the odds of two clusters together, so even the last and shortest steps leave
+those odds to chance, in a wide model by hundreds of nats. Adding δ to the biases of the units h of
+a jump multiplies p*(h) by exp(δ · h). The δ that gives h the means that it has on the data is a
+step of EM, so it raises the likelihood, and finding it is a convex problem. The model's side is a
+sum over states that are drawn as a jump's pool is. Where that sum is too noisy, nothing changes.
+"""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from fastrbm._backends.jumps import Marginal, blurred, log_components
+from fastrbm._ranks import ALONE, Ranks, seeded
+from fastrbm.models.layered import LayeredModel
+from fastrbm.models.model import Model
+from fastrbm.models.recurrent import Recurrent
+from fastrbm.ops import _jumps
+from fastrbm.sampling.rungs import uniform
+from fastrbm.training.batches import Batches
+from fastrbm.training.jumps import Jumpable
+
+# States are drawn around this many rows: first a few, to see if more are worth their cost.
+_CENTRES, _FIRST_DRAWS, _DRAWS = 1024, 256, 8192
+
+# The sums must be as good as those of this many independent samples, of the few and of them all.
+_FIRST_SAMPLES, _SAMPLES = 5, 100
+
+# Each direction of δ lets in noise. It has at most this many, with this variance among the centres.
+_DIRECTIONS, _LEAST_VARIANCE = 64, 1e-3
+
+# A step can raise a mode that no state was drawn from. So the scouts climb this often under each
+# δ, which is then found again, until it stays or has had this many rounds.
+_CLIMBS, _ROUNDS = 8, 8
+
+# A gain of fewer nats a row is left. It is that of a share that is about 0.015 off.
+_LEAST_GAIN = 5e-4
+
+# Newton's method stops once the means are this near, or after this many steps.
+_TOLERANCE, _NEWTON_STEPS = 1e-3, 200
+
+# Work is divided so that its largest tensor has about this many elements.
+_ELEMENTS = 2**20
+
+
+Mean = Callable[[Callable[[Tensor], Tensor]], Tensor]
+
+
+def after_run(model: Model | Recurrent, batches: Batches) -> None:
+    """Balance the model on all the rows of a run."""
+    if isinstance(model, Model):
+        sample = batches.prepared(batches.sample[:_CENTRES].to(batches.like))
+        balance(model, sample, partial(_mean, batches), _DRAWS, batches.ranks)
+
+
+@torch.no_grad()
+def balance(model: Model, sample: Tensor, mean: Mean, draws: int, ranks: Ranks = ALONE) -> None:
+    """Shift the biases of the odd layers or the spikes, if that is sure to raise the likelihood.
+
+    ``mean`` gives that of a function over the data's rows, of which ``sample`` is some.
+    """
+    machine = model.machine
+    if not all(x.requires_grad and x.is_leaf for x in _biases(machine)):
+        return
+    like, law = _biases(machine)[0], _law(machine)
+    size = max(1, _ELEMENTS // cast(Jumpable, machine.view()).n_units)
+
+    def even_layers(rows: Tensor) -> Any:
+        return machine.data_state(model.reduce(machine.domain.typed(rows, like)).rows)[::2]
+
+    def features(rows: Tensor) -> Tensor:
+        return torch.cat([law.posterior(even_layers(x)) for x in rows.split(size)])
+
+    def is_hopeless() -> bool:
+        pool = _Pool.drawn(law, law.posterior(rows), _FIRST_DRAWS, size, generator)
+        return not pool.has(_FIRST_SAMPLES)
+
+    rows, generator = even_layers(sample), seeded(0, like.device)
+    if not ranks.first(is_hopeless) and (target := mean(features)).isfinite().all():
+        given = machine, rows, target.to(like.device), draws, size, generator
+        _add(machine, ranks.first(lambda: _best_shift(*given)))
+
+
+def _biases(machine: Model) -> Sequence[Tensor]:
+    if isinstance(machine, LayeredModel):
+        return machine.tensors().biases[1::2]
+    return [cast(Tensor, machine.hidden_bias)]
+
+
+def _add(machine: Model, shift: Tensor) -> None:
+    biases = _biases(machine)
+    for bias, part in zip(biases, shift.split([len(x) for x in biases]), strict=True):
+        bias += part.to(bias)
+
+
+def _law(machine: Model) -> Marginal:
+    return _jumps.marginal(*cast(Jumpable, machine.view()).for_jumps())
+
+
+def _mean(batches: Batches, function: Callable[[Tensor], Tensor]) -> Tensor:
+    """Return the weighted mean of a function over the rows of all ranks."""
+    weights, done, sums = batches.source.weights, 0, torch.zeros((), device="cpu")
+    for piece in batches.source.pieces():
+        rows = batches.prepared(cast(Tensor, piece).to(batches.like.device))
+        values = torch.nn.functional.pad(function(rows), (1, 0), value=1).cpu()
+        if weights is not None:
+            values *= weights[done : done + len(piece), None]
+        sums, done = sums + values.sum(0), done + len(piece)
+    sums = torch.stack(batches.ranks.gather(sums)).sum(0)
+    return sums[1:] / sums[0]
+
+
+def _best_shift(
+    machine: Model,
+    rows: Sequence[Tensor],
+    target: Tensor,
+    draws: int,
+    size: int,
+    generator: torch.Generator,
+) -> Tensor:
+    """Return δ, or zeros unless states that it was not fitted to confirm its gain."""
+    trial, centres, scouts = copy.deepcopy(machine), _law(machine).posterior(rows), None
+    few, shift = [x[:size] for x in rows], torch.zeros_like(target)
+    for left in reversed(range(_ROUNDS)):
+        law, (weights, units) = _law(trial), cast(Jumpable, trial.view()).for_jumps()
+        for _ in range(_CLIMBS):
+            chain = [x[:1] for x in rows]
+            _, scouts = _jumps.jump(weights, units, few, chain, scouts, 1, generator=generator)
+        centres = torch.cat([centres, law.settled(cast(Tensor, scouts))])
+        pool = _Pool.drawn(law, centres, draws, size, generator)
+        variances, axes = torch.linalg.eigh(centres.T.cov().view(len(target), -1))
+        step = pool.solved(target, axes[:, variances > _LEAST_VARIANCE][:, -_DIRECTIONS:])
+        gain, error = pool.gain(target, step)
+        if not (left and gain > _LEAST_GAIN + error):
+            break
+        shift += step
+        _add(trial, step)
+    loss, error = pool.gain(target, -shift)
+    return shift * (pool.has(_SAMPLES) and -loss > 2 * error)
+
+
+@dataclass(frozen=True)
+class _Pool:
+    """Distinct states, each weighed by its p*(h) over its chance of being among the draws.
+
+    That is the estimator of Horvitz and Thompson. It is exact once all the likely states are drawn.
+    """
+
+    states: Tensor
+    log_weights: Tensor  # Normalised
+    misses: Tensor  # Each one's chance of not being drawn
+
+    @classmethod
+    def drawn(
+        cls, law: Marginal, centres: Tensor, n: int, size: int, generator: torch.Generator
+    ) -> "_Pool":
+        centres = blurred(centres)
+        draws = uniform((n, 1 + law.size), centres.device, generator)
+        states = centres[(draws[:, 0] * len(centres)).long()].gt_(draws[:, 1:]).unique(dim=0)
+        parts = states.split(min(size, _ELEMENTS // len(centres)))
+        log_q = torch.cat([log_components(x, centres).logsumexp(1) for x in parts])
+        log_q -= math.log(len(centres))
+        log_misses = n * log_q.exp().neg_().log1p_()
+        # Below this, the chance is n q to all its digits, and q may underflow.
+        log_chances = log_misses.expm1().neg_().log_().where(log_q > -50, log_q + math.log(n))
+        masses = torch.cat([law.log_mass(x) for x in parts])
+        return cls(states, (masses - log_chances).log_softmax(0), log_misses.exp())
+
+    def has(self, n_samples: int) -> bool:
+        """Whether its sums are as good as those of this many independent samples."""
+        return bool((2 * self.log_weights).exp() @ self.misses < 1 / n_samples)
+
+    def gain(self, target: Tensor, shift: Tensor) -> tuple[float, float]:
+        """Return EM's bound on what a shift adds to the log-likelihood, and its standard error."""
+        logits = self.log_weights + self.states @ shift
+        variance = (logits.softmax(0) - self.log_weights.exp()).square() @ self.misses
+        return (target @ shift - logits.logsumexp(0)).item(), variance.sqrt().item()
+
+    def solved(self, target: Tensor, axes: Tensor) -> Tensor:
+        """Return the best shift along these columns, by the method of Levenberg and Marquardt."""
+        points, logits, damping = (self.states - target) @ axes, self.log_weights, 1.0
+        total, identity = axes.new_zeros(axes.shape[1]), axes.T @ axes
+        for _ in range(_NEWTON_STEPS):
+            mean = (weights := logits.softmax(0)) @ points
+            if not mean.norm() > _TOLERANCE:
+                break
+            covariance = (points.T * weights) @ points - mean.outer(mean)
+            step = -torch.linalg.solve(covariance + damping * identity, mean)
+            if (moved := logits + points @ step).logsumexp(0) < logits.logsumexp(0):
+                total, logits, damping = total + step, moved, max(damping / 4, 1e-9)
+            else:
+                damping *= 4
+        return axes @ total
