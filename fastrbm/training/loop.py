@@ -21,7 +21,7 @@ from fastrbm.sampling.gibbs import Gibbs
 from fastrbm.sampling.sampler import Sampler, check_sampler
 from fastrbm.sampling.trajectory import TrajectoryTempering
 from fastrbm.storage.atomic import PathLike
-from fastrbm.training import equilibrium
+from fastrbm.training import equilibrium, rates
 from fastrbm.training.batches import Batches
 from fastrbm.training.checkpoints import Checkpoints
 from fastrbm.training.defaults import default_loss
@@ -90,7 +90,7 @@ def fit(
         sample_weight: One for each row or sequence, which an epoch then holds in that proportion.
         batch_size: The most rows or sequences in a batch. Each epoch is shuffled and divided
             evenly. By default a 32nd of the rows, but from 16 to 128, or to 1,024 frames.
-            Without ``epochs`` it is a quarter of the rows, within the same bounds.
+            Without ``epochs`` it is a quarter of the rows, from 16 to 128, or to 256 frames.
         learning_rate: The peak rate, reached a fifth of the way through; it then falls linearly
             towards zero. By default it is set from the model's size and the length of the run.
         network_rate: The peak rate of a flow's networks and of a GRU. By default it is
@@ -210,12 +210,15 @@ def fit(
             loss = default_loss(inner, batches, sampler, **chains, saving=saving)
         if is_search and not (patience or validate_every):
             score = None
+        rate = learning_rate
+        if is_search and rate is None and follower is None and not adaptive_rate:
+            rate = rates.trial_peak(inner, epochs * len(batches))
         run = Run(
             model,
             loss,
             follower,
             batches,
-            dataclasses.replace(options, weight_decay=weight_decay),
+            dataclasses.replace(options, weight_decay=weight_decay, learning_rate=rate),
             epochs,
             autocast,
             graph,

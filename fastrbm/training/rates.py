@@ -8,6 +8,8 @@ from torch import Tensor
 
 from fastrbm.models.layered import LayeredModel
 from fastrbm.models.model import Model
+from fastrbm.models.rbm import RestrictedModel
+from fastrbm.models.recurrent import Recurrent
 
 # Early on, Adam moves all the weights in concert. At the full rate that splits the model into
 # modes within a few steps, before the chains can follow.
@@ -62,6 +64,13 @@ def default_peak(model: Model, n_steps: int, *, enhanced: bool = False) -> float
         ceiling = 0.03
     by_width = factor / width(model)
     return min(ceiling, by_width, 1.5 / math.sqrt(max(n_steps, 1))) / _gap(model)
+
+
+def trial_peak(model: Model | Recurrent, n_steps: int) -> float | None:
+    """Return a higher rate than the default where that pays, once overfitting is watched for."""
+    if isinstance(model, RestrictedModel) and model.domain.discrete:
+        return default_peak(model, n_steps // 8)
+    return None
 
 
 def variance_boost(default: float, n_steps: int) -> float:

@@ -22,7 +22,7 @@ from fastrbm.training.independent import make_independent
 from fastrbm.training.run import Run
 from fastrbm.training.sources import Source
 from fastrbm.training.statistics import check_precision
-from fastrbm.training.trials import Plan
+from fastrbm.training.trials import Plan, batch_size
 from fastrbm.training.validation import Effort, Likelihood, Scores, evaluate
 
 # From the batches, the epochs, the weight decay and the validation, a run that has yet to start.
@@ -79,9 +79,8 @@ class Search:
             self.part = Batches(self.inner, source, None, whole.generator, self.ranks)
         if whole.source.n_items is None:
             self.batch_size = whole.size
-        elif self.batch_size is None and not whole.source.sequential:
-            # The chains cost more than a small batch does, so a larger one comes nearly free.
-            self.batch_size = min(max(16, self.part.survey.n_rows // 4), 128)
+        elif self.batch_size is None:
+            self.batch_size = batch_size(self.part.survey, whole.source.sequential)
         self.part = self._anew(self.part)
 
     def _anew(self, batches: Batches) -> Batches:

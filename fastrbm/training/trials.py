@@ -10,6 +10,7 @@ from fastrbm.models.model import Model
 from fastrbm.models.recurrent import Recurrent
 from fastrbm.training.batches import Batches
 from fastrbm.training.history import Trial
+from fastrbm.training.survey import Survey
 
 # Work is counted in steps of a tiny RBM. A search gets some for the square root of the number of
 # values in the data, up to the usual amount. Large data gets more, in proportion to its values.
@@ -18,6 +19,9 @@ _LEAST_WORK, _USUAL_WORK, _MOST_WORK = 1500, 44_000, 200_000
 
 # A step costs one more for this many weights times rows, in the machine or in a network.
 _MACHINE_PRODUCTS, _NETWORK_PRODUCTS = 8e6, 40e6
+
+# And one more for this many frames in its batch, and for this many of a GRU's turns.
+_FRAMES, _TIME_STEPS = 120, 25
 
 # The longest run takes about this share of the work, and each is this many times the one before.
 _LONGEST, _GROWTH, _LEAST_STEPS = 0.55, 4, 25
@@ -29,6 +33,12 @@ _LEAST_ERROR = 0.02
 _PRECISIONS = 0, 1, 3, 10, 30, 100, 300, 1000
 
 
+def batch_size(survey: Survey, sequential: bool) -> int:
+    """The chains of rows cost more than a small batch does, but each frame has one of its own."""
+    rows = min(max(16, survey.n_rows // 4), 256 if sequential else 128)
+    return math.ceil(rows * survey.n_items / survey.n_rows)
+
+
 def step_work(model: Model | Recurrent, batches: Batches) -> float:
     """Return about what a step costs. It depends on sizes alone, so that seeded runs repeat."""
     n_rows = batches.survey.n_rows / len(batches)
@@ -38,6 +48,9 @@ def step_work(model: Model | Recurrent, batches: Batches) -> float:
     work = (
         1 + max(n_rows, 128) * machine / _MACHINE_PRODUCTS + n_rows * networks / _NETWORK_PRODUCTS
     )
+    if isinstance(model, Recurrent):
+        length = batches.survey.n_rows / batches.survey.n_items
+        work += n_rows / _FRAMES + length / _TIME_STEPS
     return work * (2 * n_layers - 1)  # For mean field and pretraining
 
 

@@ -35,7 +35,7 @@ class Effort(NamedTuple):
     def after(cls, steps: int) -> "Effort":
         """Return what suits a model that was trained for so many steps, as longer is sharper."""
         n_steps = min(100 + steps, 10 * _STEPS)
-        return cls(n_steps, 2 * _CHAINS, min(n_steps // 10, 2 * _FRAME_STEPS))
+        return cls(n_steps, 2 * _CHAINS, 2 * _FRAME_STEPS if steps else 1)
 
 
 class Scores(NamedTuple):
