@@ -142,7 +142,9 @@ class Experiment:
 
     def complete(self, model: Any, steps: int | None = None) -> Tensor:
         steps = steps or self.settings.impute_steps
-        completed: Tensor = model.impute(self.faces.test, self.faces.observed, steps=steps)
+        completed: Tensor = model.impute(
+            self.faces.test, self.faces.observed, steps=steps, mean_field=True
+        )
         return completed
 
 

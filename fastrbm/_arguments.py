@@ -54,3 +54,18 @@ def default_generator(device: torch.device) -> torch.Generator:
     if device.type == "cuda":
         return torch.cuda.default_generators[device.index]
     return torch.default_generator
+
+
+def uniform(
+    shape: tuple[int, ...], like: torch.Tensor, generator: torch.Generator | None
+) -> torch.Tensor:
+    """Return float64 numbers in [0, 1) on the device of ``like``, wherever ``generator`` is."""
+    device = generator_device(generator, like.device)
+    draws = torch.rand(shape, generator=generator, device=device, dtype=torch.float64)
+    return draws.to(like.device)
+
+
+def normal(like: torch.Tensor, generator: torch.Generator | None) -> torch.Tensor:
+    """As ``torch.randn_like``, wherever ``generator`` is."""
+    device = generator_device(generator, like.device)
+    return torch.randn(like.shape, generator=generator, device=device).to(like)

@@ -210,3 +210,13 @@ def checksum(tensors: Iterable[Tensor], start: int = 0) -> int:
             flat = tensor.detach().cpu().contiguous().view(-1)
             start = zlib.crc32(flat.view(torch.uint8).numpy().data, start)
     return start
+
+
+def require_numbers(model: torch.nn.Module, what: str = "used") -> None:
+    """Raise if a parameter or a buffer holds NaN."""
+    for name, x in (*model.named_parameters(), *model.named_buffers()):
+        if x.isnan().any():
+            raise ValueError(
+                f"The model cannot be {what}, as its parameters are not all finite: {name} holds "
+                "NaN. Train it again, at a lower learning rate."
+            )

@@ -6,11 +6,13 @@ definite for every h.
 """
 
 import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastrbm._arguments import generator_device
+from fastrbm._arguments import normal
 from fastrbm._backends.slabs import Slabs
 
 # States are taken a few at a time, so that no tensor has many more elements than this.
@@ -41,6 +43,50 @@ def certify(model: Slabs) -> None:
         )
 
 
+class Reals(NamedTuple):
+    """The visibles and the slabs given the spikes, which are jointly Gaussian. All is float64.
+
+    Without the slabs' pull, the visibles would be independent, with ``mean`` and ``variance``. One
+    that is clamped has no variance. The tensors but ``weight`` broadcast against ``(..., units)``.
+    """
+
+    weight: Tensor
+    mean: Tensor | float
+    variance: Tensor
+    slab_mean: Tensor
+    spikes: Tensor
+
+    def _factored(self) -> tuple[Tensor, Tensor]:
+        """Return the Cholesky factor C of M, and C⁻¹ times the slabs' linear term."""
+        weight, spikes, pull = self.weight, self.spikes, self.slab_mean
+        gram = (weight.T * self.variance[..., None, :]) @ weight
+        identity = torch.eye(spikes.shape[-1], dtype=spikes.dtype, device=spikes.device)
+        factor = torch.linalg.cholesky_ex(
+            identity - gram * spikes[..., None, :] * spikes[..., None]
+        ).L
+        if isinstance(self.mean, Tensor):
+            pull = pull + self.mean @ weight
+        return factor, torch.linalg.solve_triangular(
+            factor, (pull * spikes)[..., None], upper=False
+        )
+
+    def log_gain(self) -> Tensor:
+        """Return the log of the integral over the slabs, against that of standard normal ones."""
+        factor, whitened = self._factored()
+        return 0.5 * whitened.square().sum((-2, -1)) - factor.diagonal(0, -2, -1).log().sum(-1)
+
+    def placed(self, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Return the visibles and the slabs that lie these standard normals from their means."""
+        n_visible, (factor, whitened) = len(self.weight), self._factored()
+        if noise is not None:
+            whitened = whitened + noise[..., n_visible:, None]
+        slab = torch.linalg.solve_triangular(factor.mT, whitened, upper=True)[..., 0]
+        visible = self.mean + (slab * self.spikes) @ self.weight.T * self.variance
+        if noise is not None:
+            visible = visible + noise[..., :n_visible] * self.variance.sqrt()
+        return visible, slab
+
+
 class Spikes:
     """Of a model with a finite Z, whose ``visible`` is the visibles' origin.
 
@@ -50,57 +96,38 @@ class Spikes:
     def __init__(self, model: Slabs) -> None:
         self.model = model
 
-    def _given(self, spikes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return t, the Cholesky factor C of M, and ``C⁻¹ (μ h)``, for a matrix of spikes."""
-        weight, modulation = self.model.weight, self.model.modulation
-        precision = self.model.precision
-        if modulation is not None:
-            precision = precision + spikes @ modulation.T
-        gram = (weight.T / precision[..., None, :]) @ weight
-        identity = torch.eye(spikes.shape[1], dtype=spikes.dtype, device=spikes.device)
-        factor = torch.linalg.cholesky_ex(identity - gram * spikes[:, None] * spikes[:, :, None]).L
-        pull = (self.model.slab_mean * spikes)[..., None]
-        return precision, factor, torch.linalg.solve_triangular(factor, pull, upper=False)
-
-    def _pieces(self, spikes: Tensor) -> tuple[Tensor, ...]:
-        n_visible, n_hidden = self.model.weight.shape
+    def _pieces(self, spikes: Tensor) -> Iterator[Reals]:
+        model, (n_visible, n_hidden) = self.model, self.model.weight.shape
         size = max(1, _ELEMENTS // (n_hidden * max(n_visible, n_hidden)))
-        return torch.split(spikes.reshape(-1, n_hidden), size)
+        for piece in torch.split(spikes.reshape(-1, n_hidden), size):
+            yield Reals(
+                model.weight, 0.0, 1 / precision_given(model, piece), model.slab_mean, piece
+            )
 
     @torch.no_grad()
     def log_mass(self, spikes: Tensor) -> Tensor:
         """Return ``log ∫ exp(-E) dv ds``."""
-        masses = []
-        for piece in self._pieces(spikes):
-            precision, factor, whitened = self._given(piece)
-            gain = whitened.square().sum((1, 2)) - piece @ self.model.slab_mean.square()
-            log_det = factor.diagonal(dim1=1, dim2=2).log().sum(1)
-            masses.append(0.5 * (gain - precision.log().sum(-1)) - log_det)
+        masses = [x.log_gain() + 0.5 * x.variance.log().sum(-1) for x in self._pieces(spikes)]
         constant = 0.5 * sum(self.model.weight.shape) * math.log(2 * math.pi)
-        bias = self.model.spike_bias.where(spikes != 0, 0).sum(-1)
+        bias = (self.model.spike_bias - 0.5 * self.model.slab_mean**2).where(spikes != 0, 0).sum(-1)
         return torch.cat(masses).view(spikes.shape[:-1]) + bias + constant
 
     @torch.no_grad()
-    def _place(self, spikes: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the visibles and the slabs that lie these standard normals from their means."""
-        n_visible, results = len(self.model.weight), []
-        pieces = self._pieces(spikes)
-        for piece, normal in zip(pieces, noise.split([len(x) for x in pieces]), strict=True):
-            precision, factor, whitened = self._given(piece)
-            whitened = whitened + normal[:, n_visible:, None]
-            slab = torch.linalg.solve_triangular(factor.mT, whitened, upper=True)[..., 0]
-            mean = self.model.visible + (slab * piece) @ self.model.weight.T / precision
-            results.append((mean + normal[:, :n_visible] * precision.rsqrt(), slab))
-        visible, slab = map(torch.cat, zip(*results, strict=True))
-        return visible, slab
-
     def visible_mean(self, spikes: Tensor) -> Tensor:
-        return self._place(spikes, spikes.new_zeros(len(spikes), sum(self.model.weight.shape)))[0]
+        return self.model.visible + torch.cat([x.placed()[0] for x in self._pieces(spikes)])
 
+    @torch.no_grad()
     def draw(self, spikes: Tensor, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
         """Return visibles and slabs from their exact law, given a matrix of spikes."""
-        shape = len(spikes), sum(self.model.weight.shape)
-        device = generator_device(generator, spikes.device)
-        return self._place(
-            spikes, torch.randn(shape, generator=generator, device=device).to(spikes)
-        )
+        noise = normal(spikes.new_empty(len(spikes), sum(self.model.weight.shape)), generator)
+        pieces = [*self._pieces(spikes)]
+        results = map(Reals.placed, pieces, noise.split([len(x.spikes) for x in pieces]))
+        visible, slab = map(torch.cat, zip(*results, strict=True))
+        return self.model.visible + visible, slab
+
+
+def precision_given(model: Slabs, spikes: Tensor) -> Tensor:
+    """Return the visibles' precision, given the spikes and the slabs."""
+    if model.modulation is None:
+        return model.precision
+    return model.precision + spikes @ model.modulation.T

@@ -14,6 +14,7 @@ from fastrbm.io import cells, fasta, writing
 from fastrbm.io.layout import Dialect
 from fastrbm.io.rows import Rows, spans
 from fastrbm.io.tables import Table
+from fastrbm.models.layered import LayeredModel
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -22,19 +23,21 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("data", metavar="DATA", help=shared.DATA)
     add("-o", "--output", required=True, metavar="OUT", help=shared.ROWS)
     add("--sample", action="store_true", help="draw the values, instead of giving their means")
-    meaning = "sweeps for each row (default: 100, or 500 with a flow)"
+    meaning = "give the means of one mode, by mean field: far quicker, and sharper for images"
+    add("--mean-field", action="store_true", help=meaning)
+    meaning = "sweeps of each chain (default: 100, or 500 with a flow)"
     add("--steps", type=shared.positive, metavar="N", help=meaning)
     shared.add_shared(parser)
 
 
 def _filled(options: argparse.Namespace, saved: Saved, rows: Rows) -> Iterator[NDArray[Any]]:
     """Give every column of the source, in its own dtype."""
-    steps = {"steps": options.steps} if options.steps else {}
+    given = {name: x for name in ("steps", "mean_field") if (x := getattr(options, name))}
     for span in spans(len(rows), rows.source.width):
         block, visible = rows.source.take(span).copy(), rows[span]
         if len(gappy := np.flatnonzero(np.isnan(visible).any(1))):
             x = torch.from_numpy(visible[gappy]).to(saved.model.scale)
-            x = saved.model.impute(x, ~x.isnan(), sample=options.sample, **steps)
+            x = saved.model.impute(x, sample=options.sample, **given)
             where = np.ix_(gappy, np.array(rows.columns))
             block[where] = np.where(np.isnan(visible[gappy]), x.cpu().numpy(), block[where])
         yield block
@@ -65,6 +68,8 @@ def _letters(source: fasta.Fasta, blocks: Iterator[NDArray[Any]]) -> Iterator[ND
 def run(options: argparse.Namespace) -> None:
     shared.check_result_file(options, may_be_fasta=True)
     saved, source = Saved.load(options), shared.read(options, options.data, aligned=True)
+    if options.mean_field and not isinstance(saved.model.base, LayeredModel):
+        raise ValueError("--mean-field applies only to an RBM or a DBM of plain layers.")
     rows = saved.rows(options, source, gaps=True)
     blocks = _filled(options, saved, rows)
     if fasta.is_named(options.output):

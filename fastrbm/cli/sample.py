@@ -16,14 +16,20 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL", help=shared.MODEL)
     add("-n", type=positive, default=100, metavar="N", help="the number of rows (default: 100)")
     add("-o", "--output", required=True, metavar="OUT", help=shared.ROWS)
-    meaning = "the sweeps of each row's chain (default: 1000, or 100 on each rung of a trajectory)"
+    meaning = (
+        "further sweeps (default: none; 1000 with --start or --temperatures, 100 on a trajectory)"
+    )
     add("--steps", type=positive, metavar="N", help=meaning)
     either = parser.add_mutually_exclusive_group().add_argument
     either("--temperatures", type=positive, metavar="N", help="use parallel tempering")
     either(
         "--trajectory", metavar="FILE", help="temper over the ladder from train --save-trajectory"
     )
-    add("--start", metavar="DATA", help="start the chains at rows of this file, not at random")
+    add(
+        "--start",
+        metavar="DATA",
+        help="start chains at rows of this file, not at the model's samples",
+    )
     shared.add_shared(parser)
 
 
@@ -37,7 +43,7 @@ def run(options: argparse.Namespace) -> None:
     if options.trajectory:
         sampler = fastrbm.TrajectoryTempering(saved.trajectory(options.trajectory))
     data = start and start.spread(min(options.n, MOST_STARTS))
-    steps = options.steps or (100 if options.trajectory else 1000)
+    steps = options.steps or (100 if options.trajectory else None)
     rows = saved.model.sample(options.n, steps=steps, sampler=sampler, data=data)
     blocks = (rows[span].cpu().numpy() for span in spans(*rows.shape))
     if alphabet:

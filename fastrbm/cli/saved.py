@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import fastrbm
+from fastrbm import _data
 from fastrbm.cli import outputs
 from fastrbm.cli.options import note, prepare
 from fastrbm.io import alphabets
@@ -38,7 +39,7 @@ class Saved:
     @classmethod
     def load(cls, options: argparse.Namespace) -> "Saved":
         saved = cls.of(options.model, prepare(options))
-        saved.model.requires_grad_(False)
+        _data.require_numbers(saved.model.requires_grad_(False))
         return saved
 
     @classmethod

@@ -20,8 +20,6 @@ from fastrbm.models.dbm import DeepModel
 _MOST_UNITS = 25
 # A sum over states is preferred while it costs no more multiplications than this.
 _QUICK = 2**31
-# Fewer rows than this give AIS a worse start than the model's own chains do.
-_LEAST_STARTS = 100
 
 
 def _log_z_option(text: str) -> float | str:
@@ -43,7 +41,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     meaning = "of the estimate (default: 10000 for AIS, 200 on a trajectory)"
     add("--steps", type=positive, metavar="N", help=meaning)
     add("--chains", type=positive, default=100, metavar="N", help="of the estimate (default: 100)")
-    add("--start", metavar="FILE", help="the rows that AIS starts from (default: DATA)")
+    add("--start", metavar="FILE", help="further rows at which AIS looks for modes")
     shared.add_shared(parser)
 
 
@@ -62,13 +60,10 @@ def _along_trajectory(options: argparse.Namespace, saved: Saved) -> dict[str, An
     }
 
 
-def _log_z(options: argparse.Namespace, saved: Saved, rows: Rows) -> dict[str, Any]:
+def _log_z(options: argparse.Namespace, saved: Saved) -> dict[str, Any]:
     model, method = saved.model, options.log_z
-    machine, units = model.base.machine, model.view().n_enumerated
+    units, cost = model.view().n_enumerated, model.view().enumeration_cost
     if method is None:
-        cost = sum(x.numel() for x in machine.parameters())
-        if isinstance(machine, fastrbm.SpikeSlabRBM):
-            cost *= units  # Each state takes a determinant.
         method = "exact" if units <= _MOST_UNITS and 2**units * cost <= _QUICK else "ais"
     if isinstance(method, float):
         return {"method": "given", "value": method, "stderr": None, "doubts": []}
@@ -83,8 +78,6 @@ def _log_z(options: argparse.Namespace, saved: Saved, rows: Rows) -> dict[str, A
     data = None
     if options.start:
         data = saved.rows(options, shared.read(options, options.start)).spread(MOST_STARTS)
-    elif len(rows) >= _LEAST_STARTS:
-        data = rows.spread(MOST_STARTS)
     n_steps = options.steps or 10_000
     shared.note(options, f"estimating log Z: {options.chains:,} chains, {n_steps:,} steps")
     with warnings.catch_warnings():
@@ -148,9 +141,7 @@ def run(options: argparse.Namespace) -> None:
     saved = Saved.load(options)
     source = shared.read(options, options.data, aligned=bool(options.output))
     kept, rows = source.find("--keep", options.keep), saved.rows(options, source)
-    log_z = (
-        _along_trajectory(options, saved) if options.trajectory else _log_z(options, saved, rows)
-    )
+    log_z = _along_trajectory(options, saved) if options.trajectory else _log_z(options, saved)
     if not shared.is_first():
         return
     scores, n_drawn = _scores(options, saved, rows, log_z["value"])
@@ -184,5 +175,5 @@ def run(options: argparse.Namespace) -> None:
     if log_z["doubts"] and options.trajectory:
         warnings.warn(log_z["doubts"][0], fastrbm.TemperingWarning, stacklevel=1)
     elif log_z["doubts"]:
-        advice = "Raise --steps and --chains, and pass the training data as --start."
+        advice = "Raise --steps and --chains."
         warnings.warn(f"AIS doubts this score. {advice}", fastrbm.AISWarning, stacklevel=1)

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from fastrbm import ops
 from fastrbm._arguments import count
+from fastrbm._backends.units import GaussianUnits
 from fastrbm.models.layered import INITIAL_STD, LayeredModel, Tensors
-from fastrbm.models.model import checked_log_z
+from fastrbm.models.model import checked_log_z, sound
 from fastrbm.views.protocol import State
 from fastrbm.views.stack import MEAN_FIELD_STEPS, Partial
 
@@ -58,7 +59,8 @@ class DeepModel(LayeredModel):
         name = "mean_field_steps" if steps is None else "steps"
         steps = count(name, self.mean_field_steps if steps is None else steps)
         if observed is None:
-            return self.view().posterior(self._visible(visible), steps)
+            *lower, top = self.view().posterior(self._visible(visible), steps)
+            return *lower, sound(self, top)
         return self.view().completion(*self.partly_observed(visible, observed), steps)
 
     def forward(self, visible: Any, *, layer: int = -1) -> Tensor:
@@ -85,14 +87,14 @@ class DeepModel(LayeredModel):
             return -self.free_energy(self._valid(self._visible(visible))) - log_z
         visible, observed = self.partly_observed(visible, observed)
         means, *hidden = self.view().completion(visible, observed, self.mean_field_steps)
-        log_variance = self.tensors().log_variance
+        lowest = self.view().units()[0]
         if self.domain.categories:
             freedom = torch.special.entr(means).sum(-1)
         else:
             freedom = (
-                _entropy(self.domain.probability(means))
-                if log_variance is None
-                else 0.5 * (math.log(2 * math.pi) + log_variance)
+                0.5 * torch.log(2 * math.pi * lowest.variance)
+                if isinstance(lowest, GaussianUnits)
+                else _entropy(self.domain.probability(means))
             )
             means = visible.where(observed, means)
         missing = torch.where(observed, 0, freedom).sum(-1)
@@ -107,7 +109,7 @@ class DeepModel(LayeredModel):
     def _variational(self, means: State) -> Tensor:
         view = self.view()
         energy = ops.energy(means, view.weights, view.layers)
-        return energy - sum(_entropy(x.to(energy.dtype)).sum(-1) for x in means[1:])
+        return sound(self, energy) - sum(_entropy(x.to(energy.dtype)).sum(-1) for x in means[1:])
 
     def data_state(self, visible: Tensor) -> Partial:
         with torch.no_grad():

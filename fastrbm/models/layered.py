@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from fastrbm import ops
 from fastrbm._arguments import count
+from fastrbm._backends.units import scaled
 from fastrbm._domains import BINARY, REAL, Domain
-from fastrbm.models.model import Model
+from fastrbm.models.model import Model, sound
 from fastrbm.ops._layers import Layer
 from fastrbm.views.layered import LayeredView
 
@@ -45,7 +46,21 @@ class LayeredModel(Model):
         """Return the parameters by their roles. This is no part of the public API."""
 
     def view(self) -> LayeredView:
-        return self.tensors().view()
+        layers = tuple(self.layers())
+        if type(self).layers is not LayeredModel.layers:
+            self._check_layers(layers)
+        return LayeredView(self.tensors().weights, layers, self.modes)
+
+    def _check_layers(self, layers: tuple[Layer, ...]) -> None:
+        own = LayeredModel.layers(self)
+        kinds, wanted = (
+            [(type(x), getattr(x, "scale", 0) is None) for x in y] for y in (layers, own)
+        )
+        if kinds != wanted:
+            raise TypeError(
+                f"{type(self).__name__}.layers may change the layers' parameters, but not their "
+                "number, their kinds, or which of them have a scale. Call the ops for such a model."
+            )
 
     @property
     def domain(self) -> Domain:
@@ -55,20 +70,19 @@ class LayeredModel(Model):
         return like.new_zeros(self.n_visible)
 
     def layers(self) -> tuple[Layer, ...]:
-        """Return the layers, visible first, as the ops take them."""
-        return tuple(self.view().layers)
+        """Return the layers, visible first, as the ops take them. All else follows from these."""
+        return tuple(self.tensors().view().layers)
 
     def reconstruct(self, visible: Any) -> Tensor:
         """Return the visibles' mean, with the first hidden layer at its features.
 
         Categorical ones get ``(..., n_visible, n_categories)`` probabilities.
         """
-        (weight, *_), (bias, *_), _ = self.tensors()
-        features = self._first_features(visible)
-        if self.domain.categories:
-            return (torch.unflatten(features @ weight.T, -1, bias.shape) + bias).softmax(-1)
-        field = nn.functional.linear(features, weight, bias)
-        return field.sigmoid() if self.binary else field.tanh() if self.domain.discrete else field
+        view, features = self.view(), self._first_features(visible)
+        lowest = view.units(features.dtype)[0]
+        means = sound(self, lowest.expectation(scaled(lowest, features @ view.weights[0].T)))
+        categories = self.domain.categories
+        return torch.unflatten(means, -1, (self.n_visible, categories)) if categories else means
 
     def _first_features(self, visible: Any) -> Tensor:
         features: Tensor = self(visible)
@@ -77,21 +91,31 @@ class LayeredModel(Model):
     def impute(
         self,
         visible: Any,
-        observed: Any,
+        observed: Any = None,
         *,
         sample: bool = False,
         steps: int = 100,
         generator: torch.Generator | None = None,
+        mean_field: bool = False,
     ) -> Tensor:
-        """Fill in the units that are not observed: ``(..., n_visible) -> (..., n_visible)``.
+        """Fill in the missing values with their conditional means: ``(..., n) -> (..., n)``.
+
+        A categorical site gets its likeliest category.
 
         Args:
-            visible: What it holds where it is not observed is ignored, and may be NaN.
-            observed: A boolean mask that broadcasts, so each row may have its own.
-            sample: Draw the missing units, instead of giving their mean-field means, or a site's
-                likeliest category under those.
-            steps: The mean-field sweeps, and then as many Gibbs sweeps for a sample.
+            visible: NaN is missing, unless there is a mask.
+            observed: A boolean mask that broadcasts, so each row may have its own. What ``visible``
+                holds where it is false is ignored.
+            sample: Draw the missing values from their conditional distribution instead.
+            steps: The sweeps of each chain, or of mean field.
+            mean_field: Give the means of the one mode in which mean field settles. That is far
+                quicker, and sharper where several modes are open. A sample makes ``steps`` Gibbs
+                sweeps from there.
         """
+        if not mean_field:
+            return super().impute(
+                visible, observed, sample=sample, steps=steps, generator=generator
+            )
         visible, observed = self.partly_observed(visible, observed)
         view, steps = self.view(), count("steps", steps)
         state = view.completion(visible, observed, steps)

@@ -8,18 +8,30 @@ from torch import Tensor, nn
 
 from fastrbm import _data
 from fastrbm._arguments import count
+from fastrbm._backends.faults import is_asynchronous
+from fastrbm._data import require_numbers
 from fastrbm._domains import REAL, Domain
 from fastrbm._torch import own_parameters
+from fastrbm.modes import draws, means
 from fastrbm.sampling.gibbs import Gibbs
 from fastrbm.sampling.sampler import Sampler, check_sampler
-from fastrbm.views.protocol import View
+from fastrbm.views.protocol import Conditional, View
 from fastrbm.views.stack import Partial
+
+_STEPS = 1000
 
 
 def checked_log_z(log_z: float | Tensor) -> float | Tensor:
     if hasattr(log_z, "log_z") or log_z is None:
         raise TypeError("log_z must be a number: exact_log_z(model), or ais(model).log_z.")
     return log_z
+
+
+def sound(model: nn.Module, result: Tensor) -> Tensor:
+    """Return the result, unless it has NaN from the model. A GPU is not made to wait for that."""
+    if not (_data.skips_checks() or is_asynchronous(result.device)) and result.sum().isnan():
+        require_numbers(model)
+    return result
 
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -53,6 +65,8 @@ class Model(nn.Module, ABC):
     """Methods take tensors or arrays of shape ``(..., n_visible)`` and any real dtype."""
 
     n_visible: int
+    # Hidden states in the modes, which `fit` leaves in the machine. It is no buffer, so that a
+    # state_dict has the same keys and shapes before and after.
     modes: Tensor | None = None
 
     @abstractmethod
@@ -92,6 +106,10 @@ class Model(nn.Module, ABC):
         """Return the model with its hidden biases, and any visible ones, shifted for each row."""
         raise NotImplementedError
 
+    def of_rows(self, rows: Tensor | slice) -> Self:
+        """Return the model of some of the rows, if it is `shifted`."""
+        return self
+
     def snapshot(self) -> Self:
         """Return the model with what it derives from its parameters computed once."""
         return self
@@ -115,29 +133,93 @@ class Model(nn.Module, ABC):
         """Return the free energy of a chain's state, or of `data_state`."""
         return self.free_energy(state[0])
 
+    def remembering(self, modes: Tensor) -> Self:
+        """Return the model with other `modes`."""
+        return rebound(self, modes=modes)
+
+    @torch.no_grad()
     def sample(
         self,
         n: int,
         *,
-        steps: int,
+        steps: int | None = None,
         sampler: Sampler | None = None,
         data: Any = None,
         generator: torch.Generator | None = None,
     ) -> Tensor:
-        """Return the visibles of ``n`` chains after ``steps`` steps of ``sampler``.
+        """Draw ``n`` rows from the model's distribution, with each mode in its right share.
 
-        The sampler is `Gibbs` by default. Chains start at random, or at the rows of ``data``.
+        Args:
+            steps: Further steps of ``sampler``, which is `Gibbs` by default. With ``sampler`` or
+                ``data`` the default is 1,000, and otherwise none are needed.
+            data: Start the chains at these rows in turn, and not at the model's samples.
         """
-        n, steps = count("n", n, least=0), count("steps", steps, least=0)
+        n, view = count("n", n, least=0), self.view()
+        if steps is None:
+            steps = 0 if data is None and sampler is None else _STEPS
         sampler = Gibbs() if sampler is None else check_sampler(sampler)
-        state = sampler.init(self, n, data=data, generator=generator)
+        steps = count("steps", steps, least=0)
+        if data is None:
+            view.require_chains(n)
+            require_numbers(self)
+            state: Any = draws.of_model(view, n, generator)
+            if not isinstance(sampler, Gibbs):
+                start = state[0] if n else None
+                state = sampler.init(self.machine, n, data=start, generator=generator)
+        else:
+            state = sampler.init(self, n, data=data, generator=generator)
         state, _ = sampler.step(self, state, repeats=steps, generator=generator)
         return sampler.visible(state)
+
+    def given(self, visible: Tensor, observed: Tensor) -> Conditional:
+        """Return the distribution of each row of a matrix, given its observed values."""
+        return self.view().given(visible, observed)
+
+    @torch.no_grad()
+    def impute(
+        self,
+        visible: Any,
+        observed: Any = None,
+        *,
+        sample: bool = False,
+        steps: int = 100,
+        generator: torch.Generator | None = None,
+    ) -> Tensor:
+        """Fill in the missing values with their conditional means: ``(..., n) -> (..., n)``.
+
+        A categorical site gets its likeliest category.
+
+        Args:
+            visible: NaN is missing, unless there is a mask.
+            observed: A boolean mask that broadcasts, so each row may have its own. What ``visible``
+                holds where it is false is ignored.
+            sample: Draw the missing values from their conditional distribution instead.
+            steps: The sweeps of each chain.
+        """
+        visible, observed = self.partly_observed(visible, observed)
+        steps, shape = count("steps", steps), visible.shape
+        rows, observed = (
+            x.detach().expand(shape).reshape(-1, shape[-1]) for x in (visible, observed)
+        )
+        result: Tensor = rows.clone()
+        gappy = (~observed).any(1).nonzero()[:, 0]
+        if len(gappy):
+            require_numbers(self)
+            model = self.snapshot()
+            conditional = model.given(rows, observed).take(gappy)
+            if sample:
+                filled = draws.of_rows(model.view(), conditional, steps, generator)
+            else:
+                filled = means.of_rows(model.view(), conditional, steps, generator)
+                if categories := self.domain.categories:
+                    filled = filled.unflatten(1, (-1, categories)).argmax(2)
+            result[gappy] = rows[gappy].where(observed[gappy], filled.to(rows))
+        return result.view(shape)
 
     def partly_observed(self, visible: Any, observed: Any) -> tuple[Tensor, Tensor]:
         """Return checked rows with their gaps filled, and the mask. This is no public API."""
         visible = self._placed(_data.with_gaps(visible), first_parameter(self))
-        observed = _data.as_real("observed", observed)
+        observed = ~visible.isnan() if observed is None else _data.as_real("observed", observed)
         if observed.dtype != torch.bool:
             raise TypeError(
                 f"observed must be a boolean mask that is true where a value is known, not of "

@@ -10,15 +10,15 @@ from torch import Tensor, nn
 from fastrbm._arguments import count
 from fastrbm._backends.choice import without_autocast
 from fastrbm._backends.faults import is_asynchronous
-from fastrbm._data import is_traced, skips_checks
+from fastrbm._data import skips_checks
 from fastrbm.flows.pairwise import Encoded, PairwiseStep
-from fastrbm.models.model import Model, Reduced, checked_log_z, rebound
+from fastrbm.models.flow_conditional import FlowConditional
+from fastrbm.models.model import Model, Reduced, checked_log_z, rebound, sound
 from fastrbm.models.rbm import GaussianRBM
 from fastrbm.models.spike_slab import SpikeSlabRBM
-from fastrbm.sampling import langevin
 from fastrbm.sampling.sampler import Sampler
 from fastrbm.views.encoded import EncodedView
-from fastrbm.views.protocol import View
+from fastrbm.views.protocol import Conditional, View
 
 # A data set is encoded this many rows at a time.
 _CHUNK = 4096
@@ -101,7 +101,8 @@ class PIAF(Model):
 
     def encode(self, visible: Any) -> tuple[Tensor, Tensor]:
         """Return ``y`` as ``(..., n_visible)``, and ``log |det ∂y/∂v|`` as ``(...)``."""
-        return self._encoded(visible)[:2]
+        y, log_det, _ = self._encoded(visible)
+        return sound(self, y), log_det
 
     def decode(self, y: Any, *, exact: bool = True) -> Tensor:
         """Undo `encode`: exactly, without gradient, or else by the decoders."""
@@ -109,7 +110,7 @@ class PIAF(Model):
         with without_autocast(x.device):
             for step in reversed(self._steps()):
                 x = step.decode(x, exact=exact)
-        return self.location + self.scale * x
+        return sound(self, self.location + self.scale * x)
 
     def auxiliary_loss(self, visible: Any) -> Tensor:
         """Return the decoders' L1 distance from the encoders: ``(..., n_visible) -> (...)``."""
@@ -152,6 +153,9 @@ class PIAF(Model):
     def shifted(self, *shifts: Tensor) -> Self:
         return rebound(self, base=self.base.shifted(*shifts))
 
+    def of_rows(self, rows: Tensor | slice) -> Self:
+        return rebound(self, base=self.base.of_rows(rows))
+
     def free_energy(self, visible: Any) -> Tensor:
         """Return the base's free energy less the log-determinant: ``(..., n_visible) -> (...)``."""
         y, log_det = self.encode(visible)
@@ -164,12 +168,6 @@ class PIAF(Model):
         lost = ~y.isfinite().all(-1)
         result = self.base.log_prob(y.masked_fill(lost[..., None], 0), log_z=0.0) + log_det
         lost = lost | result.isnan()
-        if (
-            not is_traced()
-            and lost.any()
-            and not all(x.isfinite().all() for x in self.parameters())
-        ):
-            raise ValueError("The model has no likelihood, as its parameters are not all finite.")
         return result.masked_fill(lost, -torch.inf) - checked_log_z(log_z)
 
     def forward(self, visible: Any) -> Tensor:
@@ -186,7 +184,7 @@ class PIAF(Model):
         self,
         n: int,
         *,
-        steps: int,
+        steps: int | None = None,
         sampler: Sampler | None = None,
         data: Any = None,
         generator: torch.Generator | None = None,
@@ -196,22 +194,23 @@ class PIAF(Model):
         y = super().sample(n, steps=steps, sampler=sampler, data=data, generator=generator)
         return self.decode(y, exact=exact)
 
+    def remembering(self, modes: Tensor) -> Self:
+        return rebound(self, base=self.base.remembering(modes))
+
+    def given(self, visible: Tensor, observed: Tensor) -> Conditional:
+        return FlowConditional(self, visible, observed)
+
     def impute(
         self,
         visible: Any,
-        observed: Any,
+        observed: Any = None,
         *,
         sample: bool = False,
         steps: int = 500,
         generator: torch.Generator | None = None,
     ) -> Tensor:
-        """Fill in the units that are not observed, by ``steps`` Langevin steps of each row.
-
-        The result is the mean over the second half of the steps, or with ``sample`` the last state.
-        """
-        visible, observed = self.partly_observed(visible, observed)
-        with torch.inference_mode(False), torch.no_grad():
-            free_energy = self.snapshot().free_energy
-        start, reach = visible.where(observed, self.location), self.scale * ~observed
-        last, mean = langevin.run(free_energy, start, reach, count("steps", steps), generator)
-        return torch.where(observed, visible.detach(), last if sample else mean)
+        """Fill in the missing values as `GaussianRBM.impute` does, by Langevin steps."""
+        with torch.inference_mode(False):
+            return super().impute(
+                visible, observed, sample=sample, steps=steps, generator=generator
+            )

@@ -1,6 +1,6 @@
 """Restricted Boltzmann machines with binary hidden units."""
 
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from fastrbm._arguments import count
 from fastrbm._backends.choice import without_autocast
 from fastrbm._backends.gathering import gather_rows
 from fastrbm.models.layered import INITIAL_STD, LayeredModel, Tensors
-from fastrbm.models.model import rebound
+from fastrbm.models.model import rebound, sound
 
 
 class RestrictedModel(LayeredModel):
@@ -50,17 +50,25 @@ class RestrictedModel(LayeredModel):
         biases = self.hidden_bias + hidden, self.visible_bias + visible
         return rebound(self, hidden_bias=biases[0], visible_bias=biases[1])
 
+    def of_rows(self, rows: Tensor | slice) -> Self:
+        if self.hidden_bias.ndim == 1:
+            return self
+        return rebound(
+            self, hidden_bias=self.hidden_bias[rows], visible_bias=self.visible_bias[rows]
+        )
+
     def free_energy(self, visible: Any) -> Tensor:
         """Return ``-log Σ_h exp(-E(v, h))`` in nats: ``(..., n_visible) -> (...)``."""
-        return ops.free_energy(self._visible(visible), self.weight, self.layers())
+        return sound(self, ops.free_energy(self._visible(visible), self.weight, self.layers()))
 
     def forward(self, visible: Any) -> Tensor:
         """Return the features ``P(h = 1 | v)``: ``(..., n_visible) -> (..., n_hidden)``."""
-        visible, scale = self._visible(visible), self.tensors().lowest().scale
+        visible, (lowest, hidden) = self._visible(visible), self.layers()
+        bias = torch.as_tensor(cast(ops.Bernoulli, hidden).bias).to(self.weight)
         if self.domain.categories:
-            return torch.sigmoid(gather_rows(visible, self.weight) + self.hidden_bias)
-        inputs = visible if scale is None else visible * scale
-        return torch.sigmoid(nn.functional.linear(inputs, self.weight.T, self.hidden_bias))
+            return sound(self, torch.sigmoid(gather_rows(visible, self.weight) + bias))
+        inputs = visible if lowest.scale is None else visible * lowest.scale
+        return sound(self, torch.sigmoid(nn.functional.linear(inputs, self.weight.T, bias)))
 
     def extra_repr(self) -> str:
         return f"n_visible={self.n_visible}, n_hidden={self.n_hidden}"

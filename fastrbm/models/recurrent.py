@@ -12,11 +12,13 @@ from fastrbm import _data, _memory, _sequences
 from fastrbm._arguments import count
 from fastrbm._backends import recurrence
 from fastrbm._backends.choice import without_autocast
+from fastrbm._ranks import seeded
 from fastrbm._sequences import Sequences
-from fastrbm.models.model import Model, Reduced, checked_log_z
+from fastrbm.models.model import Model, Reduced, checked_log_z, sound
 from fastrbm.models.piaf import PIAF
 from fastrbm.models.rbm import RBM, GaussianRBM
 from fastrbm.models.spike_slab import SpikeSlabRBM
+from fastrbm.modes import search
 from fastrbm.partition import frames
 from fastrbm.partition.frames import FrameAISResult
 from fastrbm.sampling.sampler import Sampler
@@ -114,11 +116,13 @@ class Recurrent(nn.Module):
         generator: torch.Generator | None = None,
     ) -> FrameAISResult:
         """Estimate each frame's log Z with ``n_chains`` chains of its own. See `fastrbm.ais`."""
-        sequences, machine = self._sequences(x, lengths, checked=True), self.machine.snapshot()
-        machine.view().require_chains(count("n_chains", n_chains, least=2))
+        sequences = self._sequences(x, lengths, checked=True)
+        self.machine.view().require_chains(count("n_chains", n_chains, least=2))
+        self.machine.view().certify()
+        machine = self._explored(generator).machine
         shifts, rows = self._shifts(sequences), sequences.rows()
         return frames.ais(
-            lambda part: machine.shifted(*(shift[part] for shift in shifts)).view().row_path(),
+            machine.shifted(*shifts).view(),
             self.base.encoded_rows("x", rows) if len(rows) else rows,
             sequences.spread,
             n_steps=n_steps,
@@ -127,7 +131,7 @@ class Recurrent(nn.Module):
             generator=generator,
         )
 
-    def sample(self, n: int, *, n_frames: int, steps: int, **options: Any) -> Tensor:
+    def sample(self, n: int, *, n_frames: int, steps: int | None = None, **options: Any) -> Tensor:
         """Return ``n`` new sequences of ``n_frames``. The options are those of `generate`."""
         self.base.view().require_chains(count("n", n, least=0))
         nothing = self.scale.new_zeros(n, 0, self.n_visible)
@@ -140,17 +144,17 @@ class Recurrent(nn.Module):
         lengths: Any = None,
         *,
         n_frames: int,
-        steps: int,
+        steps: int | None = None,
         sampler: Sampler | None = None,
         exact: bool = True,
         generator: torch.Generator | None = None,
     ) -> Tensor:
         """Return the frames that follow each prefix: ``(batch, n_frames, n_visible)``.
 
-        Each frame's chain starts at the frame before it, or at random if there is none, and takes
+        Each frame is drawn from its distribution given those before it, and then takes any
         ``steps`` steps of ``sampler``. ``exact`` is that of `PIAF.decode`.
         """
-        sequences, base = self._sequences(prefix, lengths, checked=True), self.base.snapshot()
+        sequences = self._sequences(prefix, lengths, checked=True)
         (n, _, _), ends = sequences.frames.shape, sequences.lengths
         n_frames = count("n_frames", n_frames, least=0)
         n_bytes, what = n * n_frames * self.scale.nbytes, f"{n:,} x {n_frames:,} frames"
@@ -159,26 +163,25 @@ class Recurrent(nn.Module):
         options = {"sampler": sampler, "generator": generator, **self._decoding(exact)}
         if n == 0:
             return result
-        each = torch.arange(n, device=ends.device)
-        state = self._states(sequences.frames)[each, ends]
-        frame = base.sample(n, steps=0, generator=generator)
-        frame = torch.cat([frame[:, None], sequences.frames], dim=1)[each, ends]
+        base = self._explored(generator)
+        state = self._states(sequences.frames)[torch.arange(n, device=ends.device), ends]
         for t in range(n_frames):
             model = base.shifted(*self._read_out(state))
-            result[:, t] = frame = model.sample(n, steps=steps, data=frame, **options)
+            result[:, t] = frame = model.sample(n, steps=steps, **options)
             state = self._states(frame[:, None], state)[:, 1]
         return result
 
     @torch.inference_mode(False)  # A flow imputes by its gradients.
     @torch.no_grad()
-    def impute(self, x: Any, observed: Any, lengths: Any = None, **options: Any) -> Tensor:
+    def impute(self, x: Any, observed: Any = None, lengths: Any = None, **options: Any) -> Tensor:
         """Fill in each frame in turn, from its observed units and the completed frames before it.
 
         ``observed`` and the options are those of the base's ``impute``.
         """
         if isinstance(observed, list | tuple) and len(observed) and np.ndim(observed[0]) == 2:
             observed = _sequences.as_sequences("observed", observed, None, self.n_visible).frames
-        sequences, base = self._sequences(_data.with_gaps(x), lengths), self.base.snapshot()
+        sequences = self._sequences(_data.with_gaps(x), lengths)
+        base = self._explored(options.get("generator") or seeded(0, self.scale.device))
         known, observed = base.partly_observed(sequences.frames, observed)
         result, observed = known.clone(), observed.expand_as(known)
         state = self.scale.new_zeros(len(known), self.hidden_size)
@@ -206,6 +209,11 @@ class Recurrent(nn.Module):
         reduced = self.base.reduce(_data.as_rows("batch", sequences.rows(), self.n_visible))
         shifts = self._shifts(sequences, precise=False)
         return reduced._replace(machine=reduced.machine.shifted(*shifts))
+
+    def _explored(self, generator: torch.Generator | None) -> Model:
+        """Return the base with the landmarks from which each frame's chains look for its modes."""
+        _data.require_numbers(self)
+        return self.base.remembering(search.landmarks(self.base.view(), generator)).snapshot()
 
     def _decoding(self, exact: bool) -> dict[str, Any]:
         return {"exact": exact} if isinstance(self.base, PIAF) else {}
@@ -244,4 +252,4 @@ class Recurrent(nn.Module):
 
     def _each(self, sequences: Sequences, method: Callable[[Any, Tensor], Tensor]) -> Tensor:
         model = self.base.shifted(*self._shifts(sequences))
-        return sequences.spread(method(model, sequences.rows()))
+        return sequences.spread(sound(self, method(model, sequences.rows())))

@@ -125,17 +125,20 @@ class Scaled(nn.Module):
         means: Tensor = cast(Any, self.base).reconstruct(self.encode(visible), **options)
         return means if self.base.domain.categories else self.decode(means)
 
-    def sample(self, n: int, *, steps: int, data: Any = None, **options: Any) -> Tensor:
+    def sample(
+        self, n: int, *, steps: int | None = None, data: Any = None, **options: Any
+    ) -> Tensor:
         """Return ``n`` of the base's samples. See `RBM.sample`."""
         data = None if data is None else self.encode(data)
         return self.decode(self.base.sample(n, steps=steps, data=data, **options))
 
-    def impute(self, visible: Any, observed: Any, **options: Any) -> Tensor:
+    def impute(self, visible: Any, observed: Any = None, **options: Any) -> Tensor:
         """Fill in the units that are not observed, and leave the others exactly as they are."""
         self.check_names(visible)
         visible = _data.as_tensor("visible", _data.with_gaps(visible), self.n_visible).to(
             self.scale
         )
+        observed = ~visible.isnan() if observed is None else observed
         filled = cast(Any, self.base).impute(self.encode(visible), observed, **options)
         if self.base.domain.categories:
             return self.decode(filled)

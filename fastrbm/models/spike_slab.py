@@ -9,10 +9,9 @@ from torch import Tensor, nn
 
 from fastrbm import ops
 from fastrbm._arguments import count
-from fastrbm._backends.choice import without_autocast
 from fastrbm._data import is_traced
 from fastrbm._torch import own_parameters
-from fastrbm.models.model import Model, rebound
+from fastrbm.models.model import Model, rebound, sound
 from fastrbm.views.spike_slab import SpikeSlabView
 
 # The scaled weights' squared norm stays this far below 1, which float32's rounding cannot bridge.
@@ -99,6 +98,7 @@ class SpikeSlabRBM(Model):
             self.slab_mean,
             self.modulation,
             self.constrained,
+            self.modes,
         )
 
     def snapshot(self) -> Self:
@@ -112,10 +112,15 @@ class SpikeSlabRBM(Model):
         view = self.view()
         return rebound(self, _fixed=replace(view, spike_bias=view.spike_bias + shifts[0]))
 
+    def of_rows(self, rows: Tensor | slice) -> Self:
+        if not (view := self.view()).is_shifted:
+            return self
+        return rebound(self, _fixed=replace(view, spike_bias=view.spike_bias[rows]))
+
     def free_energy(self, visible: Any) -> Tensor:
         """Return ``-log Σ_h ∫ exp(-E) ds`` in nats: ``(..., n_visible) -> (...)``."""
         centred, view = self._visible(visible) - self.visible_bias, self.view()
-        return ops.spike_slab_free_energy(centred, view.weight, view.units)
+        return sound(self, ops.spike_slab_free_energy(centred, view.weight, view.units))
 
     def log_prob(self, visible: Any, *, log_z: float | Tensor) -> Tensor:
         """Return ``log p(v)`` in nats per row, or raise if Z may be infinite."""
@@ -132,36 +137,12 @@ class SpikeSlabRBM(Model):
 
     def forward(self, visible: Any) -> Tensor:
         """Return the features ``E[s h | v]``: ``(..., n_visible) -> (..., n_hidden)``."""
-        return self.view().posterior(self._visible(visible))[1]
+        return sound(self, self.view().posterior(self._visible(visible))[1])
 
     def reconstruct(self, visible: Any) -> Tensor:
         """Return the visibles' mean, with ``h`` and ``s h`` at their means given ``visible``."""
         view = self.view()
-        return view.visible_mean(*view.posterior(self._visible(visible)))
-
-    @torch.no_grad()
-    def impute(
-        self,
-        visible: Any,
-        observed: Any,
-        *,
-        sample: bool = False,
-        steps: int = 100,
-        generator: torch.Generator | None = None,
-    ) -> Tensor:
-        """Fill in the units that are not observed, as `GaussianRBM.impute` does.
-
-        Each of the ``steps`` sweeps raises the row's density, so they approach a mode.
-        """
-        visible, observed = self.partly_observed(visible, observed)
-        view, steps = self.view(), count("steps", steps)
-        filled = visible.where(observed, self.visible_bias)
-        with without_autocast(visible.device):
-            for _ in range(steps):
-                filled = visible.where(observed, view.visible_mean(*view.posterior(filled)))
-        if sample:
-            filled = view.run(filled, steps, generator, clamp=observed)[0]
-        return torch.where(observed, visible, filled)
+        return sound(self, view.visible_mean(*view.posterior(self._visible(visible))))
 
     def extra_repr(self) -> str:
         return (

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from fastrbm._arguments import count
+from fastrbm.modes.enumeration import CHUNK, every_state
 from fastrbm.views.protocol import View, Viewable, view_of
-
-_CHUNK = 2**12
 
 # At a million states a second, this many units take a fortnight.
 _MOST_UNITS = 40
@@ -27,7 +26,7 @@ def exact_log_z(model: Viewable, *, max_units: int = 25) -> float:
         5.0
     """
     view = view_of(model)
-    return summed(view, view.log_marginal, max_units, _CHUNK).item()
+    return summed(view, view.log_marginal, max_units, CHUNK).item()
 
 
 def summed(view: View, terms: Callable[[Tensor], Tensor], max_units: int, chunk: int) -> Tensor:
@@ -41,11 +40,9 @@ def summed(view: View, terms: Callable[[Tensor], Tensor], max_units: int, chunk:
             f"exact_log_z would sum over the 2^{units} states of {units} units, and "
             f"{limit}. Estimate log Z with fastrbm.ais instead, or a Recurrent model's ais."
         )
-    positions = torch.arange(units)
     total = torch.tensor(-math.inf, dtype=torch.float64)
-    for first in range(0, 2**units, chunk):
-        states = torch.arange(first, min(first + chunk, 2**units))
-        part = terms(states[:, None] >> positions & 1).logsumexp(0)
+    for bits in every_state(units, chunk):
+        part = terms(bits).logsumexp(0)
         total = part.logaddexp(total.to(part))
     if not (finite := total.isfinite()).all():
         bad = total[~finite][0].item()

@@ -9,12 +9,16 @@ from torch import Tensor
 
 from fastrbm._arguments import count
 from fastrbm._backends import faults
-from fastrbm.partition import enumeration
-from fastrbm.partition.annealing import AISWarning, reversed_schedule, schedule, summarise
-from fastrbm.views.protocol import Path, View
+from fastrbm.modes import search
+from fastrbm.partition import enumeration, estimates
+from fastrbm.partition.annealing import AISWarning
+from fastrbm.views.protocol import View
 
 # Work is divided so that its largest tensor has about this many elements.
 _ELEMENTS = 2**21
+
+# This many of the chains that look for a frame's modes start at the frame.
+_AT_THE_FRAME = 4
 
 # A frame is in doubt if its two estimates are this far apart, beyond three standard errors.
 _FAR_APART = 1.0
@@ -52,7 +56,7 @@ class FrameAISResult:
 
 
 def ais(
-    path_of: Callable[[slice], Path],
+    view: View,
     rows: Tensor,
     spread: Callable[[Tensor], Tensor],
     *,
@@ -61,20 +65,21 @@ def ais(
     reverse: bool,
     generator: torch.Generator | None,
 ) -> FrameAISResult:
-    """Anneal the models of a slice of the frames at a time. Reverse chains start at ``rows``."""
+    """Anneal the models of a slice of the frames at a time. Also look for modes at ``rows``."""
     n_steps, n_chains = count("n_steps", n_steps), count("n_chains", n_chains, least=2)
-    betas, size = schedule(n_steps), max(1, _ELEMENTS // (n_chains * rows.shape[1]))
+    whole, landmarks = view.given(), search.landmarks(view, generator)
+    size = max(1, _ELEMENTS // (max(n_chains, 32) * rows.shape[1]))
     forward, backward = (rows.new_zeros(3, len(rows), dtype=torch.float64) for _ in range(2))
     for first in range(0, len(rows), size):
         part = slice(first, first + size)
-        path = path_of(part)
-        start = path.start(rows[part].expand(n_chains, -1, -1))
-        forward[:, part] = summarise(path.anneal(start, betas, generator)[1])
-        forward[0, part] += path.base_log_z
-        if reverse:
-            _, log_weights = path.anneal(start, reversed_schedule(betas), generator)
-            backward[:, part] = summarise(log_weights)
-            backward[0, part] = path.base_log_z - backward[0, part]
+        conditional = whole.take(part)
+        own = conditional.start(rows[part].expand(_AT_THE_FRAME, -1, -1))
+        state = search.joined(own, search.starts(conditional, landmarks, generator))
+        found = search.of_rows(conditional, state, n_steps, n_chains // 2, generator)
+        estimate = estimates.both_ways(found, n_steps, n_chains, reverse, generator)
+        forward[:, part] = estimate.forward
+        if estimate.reverse is not None:
+            backward[:, part] = estimate.reverse
     faults.raise_reported(rows.device)
 
     doubts = _doubts(forward, backward if reverse else None, n_chains) if len(rows) else []

@@ -14,11 +14,15 @@ from torch import Tensor, nn
 
 from fastrbm import _data
 from fastrbm._arguments import usable_device
-from fastrbm.storage import atomic, configuration, trees
+from fastrbm.models.model import Model
+from fastrbm.models.scaled import Scaled
+from fastrbm.storage import atomic, configuration, kinds, trees
 from fastrbm.storage.atomic import PathLike
 
-# Version 2 changed only a checkpoint's state, so other files are still written as version 1.
+# Version 2 changed a checkpoint's state and added the modes. A file with neither is version 1.
 FORMAT_VERSION = 2
+
+_MODES = "modes"
 
 # What a header can set off, once it is something other than what `write` wrote.
 _MALFORMED = ValueError, TypeError, LookupError, AttributeError, RecursionError, OverflowError
@@ -30,12 +34,24 @@ class Contents(NamedTuple):
     version: int
 
 
-def save(model: nn.Module, path: PathLike, *, metadata: Mapping[str, Any] | None = None) -> None:
+def save(
+    model: nn.Module,
+    path: PathLike,
+    *,
+    metadata: Mapping[str, Any] | None = None,
+    force: bool = False,
+) -> None:
     """Write a model or a `Trajectory` to one safetensors file. A failure leaves any earlier one.
 
     Args:
         metadata: Anything that JSON can hold, for `load_metadata`.
+        force: Replace ``path`` even if it holds no model, checkpoint or trajectory.
     """
+    if not force and kinds.of(path) == "other":
+        raise FileExistsError(
+            f"{path} is no fastrbm model file, so save leaves it. Choose another name, or pass "
+            "force=True."
+        )
     write(model, path, metadata=metadata)
 
 
@@ -69,6 +85,9 @@ def write(
         raise ValueError(
             f"model has been altered so that load could not build it: {error}."
         ) from None
+    _data.require_numbers(model, "saved")
+    if (modes := getattr(getattr(_unscaled(model), "machine", None), "modes", None)) is not None:
+        tensors[_MODES] = modes
     try:
         notes = json.dumps({**({} if metadata is None else metadata)})
     except (TypeError, ValueError) as error:
@@ -76,7 +95,7 @@ def write(
     state: list[Tensor] = []
     header = {
         "format": "fastrbm",
-        "format_version": str(1 if training is None else FORMAT_VERSION),
+        "format_version": str(1 if training is None and modes is None else FORMAT_VERSION),
         "model": json.dumps(described),
         "frozen": json.dumps([name for name, x in model.named_parameters() if not x.requires_grad]),
         "metadata": notes,
@@ -99,6 +118,7 @@ def read(path: PathLike) -> Contents:
         names = file.keys()
         mapped = {name: file.get_tensor(name) for name in names}
         own = {name: x for name, x in mapped.items() if not name.startswith("training/")}
+        n_own, modes = len(own), own.pop(_MODES, None)
         model = configuration.skeleton(json.loads(header["model"]), own)
         if header.pop("crc32") != _checksum(header, mapped):
             raise ValueError("its contents do not match its checksum")
@@ -106,9 +126,22 @@ def read(path: PathLike) -> Contents:
         model.load_state_dict({name: x.clone() for name, x in own.items()}, assign=True)
         for name in json.loads(header["frozen"]):
             model.get_parameter(name).requires_grad_(False)
-        state = [mapped[f"training/{i}"].clone() for i in range(len(mapped) - len(own))]
+        if modes is not None:
+            _remember(_unscaled(model).machine, modes)
+        state = [mapped[f"training/{i}"].clone() for i in range(len(mapped) - n_own)]
         training = trees.unflatten(json.loads(header["training"]), state)
         return Contents(model, training, int(header["format_version"]))
+
+
+def _unscaled(model: nn.Module) -> Any:
+    return model.base if isinstance(model, Scaled) else model
+
+
+def _remember(machine: Model, modes: Tensor) -> None:
+    width = sum(getattr(machine, "sizes", (0, getattr(machine, "n_hidden", 0)))[1::2])
+    if modes.dtype != torch.bool or modes.shape[1:] != (width,) or not len(modes):
+        raise ValueError(f"its {_MODES} are not rows of {width} booleans")
+    machine.modes = modes.clone()
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The view of any stack of layers: visibles of any kind under Bernoulli hiddens."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -8,13 +9,25 @@ import torch
 from torch import Tensor
 
 from fastrbm import _memory, ops
+from fastrbm._arguments import uniform
 from fastrbm.ops._layers import Layer
-from fastrbm.views.paths import LayeredLadder, LayeredPath, centred_path, fitted_path
+from fastrbm.views.conditional import LayeredConditional
+from fastrbm.views.paths import LayeredLadder
 from fastrbm.views.protocol import State
 from fastrbm.views.stack import Stack
 
+# A scout follows one hidden unit's weights for up to this many times their length.
+_FURTHEST = 30.0
 
+
+@dataclass(frozen=True)
 class LayeredView(Stack):
+    modes: Tensor | None = None
+
+    @property
+    def is_shifted(self) -> bool:
+        return any(bias.ndim > 1 for bias in self.biases())
+
     def rows(self, name: str, data: Any) -> Tensor:
         return self.domain.checked_rows(name, data, self.widths[0], self.weights[0].dtype)
 
@@ -36,9 +49,19 @@ class LayeredView(Stack):
         return self._uncoupled(n_chains, self.layers, generator)
 
     def scattered_start(self, n_chains: int, generator: torch.Generator | None) -> State:
-        # Fair coins for the odd layers, and the even ones as the model draws them from those.
-        fair = [self.layers[0], *[ops.Bernoulli(0.0)] * len(self.weights)]
-        return self._draw_even(self._uncoupled(n_chains, fair, generator), generator)
+        # Coins of any bias for the odd layers. In every other chain, one unit of the first is
+        # pushed past 0 or 1, which leads to a mode that takes many units along that direction.
+        like, sizes = self.weights[0], self.sizes[1::2]
+        draws = uniform((n_chains, sum(sizes) + 3), like, generator)
+        coins, chance, unit, length = draws.split_with_sizes([sum(sizes), 1, 1, 1], 1)
+        odd = (coins < (1.5 * chance - 0.25)).to(like)
+        push = (_FURTHEST ** (2 * length - 1).abs() * (length - 0.5).sign()).to(like)
+        odd[::2].scatter_add_(1, (unit[::2] * sizes[0]).long(), push[::2])
+        state = self._with_odd(odd)
+        means = self.means(0, state)
+        if categories := self.domain.categories:
+            means = means[0].unflatten(-1, (-1, categories)).argmax(-1), *means[1:]
+        return self.sweep((means[0], *(x.clamp(0, 1) for x in means[1:])), 1, generator)
 
     def _uncoupled(
         self, n_chains: int, layers: Sequence[Layer], generator: torch.Generator | None
@@ -49,17 +72,27 @@ class LayeredView(Stack):
 
     def start_from_odd(self, odd: Tensor, generator: torch.Generator | None) -> State:
         """Return chains at these odd layers, side by side, with the even layers drawn from them."""
+        return self._draw(0, self._with_odd(odd), generator)
+
+    def _with_odd(self, odd: Tensor) -> State:
         like, domain, n = self.weights[0], self.domain, odd.shape[0]
         visible, *hidden = self.sizes
         state = [domain.typed(like.new_zeros(n, visible // domain.units_a_column), like)]
         parts = odd.to(like).split_with_sizes(hidden[::2], 1)
         for i, size in enumerate(hidden):
             state.append(like.new_zeros(n, size) if i % 2 else parts[i // 2])
-        return self._draw_even(tuple(state), generator)
+        return tuple(state)
 
-    def _draw_even(self, state: State, generator: torch.Generator | None) -> State:
+    def start_from_enumerated(self, bits: Tensor, generator: torch.Generator | None) -> State:
+        parts, blank = self._spelled(bits), self._blank(len(bits))
+        state = tuple(
+            x if part is None else part.to(x) for part, x in zip(parts, blank, strict=True)
+        )
+        return self._draw(1 - self._enumerated.start, state, generator)
+
+    def _draw(self, parity: int, state: State, generator: torch.Generator | None) -> State:
         held = state[0].new_ones((), dtype=torch.bool)
-        clamp = [held if i % 2 else None for i in range(len(state))]
+        clamp = [None if i % 2 == parity else held for i in range(len(state))]
         return ops.gibbs(state, self.weights, self.layers, clamp=clamp, generator=generator)
 
     def sweep(self, state: State, steps: int, generator: torch.Generator | None) -> State:
@@ -71,11 +104,10 @@ class LayeredView(Stack):
     def certify(self) -> None:
         """With binary hidden units, Z is a finite sum of Gaussian integrals."""
 
-    def path(self, visible: Tensor) -> LayeredPath:
-        return fitted_path(self, visible)
-
-    def row_path(self) -> LayeredPath:
-        return centred_path(self)
+    def given(
+        self, visible: Tensor | None = None, observed: Tensor | None = None
+    ) -> LayeredConditional:
+        return LayeredConditional.of(self, visible, observed)
 
     def ladder(self, mean: Tensor | None, variance: Tensor) -> LayeredLadder:
         return LayeredLadder(self, mean, variance)
@@ -96,18 +128,26 @@ class LayeredView(Stack):
     def n_enumerated(self) -> int:
         return sum(self._bits[i] for i in self._enumerated)
 
-    @torch.no_grad()
-    def log_marginal(self, bits: Tensor) -> Tensor:
-        side, categories = self._enumerated, self.domain.categories
+    @property
+    def enumeration_cost(self) -> int:
+        return self.n_weights
+
+    def _spelled(self, bits: Tensor) -> list[Tensor | None]:
+        """Return the enumerated layers that these bits stand for, and None for the others."""
+        side = self._enumerated
         bits = bits.to(self.weights[0].device, torch.float64)
         parts = dict(zip(side, bits.split([self._bits[i] for i in side], dim=-1), strict=True))
-        if 0 in parts and categories:
+        if 0 in parts and self.domain.categories:
             digits = parts[0].long().unflatten(-1, (self.widths[0], -1))
             parts[0] = (digits << torch.arange(digits.shape[-1], device=bits.device)).sum(-1)
         elif 0 in parts and self.domain.kind == "spin":
             parts[0] = 2 * parts[0] - 1
-        state = [parts.get(i) for i in range(len(self.layers))]
-        mass = self.sides(torch.float64).log_mass(side.start, state)
-        if 0 in parts and categories:
-            return mass.masked_fill((parts[0] >= categories).any(-1), -torch.inf)
+        return [parts.get(i) for i in range(len(self.layers))]
+
+    @torch.no_grad()
+    def log_marginal(self, bits: Tensor) -> Tensor:
+        state, categories = self._spelled(bits), self.domain.categories
+        mass = self.sides(torch.float64).log_mass(self._enumerated.start, state)
+        if state[0] is not None and categories:
+            return mass.masked_fill((state[0] >= categories).any(-1), -torch.inf)
         return mass

@@ -1,8 +1,9 @@
 """Tempered families of a stack of layers: for annealing, and for parallel tempering."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -14,8 +15,8 @@ from fastrbm.ops._layers import Layer
 from fastrbm.views.protocol import State
 from fastrbm.views.stack import Stack
 
-# Enough rows to fit the hidden layers' base.
-_FEATURE_ROWS = 2000
+# A path's base keeps each discrete unit this far from certainty.
+_LEAST_IN_BASE = 1e-4
 
 # A ladder's base keeps each discrete visible this far from certainty.
 _LEAST_PROBABILITY = 1e-3
@@ -23,13 +24,13 @@ _LEAST_PROBABILITY = 1e-3
 _FAIR = ops.Bernoulli(0.0)
 
 
-def _working_dtype(stack: Stack) -> torch.dtype:
+def working_dtype(stack: Stack) -> torch.dtype:
     return torch.promote_types(stack.weights[0].dtype, torch.float32)
 
 
 def _measured_from(stack: Stack, mean: Tensor) -> tuple[Stack, Tensor]:
     """Return an equivalent stack and its visibles' origin, working in the dtype of ``mean``."""
-    dtype = _working_dtype(stack)
+    dtype = working_dtype(stack)
     lowest, *hidden = stack.units(mean.dtype)
     biases = [layer.parameters()["bias"] for layer in hidden]
     first: Layer
@@ -53,37 +54,6 @@ def _visible_base(stack: Stack, bias: Tensor, mean: Tensor, variance: Tensor) ->
     return ops.Gaussian(cast(mean, dtype), cast(variance, dtype).clamp(min=lowest.variance))
 
 
-@torch.no_grad()
-def fitted_path(stack: Stack, visible: Tensor) -> "LayeredPath":
-    """Return a path from independent units whose means match some rows and their features.
-
-    Gaussian visibles are measured from the rows' mean. That leaves Z as it is, and keeps the path
-    from depending on where the data's origin lies.
-    """
-    mean, variance = (x.to(stack.weights[0].device) for x in stack.domain.moments(visible)[1:])
-    path = LayeredPath(*_measured_from(stack, mean), ())
-    bias = stack.domain.smoothed_bias(mean, len(visible))
-    some = path.shifted(visible[:: math.ceil(len(visible) / _FEATURE_ROWS)])
-    features = [x.to(path.stack.weights[0]).mean(0) for x in path.stack.posterior(some)[1:]]
-    hidden = [ops.Bernoulli(x.logit(eps=0.01)) for x in features]
-    lowest = _visible_base(path.stack, bias, mean - path.origin, variance)
-    return replace(path, base=[lowest, *hidden])
-
-
-@torch.no_grad()
-def centred_path(stack: Stack) -> "LayeredPath":
-    """Return a path from fair coins, under which the visibles have their input from those.
-
-    It needs no data, so the biases may differ by row.
-    """
-    location, *_ = stack.units(torch.float64)[0].parameters().values()
-    location = location + 0.5 * stack.weights[0].sum(1, dtype=torch.float64)
-    measured, origin = _measured_from(stack, location)
-    zeros = torch.zeros_like(location)
-    lowest = _visible_base(measured, location, zeros, zeros)
-    return LayeredPath(measured, origin, [lowest, *[_FAIR] * len(stack.weights)])
-
-
 @dataclass(frozen=True)
 class LayeredPath:
     """From ``base`` to ``stack``, whose visibles are measured from ``origin``."""
@@ -91,35 +61,64 @@ class LayeredPath:
     stack: Stack
     origin: Tensor
     base: Sequence[Layer]
+    visible: Tensor | None
+    observed: Tensor | None
 
-    def shifted(self, visible: Tensor) -> Tensor:
+    @classmethod
+    def of(
+        cls,
+        stack: Stack,
+        means: Sequence[Tensor],
+        variance: Tensor,
+        visible: Tensor | None,
+        observed: Tensor | None,
+    ) -> Self:
+        """Return the path from independent units with these float64 means, a tensor for each layer.
+
+        Gaussian visibles are measured from their mean. That leaves Z as it is, and keeps the path
+        from depending on where the data's origin lies.
+        """
+        (mean, *hidden), domain, dtype = means, stack.domain, stack.weights[0].dtype
+        measured, origin = _measured_from(stack, mean)
+        if domain.discrete:
+            chances = domain.probability(mean).clamp(_LEAST_IN_BASE, 1 - _LEAST_IN_BASE)
+            mean = domain.bias(chances)
+        lowest = _visible_base(measured, mean, torch.zeros_like(mean), variance)
+        upper = [ops.Bernoulli(x.logit(_LEAST_IN_BASE).to(dtype)) for x in hidden]
+        return cls(measured, origin, [lowest, *upper], visible, observed)
+
+    def _measured(self, visible: Tensor) -> Tensor:
         if self.stack.domain.discrete:
-            return self.stack.typed(visible.detach())
-        return (visible.detach().to(self.origin) - self.origin).to(self.stack.weights[0])
+            return visible
+        return (visible - self.origin).to(self.stack.weights[0])
 
-    @property
+    @cached_property
     def base_log_z(self) -> Tensor:
         layers = Stack(self.stack.weights, self.base).units(torch.float64)
-        terms = [
-            layer.log_partition(self.origin.new_zeros(size)).sum(-1)
-            for layer, size in zip(layers, self.stack.sizes, strict=True)
-        ]
-        return sum(terms[1:], terms[0])
-
-    def start(self, visible: Tensor) -> State:
-        return self.stack.start(self.shifted(visible))
+        terms = [layer.log_partition(self.origin.new_zeros(())) for layer in layers]
+        if self.visible is not None and self.observed is not None:
+            held = -layers[0].potential(self._measured(self.visible))
+            terms[0] = held.where(self.observed, terms[0])
+        first, *others = (x.sum(-1) for x in terms)
+        return sum(others, first)
 
     def anneal(
         self, state: State, betas: Tensor, generator: torch.Generator | None
     ) -> tuple[State, Tensor]:
-        return ops.anneal(
-            state,
+        (visible, *hidden), log_weights = ops.anneal(
+            (self._measured(state[0]), *state[1:]),
             self.stack.weights,
             self.stack.layers,
             base=self.base,
             betas=betas.to(self.origin.device),
+            clamp=[self.observed, *[None] * len(self.stack.weights)],
             generator=generator,
         )
+        if not self.stack.domain.discrete:
+            visible = (visible + self.origin).to(visible)
+            if self.visible is not None and self.observed is not None:
+                visible = self.visible.where(self.observed, visible)
+        return (visible, *hidden), log_weights
 
 
 class LayeredLadder:
@@ -131,7 +130,7 @@ class LayeredLadder:
 
     @torch.no_grad()
     def __init__(self, stack: Stack, mean: Tensor | None, variance: Tensor) -> None:
-        dtype, lowest = _working_dtype(stack), stack.layers[0]
+        dtype, lowest = working_dtype(stack), stack.layers[0]
         origin = bias = torch.zeros_like(variance, dtype=dtype)
         if mean is None and isinstance(lowest, ops.Gaussian):
             mean = origin = torch.add(lowest.mean, stack.weights[0].sum(1, dtype=dtype), alpha=0.5)

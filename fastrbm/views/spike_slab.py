@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from fastrbm import _data, _memory, ops
-from fastrbm._arguments import generator_device
+from fastrbm._arguments import uniform
 from fastrbm._backends import slabs, swaps
 from fastrbm._backends.choice import without_autocast
 from fastrbm._backends.spikes import Spikes, certify
+from fastrbm._torch import tree_map_only
 from fastrbm.views.protocol import State
+from fastrbm.views.spike_slab_conditional import SpikeSlabConditional
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,11 @@ class SpikeSlabView:
     slab_mean: Tensor
     modulation: Tensor | None
     constrained: bool  # Whether any finite parameters give a finite Z
+    modes: Tensor | None = None
+
+    @property
+    def is_shifted(self) -> bool:
+        return self.spike_bias.ndim > 1
 
     @property
     def units(self) -> ops.SpikeSlab:
@@ -79,16 +86,16 @@ class SpikeSlabView:
         return self.run(blank, 1, generator, beta=0.0)
 
     def scattered_start(self, n_chains: int, generator: torch.Generator | None) -> State:
-        device = generator_device(generator, self.weight.device)
-        coins = torch.randint(
-            2, (n_chains, len(self.slab_mean)), generator=generator, device=device
-        )
-        return self.start_from_odd(coins.to(self.weight.device, torch.float64), generator)
+        draws = uniform((n_chains, len(self.slab_mean) + 1), self.weight, generator)
+        spikes = draws[:, None, 1:] < draws[:, None, :1]
+        return tuple(x[:, 0] for x in self.given().from_hidden(spikes, generator))
 
     def start_from_odd(self, odd: Tensor, generator: torch.Generator | None) -> State:
         """Return chains at these spikes, with the slabs and the visibles drawn exactly."""
-        visible, slab = self.spikes().draw(odd.double(), generator)
+        visible, slab = self.spikes().draw(odd.to(self.weight.device, torch.float64), generator)
         return tuple(x.to(self.weight) for x in (visible, odd, slab))
+
+    start_from_enumerated = start_from_odd
 
     def sweep(self, state: State, steps: int, generator: torch.Generator | None) -> State:
         if steps == 0:
@@ -125,11 +132,11 @@ class SpikeSlabView:
         model = self.widened(torch.float32)
         return [model.weight], model
 
-    def path(self, visible: Tensor) -> "SpikeSlabPath":
-        return self.row_path()
-
-    def row_path(self) -> "SpikeSlabPath":
-        return SpikeSlabPath(self)
+    def given(
+        self, visible: Tensor | None = None, observed: Tensor | None = None
+    ) -> SpikeSlabConditional:
+        model = tree_map_only(Tensor, Tensor.detach, self.widened(torch.float32))
+        return SpikeSlabConditional(model, visible, observed)
 
     def ladder(self, mean: Tensor | None, variance: Tensor) -> "SpikeSlabLadder":
         return SpikeSlabLadder(self)
@@ -138,34 +145,16 @@ class SpikeSlabView:
     def n_enumerated(self) -> int:
         return len(self.slab_mean)
 
+    @property
+    def enumeration_cost(self) -> float:
+        return len(self.slab_mean) ** 2 * sum(self.weight.shape) if self.constrained else math.inf
+
     def log_marginal(self, bits: Tensor) -> Tensor:
         return self.spikes().log_mass(bits.to(self.weight.device, torch.float64))
 
 
-class SpikeSlabPath:
-    """From the model without its weight and its modulation. Every model on the way is proper."""
-
-    def __init__(self, view: SpikeSlabView) -> None:
-        self.view, model = view, view.spikes().model
-        reals = sum(view.weight.shape) * math.log(2 * math.pi) - model.precision.log().sum()
-        spikes = torch.nn.functional.softplus(model.spike_bias, threshold=50).sum(-1)
-        self.base_log_z = (0.5 * reals + spikes).detach()
-
-    def start(self, visible: Tensor) -> State:
-        return ((visible.to(self.view.weight) - self.view.origin).detach(),)
-
-    def anneal(
-        self, state: State, betas: Tensor, generator: torch.Generator | None
-    ) -> tuple[State, Tensor]:
-        # A first sweep at the first β forgets the start if that is 0.
-        weight, betas = self.view.weight, torch.cat([betas[:1], betas])
-        return ops.spike_slab_anneal(
-            state[0], weight, self.view.units, betas=betas.to(weight.device), generator=generator
-        )
-
-
 class SpikeSlabLadder:
-    """Rungs on that path. A round swaps on the visibles' free energy, and then sweeps."""
+    """Rungs that scale the weight and the modulation. A round swaps by free energy, then sweeps."""
 
     def __init__(self, view: SpikeSlabView) -> None:
         self.view = view

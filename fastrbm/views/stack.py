@@ -31,7 +31,7 @@ class Sides:
     weights: Sequence[Tensor]
     units: Sequence[Units]
 
-    def _tilts(self, parity: int, state: Partial) -> dict[int, Tensor]:
+    def tilts(self, parity: int, state: Partial) -> dict[int, Tensor]:
         """Return the input of each odd or each even layer, from the others."""
         given: Sequence[Tensor] = state  # type: ignore[assignment]
         return {
@@ -44,7 +44,7 @@ class Sides:
 
         Only the layers of this parity are read. They must have the weights' dtype.
         """
-        tilts = self._tilts(1 - parity, state)
+        tilts = self.tilts(1 - parity, state)
         terms = [
             layer.log_partition(tilts[i]) if i in tilts else -layer.potential(x)  # type: ignore[arg-type]
             for i, (layer, x) in enumerate(zip(self.units, state, strict=True))
@@ -53,7 +53,7 @@ class Sides:
 
     def means(self, parity: int, state: Partial) -> State:
         """Return the state with the layers of this parity at their means, given the others."""
-        means = {i: self.units[i].expectation(x) for i, x in self._tilts(parity, state).items()}
+        means = {i: self.units[i].expectation(x) for i, x in self.tilts(parity, state).items()}
         return tuple(means.get(i, x) for i, x in enumerate(state))  # type: ignore[misc]
 
 
@@ -105,6 +105,11 @@ class Stack:
         dtype = dtype or self.weights[0].dtype
         parameters, codes = checked_layers(self.weights, self.layers)
         return unflatten([cast(x, dtype) for x in parameters], codes)
+
+    def biases(self) -> list[Tensor]:
+        """Return each layer's biases, or a Gaussian one's means, with an entry for each unit."""
+        firsts = (next(iter(layer.parameters().values())) for layer in self.units())
+        return [x.expand(*x.shape[:-1], n) for x, n in zip(firsts, self.sizes, strict=True)]
 
     def sides(self, dtype: torch.dtype | None = None) -> Sides:
         """Return the odd and the even layers, to compute in ``dtype`` or else the weights'."""

@@ -83,30 +83,49 @@ def test_gaussian_visibles_far_from_the_origin_are_no_harder():
 
 def test_too_short_a_run_warns():
     with pytest.warns(fastrbm.AISWarning, match="effective sample size.*nats apart"):
-        estimate = fastrbm.ais(tiny("RBM", 100, 60, spread=1.0), n_steps=3)
+        estimate = fastrbm.ais(tiny("RBM", 300, 300, spread=0.25), n_steps=1)
     assert estimate.ess < 10 and estimate.doubts
 
 
-@pytest.mark.parametrize("rows_in_it", [10, 0], ids=["in the data", "far from the data"])
-def test_the_reverse_run_reveals_a_mode_that_forward_chains_miss(rows_in_it):
-    # Two modes, nearly all off and nearly all on. The second has most of the mass, but only near
-    # β = 1, long after chains have stopped crossing to it from a base that is fitted to the first.
+@pytest.mark.parametrize("bias", [-580.0, -600.0, -640.0])
+@pytest.mark.parametrize("rows_on", [None, 0, 10, 100])
+def test_the_estimate_covers_both_modes_wherever_the_data_lies(rows_on, bias):
+    # Nearly all off, and nearly all on. Their odds are decided near β = 1, long after chains have
+    # stopped crossing.
     model = fastrbm.RBM(200, 1).requires_grad_(False)
-    model.weight.fill_(6.0), model.visible_bias.fill_(-3.0), model.hidden_bias.fill_(-580.0)
-    data = (torch.arange(100) < rows_in_it)[:, None] ^ (torch.rand(100, 200) < 0.05)
-    with pytest.warns(fastrbm.AISWarning, match="where no forward chain went"):
-        estimate = fastrbm.ais(model, n_steps=1000, data=data)
-    assert estimate.ess > 50 and estimate.log_z < fastrbm.exact_log_z(model) - 5
+    model.weight.fill_(6.0), model.visible_bias.fill_(-3.0), model.hidden_bias.fill_(bias)
+    data = (torch.arange(100) < (rows_on or 0))[:, None] ^ (torch.rand(100, 200) < 0.05)
+    estimate = fastrbm.ais(model, n_steps=300, data=None if rows_on is None else data)
+    log_z = fastrbm.exact_log_z(model)
+    assert abs(estimate.log_z - log_z) < Z_LIMIT * estimate.stderr < 0.2
+    assert abs(estimate.reverse_log_z - log_z) < 0.05
 
 
-def test_data_that_the_model_rules_out_is_not_blamed_on_the_steps():
-    # Two modes. Half of the data lies in one that has e⁻⁴⁰ of the mass.
-    model = fastrbm.RBM(200, 1).requires_grad_(False)
-    model.weight.fill_(6.0), model.visible_bias.fill_(-3.0), model.hidden_bias.fill_(-640.0)
-    data = (torch.arange(100) < 50)[:, None] ^ (torch.rand(100, 200) < 0.05)
-    with pytest.warns(fastrbm.AISWarning, match="almost no probability.*Compare model.sample"):
-        estimate = fastrbm.ais(model, n_steps=1000, data=data)
-    assert abs(estimate.log_z - fastrbm.exact_log_z(model)) < Z_LIMIT * estimate.stderr
+def test_a_narrow_mode_that_needs_many_hidden_units_at_once_is_found():
+    model, signs = fastrbm.RBM(100, 16).requires_grad_(False), torch.randn(100).sign()
+    model.weight[:] = signs[:, None]
+    gain = torch.nn.functional.softplus(16 * signs).sum() - 100 * math.log(2)
+    model.hidden_bias.fill_((20 - gain) / 16)
+    estimate = fastrbm.ais(model, n_steps=300, data=torch.rand(500, 100).round())
+    assert abs(estimate.log_z - fastrbm.exact_log_z(model)) < Z_LIMIT * estimate.stderr < 0.2
+
+
+def blocks(n):
+    """Independent blocks, each nearly all off or all on, give 2ⁿ modes."""
+    model = fastrbm.RBM(20 * n, n).requires_grad_(False)
+    model.weight[:] = torch.block_diag(*[torch.full((20, 1), 6.0)] * n)
+    model.visible_bias.fill_(-3.0), model.hidden_bias.fill_(-60.0)
+    return model
+
+
+def test_dozens_of_modes_are_all_counted():
+    estimate = fastrbm.ais(model := blocks(5), n_steps=300)
+    assert abs(estimate.log_z - fastrbm.exact_log_z(model)) < Z_LIMIT * estimate.stderr < 0.3
+
+
+def test_more_modes_than_there_are_chains_give_a_warning():
+    with pytest.warns(fastrbm.AISWarning, match="where no forward one went"):
+        fastrbm.ais(blocks(10), n_steps=300)
 
 
 def test_a_handful_of_chains_is_called_too_few():

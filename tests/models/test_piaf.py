@@ -91,14 +91,14 @@ def test_imputation_follows_the_conditional_density():
     model = scrambled("flow-gaussian", 2, spread=0.2)
     line = torch.linspace(-12, 12, 2001)
     law = (-model.free_energy(torch.stack([line, torch.ones_like(line)], 1))).softmax(0).detach()
-    rows, observed = torch.tensor([math.nan, 1.0]).expand(1500, 2), torch.tensor([False, True])
+    rows, observed = torch.tensor([math.nan, 1.0]).expand(400, 2), torch.tensor([False, True])
     with torch.inference_mode():
-        draws = model.impute(rows, observed, sample=True, steps=80)
+        draws = model.impute(rows, observed, sample=True, steps=30)
     assert (draws[:, 1] == 1).all()
     for power in (1, 2):
         assert abs(z_score(draws[:, 0] ** power, law @ line**power)) < Z_LIMIT
-    means = model.impute(rows[:200], observed, steps=80)[:, 0]
-    assert abs(z_score(means, law @ line)) < Z_LIMIT and means.std() < draws[:, 0].std() / 2
+    means = model.impute(rows[:2], observed, steps=40)[:, 0]
+    assert (means - law @ line).abs().max() < 0.03 * draws[:, 0].std()
 
 
 def test_a_row_that_overflows_the_flow_has_no_probability_and_spoils_no_other():

@@ -97,9 +97,9 @@ def test_ais_finds_each_frames_log_z(kind):
 
 
 def test_ais_doubts_a_run_that_is_too_short():
-    model = scrambled("rnn-gaussian", 20, 8, spread=1.0)
+    model = scrambled("rnn-binary", 200, 200, spread=0.3)
     with pytest.warns(fastrbm.AISWarning, match="nats a frame apart"):
-        assert model.ais(torch.randn(2, 9, 20), n_steps=2).doubts
+        assert model.ais(torch.rand(2, 9, 200).round(), n_steps=1).doubts
 
 
 @pytest.mark.parametrize("kind", ["rnn-binary", "rnn-gaussian", "rnn-flow-slab"])
@@ -139,7 +139,13 @@ def test_imputation_conditions_on_the_frames_that_it_has_completed():
     observed = torch.rand(2, 4, 3) < 0.5
     filled = model.impute(x.masked_fill(~observed, math.nan), observed, [4, 3])
     assert_identical(filled[0][observed[0]], x[0][observed[0]])
-    assert_close(filled[0][~observed[0]], model.reconstruct(filled)[0][~observed[0]])
+    # The mean of a frame's last value under its density given the filled frames, by quadrature.
+    observed[0, 2], line = torch.tensor([True, True, False]), torch.linspace(-12, 12, 1001)
+    filled = model.impute(x.masked_fill(~observed, math.nan), lengths=[4, 3])
+    tried = filled[0].repeat(len(line), 1, 1)
+    tried[:, 2, 2] = line
+    mean = (-model.free_energy(tried)[:, 2]).softmax(0) @ line
+    assert_close(filled[0, 2, 2], mean.detach(), atol=1e-4, rtol=0)
     assert not filled[1, 3].any()
 
 

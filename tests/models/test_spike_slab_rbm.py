@@ -137,16 +137,14 @@ def test_modulation_can_certify_weights_of_a_norm_over_1():
     assert fastrbm.exact_log_z(model) == pytest.approx(exact, abs=1e-9)
 
 
-def test_imputation_finds_a_mode_and_samples_the_conditional_law():
+def test_imputation_gives_the_conditional_mean_and_samples_the_conditional_law():
     model, row = scrambled("slab", spread=0.6), torch.tensor([1.5, math.nan, math.nan])
-    observed = ~row.isnan()
-    mode = model.impute(row, observed).requires_grad_()
-    assert mode[0] == row[0]
-    assert torch.autograd.grad(model.free_energy(mode), mode)[0][1:].abs().max() < 1e-4
+    observed, filled = ~row.isnan(), model.impute(row)
     draws = model.impute(row.expand(6000, 3), observed, sample=True, steps=30)
-    law = slab_oracle.Enumeration(defined(model), observed, (mode - model.visible_bias).detach())
-    assert (draws[:, 0] == row[0]).all()
+    law = slab_oracle.Enumeration(defined(model), observed, (filled - model.visible_bias).detach())
+    assert filled[0] == row[0] and (draws[:, 0] == row[0]).all()
     mean = law.law @ law.means + model.visible_bias[1:].detach()
+    assert_close(filled[1:], mean.float())
     assert z_score(draws[:, 1:], mean).abs().max() < Z_LIMIT
 
 

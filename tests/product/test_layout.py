@@ -23,6 +23,7 @@ ORDER = [
     "ops",
     "views",
     "flows",
+    "modes",
     "sampling",
     "partition",
     "quality",

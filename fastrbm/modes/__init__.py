@@ -1,0 +1,5 @@
+"""Samples, conditional means and log Z that weigh rightly the modes that chains cannot cross.
+
+`search` starts chains in all the modes that it can find, and `grouping` tells those apart. In
+`annealing`, each mode gets chains of its own. docs/modes.md describes the method.
+"""

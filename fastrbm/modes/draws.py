@@ -1,0 +1,59 @@
+"""Samples of a model, and of its rows given their observed values."""
+
+import math
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from fastrbm._backends.choice import without_autocast
+from fastrbm.modes import annealing, enumeration, rows, search
+from fastrbm.views.protocol import Conditional, State, View
+
+# A model's chains are annealed for this many steps, in rounds of this many. After resampling, they
+# take this many sweeps, which part the copies.
+_STEPS, _CHAINS, _SWEEPS = 600, 256, 400
+
+# The sweeps of a row's chains, where the caller gives none, and the rounds that it draws from.
+_ROW_STEPS, _ROW_ROUNDS = 100, 4
+
+
+def of_model(view: View, n: int, generator: torch.Generator | None) -> State:
+    """If the model's biases differ by row, ``n`` is the number of those."""
+    like = view.random_start(0, generator) if not view.is_shifted else None
+    if like is None:
+        return view.start(of_rows(view, view.given(), _ROW_STEPS, generator))
+    if n == 0:
+        return like
+    with without_autocast(like[0].device):
+        if enumeration.suits_model(view, n):
+            return enumeration.draws_of_model(view, n, generator)
+        found = search.of_model(view, None, _STEPS, _CHAINS // 4, generator)
+        shape = math.ceil(n / _CHAINS) * (_STEPS // found.n_steps), _CHAINS
+        run = annealing.run(*found[:3], shape, found.n_steps, generator)
+        state = _resampled(run, n, generator)
+        state = found.conditional.sweep(state, _SWEEPS, generator)
+    return tuple(x[:, 0].to(y) for x, y in zip(state, like, strict=True))
+
+
+def _resampled(run: annealing.Weighted, n: int, generator: torch.Generator | None) -> State:
+    log_weights = annealing.capped(run.log_weights)
+    weights = (log_weights - log_weights.amax((0, 1))).exp()
+    return annealing.resampled(run.state, weights, n, generator)
+
+
+def of_rows(
+    view: View, conditional: Conditional, steps: int, generator: torch.Generator | None
+) -> Tensor:
+    """Return a draw of the visibles for each row. ``view`` is the model without the rows."""
+
+    def annealed(part: Conditional, start: State) -> Tensor:
+        found, n_chains, most = rows.found(part, start, steps, generator)
+        run = annealing.run(
+            *found[:3], (min(most, _ROW_ROUNDS), n_chains), found.n_steps, generator
+        )
+        state = _resampled(run, 1, generator)
+        return found.conditional.sweep(state, (steps + 1) // 2, generator)[0][0]
+
+    exact = partial(enumeration.draws_of_rows, generator=generator)
+    return rows.each(view, conditional, exact, annealed, generator)

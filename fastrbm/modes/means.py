@@ -1,0 +1,92 @@
+"""The mean of each row's visibles, given its observed values."""
+
+import torch
+from torch import Tensor
+
+from fastrbm._ranks import seeded
+from fastrbm.modes import annealing, enumeration, rows, search
+from fastrbm.views.protocol import Conditional, State, View
+
+# A row gets further rounds of chains until each mean has this standard error, for real visibles as
+# a share of their standard deviation. The first rounds judge that error.
+_TOLERANCE, _FIRST_ROUNDS = 0.007, 8
+
+# In a model of less than this cost, a row that is still unsure starts again with this many times
+# the starts and the chains.
+_CHEAP, _MORE_STARTS, _MORE_CHAINS = 2**17, 3, 12
+
+# The second half of the sweeps is averaged over, at this spacing.
+_APART = 6
+
+
+def of_rows(
+    view: View, conditional: Conditional, steps: int, generator: torch.Generator | None
+) -> Tensor:
+    """Without a generator, the same call gives the same result. ``view`` lacks the rows."""
+    generator = generator or seeded(0, conditional.device)
+
+    def annealed(part: Conditional, start: State) -> Tensor:
+        tolerance = torch.full((part.n_rows, 1), _TOLERANCE, device=part.device)
+        if part.is_real:
+            tolerance = tolerance * start[0][: search.TYPICAL].std(0)
+        means, unsure = _converged(part, start, tolerance, steps, 1, generator)
+        if len(unsure) and part.cost < _CHEAP:
+            again = part.take(unsure), tuple(x[:, unsure].repeat(_MORE_STARTS, 1, 1) for x in start)
+            means[unsure] = _converged(*again, tolerance[unsure], steps, _MORE_CHAINS, generator)[0]
+        return means
+
+    return rows.each(view, conditional, enumeration.means_of_rows, annealed, generator)
+
+
+def _converged(
+    conditional: Conditional,
+    start: State,
+    tolerance: Tensor,
+    steps: int,
+    more: int,
+    generator: torch.Generator,
+) -> tuple[Tensor, Tensor]:
+    """Return the means, and the rows whose error is still too large."""
+    found, n_chains, most = rows.found(conditional, start, steps, generator)
+    active, most = torch.arange(len(tolerance), device=tolerance.device), more * most
+    shape = min(more * _FIRST_ROUNDS, most), n_chains
+    log_weights, means = _rounds(found, active, shape, steps, generator)
+    result = torch.empty_like(means[0])
+    while True:
+        weights = log_weights.softmax(0)[..., None]
+        result[active] = mean = (weights * means).sum(0)
+        error = (weights * (means - mean)).norm(dim=0) / (1 - weights.square().sum(0)).sqrt()
+        # An observed value has no spread, and so no tolerance.
+        unsure = (~(error <= tolerance[active]) & (tolerance[active] > 0)).any(1)
+        active, shape = active[unsure], (min(len(means), most - len(means)), n_chains)
+        if not (shape[0] and len(active)):
+            return result, active
+        new_log_weights, new_means = _rounds(found, active, shape, steps, generator)
+        log_weights = torch.cat([log_weights[:, unsure], new_log_weights])
+        means = torch.cat([means[:, unsure], new_means])
+
+
+def _rounds(
+    found: search.Found,
+    active: Tensor,
+    shape: tuple[int, int],
+    steps: int,
+    generator: torch.Generator,
+) -> tuple[Tensor, Tensor]:
+    """Return the log-weight and the means of each round, for some of the rows."""
+    log_weights, means, each = [], [], shape[0] * shape[1] * found.conditional.n_units
+    n_snapshots = max(1, steps // (2 * _APART))
+    for some in active.split(max(1, rows.ELEMENTS // each)):
+        conditional, like = found.conditional.take(some), tuple(x[:1, some] for x in found.state)
+        run = annealing.run(
+            conditional, found.plan.take(some), like, shape, found.n_steps, generator
+        )
+        state, total = run.state, run.log_weights.new_zeros(())
+        for _ in range(n_snapshots):
+            state = conditional.sweep(state, _APART, generator)
+            total = total + conditional.visible_mean(state)
+        capped = annealing.capped(run.log_weights)
+        weights = capped.softmax(1)[..., None] / n_snapshots
+        log_weights.append(capped.logsumexp(1))
+        means.append((weights * total).sum(1))
+    return torch.cat(log_weights, 1), torch.cat(means, 1)

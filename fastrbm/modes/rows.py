@@ -1,0 +1,49 @@
+"""What draws and means share when each row has a distribution of its own."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from fastrbm._backends.choice import without_autocast
+from fastrbm.modes import enumeration, search
+from fastrbm.views.protocol import Conditional, State, View
+
+# A row's chains come in rounds of at least this many, and of two for each base.
+_LEAST_CHAINS, _MOST_BASES = 16, 32
+
+# The sweeps of all a row's chains may take this many multiplications.
+_EFFORT, _MOST_CHAINS = 100 * 2**25, 1024
+
+# The rows are taken a few at a time, so that their chains have about this many units.
+ELEMENTS = 2**21
+
+
+def each(
+    view: View,
+    conditional: Conditional,
+    exact: Callable[[Conditional], Tensor],
+    annealed: Callable[[Conditional, State], Tensor],
+    generator: torch.Generator | None,
+) -> Tensor:
+    """Join the results for all rows. ``annealed`` also gets chains from `search.starts`."""
+
+    def parts(size: int) -> list[Conditional]:
+        return [conditional.take(slice(i, i + size)) for i in range(0, conditional.n_rows, size)]
+
+    with without_autocast(conditional.device):
+        if enumeration.suits_rows(conditional):
+            return torch.cat([*map(exact, parts(enumeration.rows_at_a_time(conditional)))])
+        landmarks = search.landmarks(view, generator)
+        size = max(1, ELEMENTS // (4 * len(landmarks) * conditional.n_units))
+        return torch.cat([annealed(x, search.starts(x, landmarks, generator)) for x in parts(size)])
+
+
+def found(
+    conditional: Conditional, start: State, steps: int, generator: torch.Generator | None
+) -> tuple[search.Found, int, int]:
+    """Return a plan for half the steps, the chains of a round, and the most rounds."""
+    result = search.of_rows(conditional, start, (steps + 1) // 2, _MOST_BASES, generator)
+    n_chains = max(_LEAST_CHAINS, 2 * result.plan.n_bases)
+    most = min(_EFFORT // (steps * conditional.cost), _MOST_CHAINS)
+    return result, n_chains, max(1, most // n_chains)
