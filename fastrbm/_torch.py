@@ -49,6 +49,10 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def has_gradient_hook(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Whether a hook would run in either pass of the module, or in an optimiser's step."""
     kinds = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
@@ -56,7 +60,7 @@ def has_hooks(module: nn.Module) -> bool:
         any(getattr(nn.modules.module, f"_global_{kind}") for kind in kinds)
         or any(getattr(part, f"_{kind}") for part in module.modules() for kind in kinds)
         or bool(_global_optimizer_pre_hooks or _global_optimizer_post_hooks)
-        or any(x._backward_hooks or x._post_accumulate_grad_hooks for x in module.parameters())
+        or any(map(has_gradient_hook, module.parameters()))
     )
 
 

@@ -14,7 +14,7 @@ from fastrbm.models.recurrent import Recurrent
 from fastrbm.sampling.gibbs import Gibbs
 from fastrbm.sampling.sampler import Sampler, check_sampler
 from fastrbm.sampling.tempering import ParallelTempering
-from fastrbm.training import jumps, population, states
+from fastrbm.training import jumps, masks, population, states
 from fastrbm.training.phases import Phases
 from fastrbm.views.stack import Partial
 
@@ -78,6 +78,7 @@ class Chains(nn.Module):
         if not isinstance(model, Model | Recurrent):
             name = type(model).__name__
             raise TypeError(f"model must be a fastrbm model, not {name}.{_HINTS.get(name, '')}")
+        masks.refuse_pruned(model)
         self.model, self.sampler = model, check_sampler(sampler)
         if isinstance(model, DeepModel) and not hasattr(sampler, "joint"):
             raise TypeError("The sampler of a deep model needs a method joint(state).")

@@ -21,7 +21,7 @@ from fastrbm.sampling.gibbs import Gibbs
 from fastrbm.sampling.sampler import Sampler, check_sampler
 from fastrbm.sampling.trajectory import TrajectoryTempering
 from fastrbm.storage.atomic import PathLike
-from fastrbm.training import equilibrium, rates
+from fastrbm.training import equilibrium, masks, rates
 from fastrbm.training.batches import Batches
 from fastrbm.training.checkpoints import Checkpoints
 from fastrbm.training.defaults import default_loss
@@ -37,6 +37,7 @@ from fastrbm.training.validation import check as check_validation
 
 
 @torch.inference_mode(False)
+@masks.hooking_pruned
 def fit(
     model: Model | Recurrent | Scaled,
     data: Any,
@@ -311,6 +312,7 @@ def _settings(model: nn.Module, sampler: Sampler, **options: Any) -> dict[str, A
 def _check_trainable(model: Model | Recurrent) -> None:
     if not isinstance(model, Model | Recurrent):
         raise TypeError(f"model must be a fastrbm model, not {type(model).__name__}.")
+    masks.refuse_pruned(model)
     dtype = next(model.parameters()).dtype
     if dtype not in (torch.float32, torch.float64):
         raise TypeError(f"fit needs a float32 or float64 model, not {dtype}.")

@@ -16,6 +16,7 @@ from fastrbm.models.dbm import DeepModel
 from fastrbm.models.layered import INITIAL_STD
 from fastrbm.models.rbm import RBM, GaussianRBM, RestrictedModel
 from fastrbm.models.spins import SpinRBM
+from fastrbm.training import masks
 from fastrbm.training.sources import Source, as_source, is_lazy
 
 
@@ -53,8 +54,8 @@ def pretrain(
     if not callable(train):
         raise TypeError(f"train must be a function of an RBM and its rows, not {train!r}.")
     weights, biases, log_variance = model.tensors()
-    if not all(x.requires_grad for x in (*weights, *biases)):
-        raise ValueError("Pretraining sets every weight and bias, but some of them are frozen.")
+    if not all(map(masks.is_free, (*weights, *biases))):
+        raise ValueError("Pretraining sets every weight and bias, but some are frozen or masked.")
     like = weights[0]
     rows = (
         as_source("data", data, model)

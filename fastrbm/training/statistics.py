@@ -13,6 +13,7 @@ from fastrbm.models.layered import INITIAL_STD, LayeredModel
 from fastrbm.models.model import Model
 from fastrbm.models.recurrent import Recurrent
 from fastrbm.models.spike_slab import SpikeSlabRBM
+from fastrbm.training import masks
 
 # Gaussian weights start with this standard deviation, in spreads of their column, and at most this
 # spectral norm. From smaller ones every hidden unit learns the same split, and clusters merge.
@@ -89,7 +90,7 @@ def _has_small_weights(model: LayeredModel) -> bool:
 def is_fresh(model: LayeredModel) -> bool:
     """Whether the weights and biases are all free, and as they were when the model was built."""
     weights, biases, _ = model.tensors()
-    free = all(x.requires_grad for x in (*weights, *biases))
+    free = all(map(masks.is_free, (*weights, *biases)))
     return free and _has_small_weights(model) and not any(bias.any() for bias in biases)
 
 

@@ -101,7 +101,7 @@ class Step:
             self.guard.approve(outcome.loss if spoiler is None else outcome.loss + spoiler)
         return outcome
 
-    def _trust_region(self, phases: Phases) -> AbstractContextManager[None]:
+    def _trust_region(self, phases: Phases) -> AbstractContextManager[Tensor | None]:
         if self.trust_limit is None:
             return nullcontext()
         machine, energies = self.loss.model.machine, cast(Tensor, self.loss.energies)

@@ -7,7 +7,6 @@ many nats leaves them in the wrong modes, and the steps after it overshoot furth
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,7 +35,7 @@ def default_limit(model: Model) -> float:
 @contextmanager
 def region(
     model: Model, phases: Phases, energies: Tensor, limit: float, ranks: Ranks = ALONE
-) -> Iterator[Any]:
+) -> Iterator[Tensor]:
     """Shorten the step that the ``with`` block takes, to about ``limit`` nats at most.
 
     A step is measured by the standard deviation of the change in ``energies``, the free energies

@@ -1,12 +1,16 @@
 """Weights that the user has masked."""
 
+import copy
+
 import pytest
 import torch
 from layered_kinds import build, data_for
+from oracle import assert_identical
 from torch import nn
-from torch.nn.utils import parametrize
+from torch.nn.utils import parametrize, prune
 
 import fastrbm
+from fastrbm.training import trials
 
 
 def masked(model, hook="register_hook", *, zero=True):
@@ -36,7 +40,7 @@ def assert_held(found):
     [
         *((x, {}) for x in ("binary", "gaussian", "spin", "categorical", "slab")),
         *((x, {}) for x in ("flow-gaussian", "rnn-binary", "rnn-gaussian")),
-        ("deep-gaussian", {"pretrain_epochs": 0}),
+        *((x, {}) for x in ("deep-binary", "deep-gaussian")),
         ("binary", {"gradient": "whitened", "weight_decay": 0.1}),
         ("categorical", {"gradient": "whitened"}),
         ("gaussian", {"gradient": "enhanced", "adaptive_rate": True}),
@@ -96,3 +100,50 @@ def test_a_masked_model_learns_as_its_two_halves_do_apart(kind):
     model.weight.register_hook(lambda grad: grad * mask)
     apart = sum(score(new(4, 2), half) for half in rows.split(4, 1))
     assert score(model, rows) > apart - 0.15 and not model.weight[mask == 0].any()
+
+
+@pytest.mark.parametrize("by", ["hook", "parametrisation", "pruning"])
+@pytest.mark.parametrize("deep", [False, True])
+def test_a_mask_lasts_through_the_choice_of_epochs(deep, by, monkeypatch):
+    monkeypatch.setattr(trials, "_USUAL_WORK", 300)
+    monkeypatch.setattr(trials, "_LEAST_WORK", 300)
+    model = fastrbm.DBM([8, 4, 2]) if deep else fastrbm.RBM(8, 4)
+    owner, name = (model.weights, "0") if deep else (model, "weight")
+    mask = torch.block_diag(*torch.ones(2, 4, 2))
+    if by == "hook":
+        getattr(owner, name).detach().mul_(mask)
+        getattr(owner, name).register_hook(lambda grad: grad * mask)
+    elif by == "pruning":
+        prune.custom_from_mask(owner, name, mask)
+    else:
+        parametrize.register_parametrization(owner, name, Mask(mask))
+    rows = (torch.rand(256, 2) < 0.3).repeat_interleave(4, 1) ^ (torch.rand(256, 8) < 0.05)
+    history = fastrbm.fit(model, rows, progress=False)
+    assert not getattr(owner, name)[mask == 0].any()
+    assert history.held_out > history.independent + 0.5
+
+
+@pytest.mark.parametrize("epochs", [2, None])
+def test_a_pruned_bias_is_refused_before_anything_changes(epochs):
+    model = build("gaussian")
+    prune.l1_unstructured(model, "weight", 0.5)
+    prune.l1_unstructured(model, "hidden_bias", 1)
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(ValueError, match=r"prune\.remove"):
+        fastrbm.fit(model, data_for("gaussian", 64), epochs=epochs)
+    with pytest.raises(ValueError, match=r"prune\.remove"):
+        fastrbm.ContrastiveLoss(model, fastrbm.Gibbs())
+    assert_identical(model.state_dict(), before)
+
+
+@pytest.mark.parametrize("kind", ["binary", "gaussian"])
+def test_a_pruned_model_trains_as_a_hooked_one_and_stays_pruned(kind, tmp_path):
+    rows, hooked = data_for(kind, 64), build(kind)
+    pruned = copy.deepcopy(hooked)
+    ((_, mask, _),) = masked(hooked)
+    prune.custom_from_mask(pruned, "weight", mask)
+    for model, path in ((hooked, None), (pruned, tmp_path / "run")):
+        torch.manual_seed(0)
+        fastrbm.fit(model, rows, epochs=2, checkpoint=path, progress=False)
+    assert prune.is_pruned(pruned) and torch.equal(pruned.weight, hooked.weight)
+    assert torch.equal(fastrbm.load(tmp_path / "run").weight, hooked.weight)
