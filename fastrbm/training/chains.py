@@ -1,5 +1,6 @@
 """The chains of a contrastive loss: how they start, advance, jump and are saved."""
 
+import math
 from functools import partial
 from typing import Any, cast
 
@@ -17,6 +18,9 @@ from fastrbm.sampling.tempering import ParallelTempering
 from fastrbm.training import jumps, masks, population, states
 from fastrbm.training.phases import Phases
 from fastrbm.views.stack import Partial
+
+# A jump weighs every chain against every row that it proposes around.
+_MOST_CENTRES = 1024
 
 _HINTS = {
     "DistributedDataParallel": " Wrap the loss in DistributedDataParallel, and not the model.",
@@ -70,8 +74,8 @@ class Chains(nn.Module):
         sampler: Sampler,
         persistent: bool | None,
         n_chains: int | None,
-        reweight: bool,
-        jump: bool,
+        reweight: bool | None,
+        jump: bool | None,
         generator: torch.Generator | None,
     ) -> None:
         super().__init__()
@@ -95,7 +99,11 @@ class Chains(nn.Module):
             raise ValueError(
                 "jump needs persistent chains or a Recurrent model, and Gibbs or ParallelTempering."
             )
-        self.reweight, self.jump = reweight, jump
+        self.reweight = is_persistent_gibbs(sampler, persistent) if reweight is None else reweight
+        self._reweights_by_default = reweight is None
+        # A jump that stays None is settled by the first batch.
+        may_jump = can_jump(model, sampler, persistent) and reweight is not False
+        self.jump = jump if may_jump else bool(jump)
         # Not buffers: DistributedDataParallel would overwrite every rank's chains with rank 0's.
         self.chains: Any = None
         self._weighing: tuple[Tensor, Tensor] | None = None  # log-weights, last free energies
@@ -125,6 +133,10 @@ class Chains(nn.Module):
                 chains, log_weights, shares = population.follow(
                     chains, self._weighing, now, data, generator
                 )
+        if self.jump is None:
+            tempered = not is_persistent_gibbs(sampler, self.persistent)
+            view = cast(jumps.Jumpable, model.view())
+            self.jump = jumps.are_worthwhile(view, batch.detach(), tempered=tempered)
         if self.jump:
             chains, scouts = self._jump(model.view(), chains, data, generator)
         chains, self.info = sampler.step(model, chains, generator=generator)
@@ -140,6 +152,8 @@ class Chains(nn.Module):
         self, view: Any, state: Any, data: Partial, generator: torch.Generator | None
     ) -> tuple[Any, Tensor]:
         jump = partial(jumps.jump, view, frames=isinstance(self.model, Recurrent))
+        stride = math.ceil(len(cast(Tensor, data[0])) / _MOST_CENTRES)
+        data = [x if x is None else x[::stride] for x in data]
         if not isinstance(self.sampler, ParallelTempering):
             return jump(state, data, self._scouts, generator)
         # Only the coldest rung has the model's law.
@@ -160,6 +174,12 @@ class Chains(nn.Module):
         return states.copied(self.state()) if self.is_in_place else self.state()
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
+        if self.chains is None and state["chains"] is not None:
+            # Saved chains go on as they began, whatever the defaults would be.
+            if self._reweights_by_default and state["weighing"] is None:
+                self.reweight = False
+            if self.jump is None:
+                self.jump = state["scouts"] is not None
         if self.is_in_place and not are_transforms_active():
             if states.overwrite(self.state(), state):
                 return

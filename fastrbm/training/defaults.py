@@ -40,7 +40,7 @@ def default_loss(
         sampler,
         persistent,
         n_chains=n_chains,
-        reweight=applies if reweight is None else reweight,
+        reweight=reweight,
         jump=jump,
         generator=batches.generator,
     )
@@ -53,7 +53,7 @@ def _require_memory(loss: ContrastiveLoss, batches: Batches, *, saving: bool) ->
     n_rows = math.ceil(batches.survey.n_rows / len(batches) / batches.ranks.size)
     n_chains, like = loss.n_chains or n_rows, batches.like
     each_unit = 4 * (n_rows + n_chains) * like.element_size()
-    each_unit += 4 * (n_chains + jumps.POOL) * 8 * loss.jump
+    each_unit += 4 * (n_chains + jumps.POOL) * 8 * bool(loss.jump)
     view = cast(jumps.Jumpable, loss.model.machine.view())
     n_bytes = (12 if saving and like.is_cpu else 5) * sum(x.nbytes for x in loss.parameters())
     advice = "Use a smaller model, batch_size or n_chains."

@@ -32,10 +32,11 @@ class ContrastiveLoss(Chains):
             By default they continue, except in a `Recurrent` model, which has one for each frame.
         n_chains: The number of chains; by default the rows of the batch that starts them.
         reweight: Weigh and resample persistent Gibbs chains as the parameters change. Plain PCD
-            can fail badly on clustered data without it.
+            can fail badly on clustered data, so by default it is on for such chains. False gives
+            plain PCD, and also turns the default of ``jump`` off.
         jump: Let persistent chains, or a `Recurrent` model's, jump between modes, both those of the
             data and those far from it. Without it, well-separated clusters can defeat reweighting
-            and tempering.
+            and tempering. By default it is on where `fit` would turn it on, given the first batch.
         generator: By default torch's global one, from which each rank of a process group derives
             a stream of its own.
 
@@ -58,8 +59,8 @@ class ContrastiveLoss(Chains):
         persistent: bool | None = None,
         *,
         n_chains: int | None = None,
-        reweight: bool = False,
-        jump: bool = False,
+        reweight: bool | None = None,
+        jump: bool | None = None,
         generator: torch.Generator | None = None,
     ) -> None:
         super().__init__(model, sampler, persistent, n_chains, reweight, jump, generator)

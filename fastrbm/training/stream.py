@@ -142,7 +142,7 @@ class Stream:
         if not self.clustered and self.steps >= self.next_look:
             self.clustered = jumps.is_clustered(recent, model.machine.domain)
             self.next_look = 2 * self.steps
-            self.step.loss.jump |= self.clustered
+            self.step.loss.jump = self.step.loss.jump or self.clustered
         if self.clustered:
             rows = self._prepared(rows)
             with without_autocast(rows.device):

@@ -43,7 +43,7 @@ def test_pcd_continues_its_chains_and_cd_starts_at_the_batch(persistent):
     model = fastrbm.RBM(2, 2).requires_grad_(False)
     model.weight.copy_(80 * torch.eye(2)), model.hidden_bias.fill_(-40)
     model.visible_bias.fill_(-39)
-    loss = ContrastiveLoss(model, Gibbs(), persistent=persistent)
+    loss = ContrastiveLoss(model, Gibbs(), persistent=persistent, reweight=False)
     loss(torch.zeros(3, 2))
     assert loss(torch.ones(3, 2)).item() == pytest.approx(-2.0 if persistent else 0.0, abs=1e-4)
 
@@ -55,7 +55,7 @@ def test_reweighted_chains_follow_modes_that_they_cannot_leave():
     batch = (torch.arange(4000) % 2)[:, None].expand(-1, 8)
     shares = []
     for reweight in (False, True):
-        loss = ContrastiveLoss(model.requires_grad_(), Gibbs(), reweight=reweight)
+        loss = ContrastiveLoss(model.requires_grad_(), Gibbs(), reweight=reweight, jump=False)
         for log_odds in torch.linspace(0, 4, 9):
             model.hidden_bias.data.fill_(log_odds - 160)
             shares.append(0.5 + torch.autograd.grad(loss(batch), model.hidden_bias)[0].item())

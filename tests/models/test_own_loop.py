@@ -77,14 +77,14 @@ def test_a_long_step_is_shortened_to_the_limit(kind, wrapper):
 def test_the_optimisers_state_dict_resumes_a_loop_exactly():
     def go_on(model, state):
         torch.manual_seed(0)
-        adam, loss = torch.optim.Adam(model.parameters(), 0.05), ContrastiveLoss(model, Gibbs())
+        adam = torch.optim.Adam(model.parameters(), 0.05)
+        loss = ContrastiveLoss(model, Gibbs(), persistent=False)
         if state:
             adam.load_state_dict(copy.deepcopy(state))
         return adam, loss, EnhancedGradient(model, adam)
 
     def steps(loss, enhanced):
         torch.manual_seed(1)
-        loss.chains = None
         for batch in data_for("gaussian", 24).split(8):
             loss(batch).backward()
             enhanced.step(loss.phases)
@@ -103,3 +103,14 @@ def test_a_bad_or_misplaced_limit_is_refused():
         EnhancedGradient(model, sgd, trust_limit=0)
     with pytest.raises(ValueError, match="Give trust_limit to the EnhancedGradient"):
         AdaptiveRate(model, EnhancedGradient(model, sgd), upper_bound=1, trust_limit=1)
+
+
+def test_plain_adam_on_the_default_loss_learns_clusters():
+    train, test = clusters()
+    model = fastrbm.GaussianRBM(30, 8)
+    loss, adam = ContrastiveLoss(model, Gibbs(5)), torch.optim.Adam(model.parameters(), 0.01)
+    for batch in train[torch.randint(512, (600, 64))]:
+        loss(batch).backward()
+        adam.step()
+        adam.zero_grad()
+    assert score(model, test) > -6

@@ -100,7 +100,7 @@ def test_ten_chains_weigh_as_much_as_a_batch_of_any_size(kind):
     model, batch, gradients = built(kind).double(), data_for(kind, 10), []
     for rows in (batch, batch.repeat(10, 1)):
         torch.manual_seed(1)
-        loss = fastrbm.ContrastiveLoss(model, fastrbm.Gibbs(), n_chains=10)
+        loss = fastrbm.ContrastiveLoss(model, fastrbm.Gibbs(), n_chains=10, reweight=False)
         gradients.append(torch.autograd.grad(loss(rows), [*model.parameters()]))
     assert_close(*gradients)
 
