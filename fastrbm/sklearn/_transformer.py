@@ -151,6 +151,7 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         self._stream, self._age = None, stream.age + stream.steps
         parts = (torch.from_numpy(_rows.dense(rows[x])) for x in np.array_split(order, n_batches))
         stream.learn((_filled(x, recent, generator) for x in parts), ceiling)
+        stream.balance(recent)
         self._stream = stream
         self._kept = recent
         return self

@@ -4,7 +4,7 @@ All the weights move the odds of two clusters together, so even the last and sho
 those odds to chance, in a wide model by hundreds of nats. Adding δ to the biases of the units h of
 a jump multiplies p*(h) by exp(δ · h). The δ that gives h the means that it has on the data is a
 step of EM, so it raises the likelihood, and finding it is a convex problem. The model's side is a
-sum over states that are drawn as a jump's pool is. Where that sum is too noisy, nothing changes.
+sum over states that are drawn as a jump's pool is, or where that is too noisy, over its samples.
 """
 
 import copy
@@ -24,17 +24,23 @@ from fastrbm.models.model import Model
 from fastrbm.models.recurrent import Recurrent
 from fastrbm.ops import _jumps
 from fastrbm.sampling.rungs import uniform
+from fastrbm.training import memory
 from fastrbm.training.batches import Batches
-from fastrbm.training.jumps import Jumpable
+from fastrbm.training.jumps import Jumpable, is_clustered
 
-# States are drawn around this many rows: first a few, to see if more are worth their cost.
-_CENTRES, _FIRST_DRAWS, _DRAWS = 1024, 256, 8192
+# States are drawn around this many rows: first a few, to see if more are worth their cost. Data
+# that shows no clusters, and a stream, get fewer.
+_CENTRES, _FIRST_DRAWS, _DRAWS, FEW_DRAWS = 1024, 256, 8192, 512
 
 # The sums must be as good as those of this many independent samples, of the few and of them all.
 _FIRST_SAMPLES, _SAMPLES = 5, 100
 
 # Each direction of δ lets in noise. It has at most this many, with this variance among the centres.
 _DIRECTIONS, _LEAST_VARIANCE = 64, 1e-3
+
+# Samples of the model cost more, so they go with the length of the run, and have fewer directions.
+# They take this many sweeps, which give them hidden layers.
+_SAMPLES_A_STEP, _LEAST_SAMPLES, _MOST_SAMPLES, _SAMPLED_DIRECTIONS, _SWEEPS = 2, 1024, 4096, 16, 10
 
 # A step can raise a mode that no state was drawn from. So the scouts climb this often under each
 # δ, which is then found again, until it stays or has had this many rounds.
@@ -53,18 +59,27 @@ _ELEMENTS = 2**20
 Mean = Callable[[Callable[[Tensor], Tensor]], Tensor]
 
 
-def after_run(model: Model | Recurrent, batches: Batches) -> None:
-    """Balance the model on all the rows of a run."""
-    if isinstance(model, Model):
-        sample = batches.prepared(batches.sample[:_CENTRES].to(batches.like))
-        balance(model, sample, partial(_mean, batches), _DRAWS, batches.ranks)
+def after_run(model: Model | Recurrent, batches: Batches, n_steps: int, thorough: bool) -> None:
+    """Balance the model on all the rows of a run. It is always ``thorough`` on clustered ones."""
+    if not isinstance(model, Model):
+        return
+    draws, n_samples, ranks = FEW_DRAWS, 0, batches.ranks
+    if thorough or ranks.first(lambda: is_clustered(batches.sample, batches.domain)):
+        draws = _DRAWS
+        if _SAMPLES_A_STEP * n_steps >= _LEAST_SAMPLES:
+            n_samples = min(_SAMPLES_A_STEP * n_steps, _MOST_SAMPLES)
+    sample = batches.prepared(batches.sample[: min(_CENTRES, draws // 2)].to(batches.like))
+    balance(model, sample, partial(_mean, batches), draws, n_samples, ranks)
 
 
 @torch.no_grad()
-def balance(model: Model, sample: Tensor, mean: Mean, draws: int, ranks: Ranks = ALONE) -> None:
+def balance(
+    model: Model, sample: Tensor, mean: Mean, draws: int, n_samples: int = 0, ranks: Ranks = ALONE
+) -> None:
     """Shift the biases of the odd layers or the spikes, if that is sure to raise the likelihood.
 
-    ``mean`` gives that of a function over the data's rows, of which ``sample`` is some.
+    ``mean`` gives that of a function over the data's rows, of which ``sample`` is some. Where the
+    sum over ``draws`` states is too noisy, ``n_samples`` of the model take their place.
     """
     machine = model.machine
     if not all(x.requires_grad and x.is_leaf for x in _biases(machine)):
@@ -78,14 +93,21 @@ def balance(model: Model, sample: Tensor, mean: Mean, draws: int, ranks: Ranks =
     def features(rows: Tensor) -> Tensor:
         return torch.cat([law.posterior(even_layers(x)) for x in rows.split(size)])
 
-    def is_hopeless() -> bool:
+    def is_summable() -> bool:
         pool = _Pool.drawn(law, law.posterior(rows), _FIRST_DRAWS, size, generator)
-        return not pool.has(_FIRST_SAMPLES)
+        return pool.has(_FIRST_SAMPLES)
+
+    def found() -> Tensor:
+        shift = _summed_shift(machine, rows, target, draws, size, generator) if summable else None
+        if shift is None and n_samples:
+            shift = _sampled_shift(machine, rows, target, n_samples, generator)
+        return torch.zeros_like(target) if shift is None else shift
 
     rows, generator = even_layers(sample), seeded(0, like.device)
-    if not ranks.first(is_hopeless) and (target := mean(features)).isfinite().all():
-        given = machine, rows, target.to(like.device), draws, size, generator
-        _add(machine, ranks.first(lambda: _best_shift(*given)))
+    if (summable := ranks.first(is_summable)) or n_samples:
+        target = mean(features).to(like.device)
+        if target.isfinite().all():
+            _add(machine, ranks.first(found))
 
 
 def _biases(machine: Model) -> Sequence[Tensor]:
@@ -117,15 +139,15 @@ def _mean(batches: Batches, function: Callable[[Tensor], Tensor]) -> Tensor:
     return sums[1:] / sums[0]
 
 
-def _best_shift(
+def _summed_shift(
     machine: Model,
     rows: Sequence[Tensor],
     target: Tensor,
     draws: int,
     size: int,
     generator: torch.Generator,
-) -> Tensor:
-    """Return δ, or zeros unless states that it was not fitted to confirm its gain."""
+) -> Tensor | None:
+    """Return δ if fresh states confirm its gain, and None if they cannot tell."""
     trial, centres, scouts = copy.deepcopy(machine), _law(machine).posterior(rows), None
     few, shift = [x[:size] for x in rows], torch.zeros_like(target)
     for left in reversed(range(_ROUNDS)):
@@ -135,15 +157,42 @@ def _best_shift(
             _, scouts = _jumps.jump(weights, units, few, chain, scouts, 1, generator=generator)
         centres = torch.cat([centres, law.settled(cast(Tensor, scouts))])
         pool = _Pool.drawn(law, centres, draws, size, generator)
-        variances, axes = torch.linalg.eigh(centres.T.cov().view(len(target), -1))
-        step = pool.solved(target, axes[:, variances > _LEAST_VARIANCE][:, -_DIRECTIONS:])
+        step = pool.solved(target, _axes(centres)[:, -_DIRECTIONS:])
         gain, error = pool.gain(target, step)
         if not (left and gain > _LEAST_GAIN + error):
             break
         shift += step
         _add(trial, step)
     loss, error = pool.gain(target, -shift)
-    return shift * (pool.has(_SAMPLES) and -loss > 2 * error)
+    return shift * (-loss > 2 * error) if pool.has(_SAMPLES) else None
+
+
+def _sampled_shift(
+    machine: Model, rows: Sequence[Tensor], target: Tensor, n: int, generator: torch.Generator
+) -> Tensor | None:
+    """Return δ from samples of the model, if they span the data and its gain is beyond chance."""
+    trial, law = copy.deepcopy(machine), _law(machine)
+    memory.remember(trial, rows[0], ALONE)
+    view, axes = trial.view(), _axes(law.posterior(rows))[:, -_SAMPLED_DIRECTIONS:]
+    state = view.sweep(view.start(trial.sample(n, generator=generator)), _SWEEPS, generator)
+    ones = target.new_ones(n)
+    pool = _Pool(torch.cat(state[1::2], 1).double(), ones.log_softmax(0), ones)
+    shift = pool.solved(target, axes)
+    gain, error = pool.gain(target, shift)
+    return shift if gain > axes.shape[1] / n and error**2 < 1 / _SAMPLES else None
+
+
+def _distinct(states: Tensor, generator: torch.Generator) -> Tensor:
+    """Whole rows are slow to compare, so this compares their sums of random whole numbers."""
+    numbers = uniform(states.shape[1:], states.device, generator).mul_(2**53 / states.shape[1])
+    keys, order = (states @ numbers.floor_()).sort(stable=True)
+    return states[order[keys.diff(prepend=keys[:1] - 1) > 0]]
+
+
+def _axes(centres: Tensor) -> Tensor:
+    """Return their principal components as columns, with the leading one last."""
+    variances, axes = torch.linalg.eigh(centres.T.cov().view(centres.shape[1], -1))
+    return cast(Tensor, axes[:, variances > _LEAST_VARIANCE])
 
 
 @dataclass(frozen=True)
@@ -163,7 +212,8 @@ class _Pool:
     ) -> "_Pool":
         centres = blurred(centres)
         draws = uniform((n, 1 + law.size), centres.device, generator)
-        states = centres[(draws[:, 0] * len(centres)).long()].gt_(draws[:, 1:]).unique(dim=0)
+        states = centres[(draws[:, 0] * len(centres)).long()].gt_(draws[:, 1:])
+        states = _distinct(states, generator)
         parts = states.split(min(size, _ELEMENTS // len(centres)))
         log_q = torch.cat([log_components(x, centres).logsumexp(1) for x in parts])
         log_q -= math.log(len(centres))

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from fastrbm._torch import tree_map_only
-from fastrbm.training import history, memory, networks, recipes, states
+from fastrbm.training import balance, history, memory, networks, recipes, states
 from fastrbm.training.batches import Batches
 from fastrbm.training.checkpoints import Checkpoints
 from fastrbm.training.equilibrium import Equilibrium
@@ -157,6 +157,8 @@ class Run:
             if self.step == self.total:
                 self.stepper.gradients(batch)  # No later step would try the last parameters.
             self._check(len(self.batches))
+            if self.step == self.total and (self.equilibrium or self.loss.jump):
+                balance.after_run(self.loss.model, self.batches, self.total, bool(self.equilibrium))
             if self.equilibrium:
                 self.tally.latest["log_z"] = self.equilibrium.end_epoch()
         self.tally.latest["learning_rate"] = rate or self.schedule.rate(self.step - 1)

@@ -41,9 +41,6 @@ _NOISE = 0.01
 # epsilon keeps Adam from giving full steps to the weights of a column that hardly ever changes.
 _PACE, _EPSILON = 0.1, 1e-3
 
-# Each call balances the model, so this many rows and states have to do.
-_CENTRES, _DRAWS = 256, 512
-
 
 class Stream:
     """The chains and the optimiser of a model. It is pickled as plain tensors.
@@ -145,8 +142,9 @@ class Stream:
             self.step.loss.jump = self.step.loss.jump or self.clustered
         if self.clustered:
             rows = self._prepared(rows)
+            sample = rows[-balance.FEW_DRAWS // 2 :]
             with without_autocast(rows.device):
-                balance.balance(model, rows[-_CENTRES:], lambda f: f(rows).mean(0), _DRAWS)
+                balance.balance(model, sample, lambda f: f(rows).mean(0), balance.FEW_DRAWS)
 
     def __getstate__(self) -> dict[str, Any]:
         loss, names = (

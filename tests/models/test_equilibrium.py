@@ -85,6 +85,7 @@ def test_a_mode_that_the_samples_missed_is_reported():
             model.weight.data[:, 0], model.hidden_bias.data[0] = 10, -265
 
     model = fastrbm.RBM(30, 2)
+    model.hidden_bias.requires_grad_(False)  # Or the run would end by taking that mode away.
     with pytest.warns(fastrbm.TemperingWarning, match="missed a mode"):
         fit(model, torch.rand(16, 30).round(), epochs=2, jump=False, callbacks=[plant])
 

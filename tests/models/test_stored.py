@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import fastrbm
 from fastrbm.storage import files
-from fastrbm.training import migration, recipes
+from fastrbm.training import balance, migration, recipes
 
 STORED = Path(write.__file__).parent
 
@@ -68,6 +68,7 @@ def test_a_run_goes_on_from_its_checkpoint_as_it_did(file, tmp_path, monkeypatch
     if file.parent.name == "v1":
         # Its writer moved the offsets in one step of eight, which these runs hardly reach.
         monkeypatch.setattr(recipes, "_PACE", 0.0)
+        monkeypatch.setattr(balance, "balance", lambda *_: None)  # Nor did it end with this.
     record = record_of(file)
     curves, moves = sequels.resume(name_of(file), file, tmp_path)
     kept = record["kept"]
@@ -97,8 +98,9 @@ def test_a_pickled_stream_keeps_its_optimiser(file):
 
 
 @each("*.fit.pickle")
-def test_a_transformer_that_was_pickled_after_fit_starts_a_stream(file):
+def test_a_transformer_that_was_pickled_after_fit_starts_a_stream(file, monkeypatch):
     """Adam's first step has the signs of a noisy gradient, so only its length is compared."""
+    monkeypatch.setattr(balance, "balance", lambda *_: None)  # It would hide that step.
     moves = sequels.stream_on(sequels.unpickled(file), name_of(file))
     length = torch.cat([x.flatten() for x in moves.values()]).norm()
     numbers = [y for x in record_of(file)["moves"].values() for y in (x["spread"], *x["mean"])]

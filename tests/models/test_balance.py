@@ -1,0 +1,125 @@
+"""The shares of clusters that training ends with, by enumeration of the model."""
+
+import copy
+import itertools
+import pickle
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import fastrbm
+from fastrbm.sklearn import RBMTransformer
+from fastrbm.training import balance
+
+SHARES = torch.tensor([0.5, 0.3, 0.2])
+
+
+def clusters(width, *, real=False, n=512):
+    """Return rows, their labels and the centres."""
+    labels, centres = torch.multinomial(SHARES, n, True), torch.randn(3, width)
+    if real:
+        return 5 * centres[labels] + torch.randn(n, width), labels, 5 * centres
+    centres = (centres > 0).float()
+    return (centres[labels] - (torch.rand(n, width) < 0.03).float()).abs(), labels, centres
+
+
+@torch.no_grad()
+def shares(model, centres):
+    view = model.machine.view()
+    states = torch.tensor([*itertools.product([0.0, 1.0], repeat=view.n_enumerated)]).double()
+    law = view.log_marginal(states).softmax(0)
+    drawn = view.start_from_odd(states.repeat(8, 1), None)[0]
+    drawn = model.decode(drawn) if isinstance(model, fastrbm.PIAF) else drawn
+    nearest = torch.cdist(drawn.float(), centres).argmin(1)
+    return nearest.bincount(law.repeat(8) / 8, minlength=3).float()
+
+
+def balanced(model, rows):
+    balance.balance(model, rows, lambda function: function(rows).mean(0), 4096)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("build", "real", "options"),
+    [
+        (lambda: fastrbm.DBM([100, 8, 4]), False, {}),
+        (lambda: fastrbm.GaussianDBM([30, 8, 4]), True, {}),
+        (lambda: fastrbm.GaussianRBM(30, 8), True, {}),
+        (lambda: fastrbm.SpikeSlabRBM(30, 8), True, {}),
+        (lambda: fastrbm.RBM(600, 8), False, {"sampler": fastrbm.ParallelTempering(3)}),
+    ],
+    ids=["deep", "deep-gaussian", "gaussian", "slab", "tempered"],
+)
+def test_fit_ends_with_the_datas_shares(build, real, options):
+    torch.manual_seed(0)
+    model = build()
+    rows, labels, centres = clusters(model.n_visible, real=real)
+    fastrbm.fit(model, rows, epochs=24 if real else 6, progress=False, **options)
+    assert_close(shares(model, centres), labels.bincount() / 512, atol=0.03, rtol=0)
+
+
+@pytest.mark.slow
+def test_so_does_that_of_a_large_deep_model():
+    torch.manual_seed(0)
+    model, (rows, labels, centres) = fastrbm.DBM([34_000, 8, 2]), clusters(34_000, n=256)
+    fastrbm.fit(model, rows, epochs=5, progress=False)
+    assert_close(shares(model, centres), labels.bincount() / 256, atol=0.02, rtol=0)
+
+
+def test_the_shares_are_those_of_the_weighted_rows():
+    torch.manual_seed(0)
+    model, (rows, labels, centres) = fastrbm.RBM(300, 8), clusters(300)
+    weights = torch.tensor([1.0, 1.0, 6.0])[labels]
+    fastrbm.fit(model, rows, epochs=4, sample_weight=weights, progress=False)
+    assert_close(
+        shares(model, centres), labels.bincount(weights) / weights.sum(), atol=0.02, rtol=0
+    )
+
+
+def test_a_stream_keeps_its_clusters_shares_even_if_its_first_rows_are_of_one():
+    torch.manual_seed(0)
+    rows, labels, centres = clusters(200, n=1024)
+    stream = RBMTransformer(8, random_state=0).partial_fit(rows[labels == 0][:8].numpy())
+    for part in rows.repeat(3, 1).split(256):
+        stream = pickle.loads(pickle.dumps(stream.partial_fit(part.numpy())))
+    assert_close(shares(stream.model_.base, centres), labels.bincount() / 1024, atol=0.02, rtol=0)
+
+
+@pytest.fixture(scope="module")
+def lopsided():
+    """A model whose clusters' odds are out by over a hundred nats."""
+    torch.manual_seed(0)
+    model, (rows, labels, centres) = fastrbm.RBM(2000, 8), clusters(2000)
+    fastrbm.fit(model, rows, epochs=4, progress=False)
+    with torch.no_grad():
+        model.hidden_bias += 30 * (model(centres[2]) - model(centres[0]))
+    return model, rows, labels, centres
+
+
+def test_odds_that_are_far_out_are_set_right(lopsided):
+    model, rows, labels, centres = lopsided
+    assert shares(model, centres).max() > 0.999
+    found = shares(balanced(copy.deepcopy(model), rows), centres)
+    assert_close(found, labels.bincount() / 512, atol=0.01, rtol=0)
+
+
+def test_frozen_biases_stay(lopsided):
+    model = copy.deepcopy(lopsided[0])
+    model.hidden_bias.requires_grad_(False)
+    assert torch.equal(balanced(model, lopsided[1]).hidden_bias, lopsided[0].hidden_bias)
+
+
+@pytest.mark.parametrize("n_hidden", [30, 60, 200])
+def test_the_noise_of_the_sum_costs_a_right_model_no_likelihood(n_hidden):
+    torch.manual_seed(0)
+    model = fastrbm.RBM(12, n_hidden)
+    model.weight.data.normal_(0, 0.5)
+    rows = model.sample(20_000, steps=50)
+
+    def score():
+        return model.log_prob(rows, log_z=fastrbm.exact_log_z(model)).mean()
+
+    before = score()
+    balance.balance(model, rows[:512], lambda function: function(rows).mean(0), 4096)
+    assert score() > before - 0.002
