@@ -16,8 +16,8 @@ from fastrbm._backends.spikes import Reals, precision_given
 from fastrbm.views.conditional import DRAW_COST
 from fastrbm.views.protocol import Path, State
 
-# A base keeps each spike this far from certainty.
-_LEAST_IN_BASE = 1e-4
+# A base keeps each spike this far from certainty, and widens the visibles by this much in all.
+_LEAST_IN_BASE, _WIDER = 1e-4, 1.0
 
 # A spike's input tells modes apart up to this size. Beyond, it is mostly the noise of a square.
 _DECIDED = 10.0
@@ -202,7 +202,9 @@ class _AnchoredPath:
         self.conditional, self.model = conditional, conditional.model
         like, (n_visible, n_hidden) = self.model.weight, self.model.weight.shape
         mean, square, spike, product = moments.split([n_visible] * 2 + [n_hidden] * 2, -1)
-        self.mean, self.precision = mean.to(like), (square - mean.square()).reciprocal().to(like)
+        # A base that is narrower than the model in some direction would give weights a long tail.
+        variance = (square - mean.square()) * (1 + _WIDER / math.sqrt(n_visible))
+        self.mean, self.precision = mean.to(like), variance.reciprocal().to(like)
         slab = (product + _LEAST_IN_BASE * self.model.slab_mean) / (spike + _LEAST_IN_BASE)
         self.slab, self.logit = slab.to(like), spike.logit(_LEAST_IN_BASE).to(like)
         # An observed value is the base's mean, and so adds nothing.

@@ -83,7 +83,7 @@ def test_gaussian_visibles_far_from_the_origin_are_no_harder():
 
 def test_too_short_a_run_warns():
     with pytest.warns(fastrbm.AISWarning, match="effective sample size.*nats apart"):
-        estimate = fastrbm.ais(tiny("RBM", 300, 300, spread=0.25), n_steps=1)
+        estimate = fastrbm.ais(tiny("RBM", 300, 300, spread=0.4), n_steps=1)
     assert estimate.ess < 10 and estimate.doubts
 
 

@@ -100,6 +100,16 @@ def test_a_file_of_another_kind_is_replaced_only_if_forced(run, command, victim,
     assert_needs_force(run, f"{command} {victim}", victim, message)
 
 
+def test_save_replaces_a_file_that_is_no_model_only_if_forced():
+    before = Path("birds.csv").read_bytes()
+    with pytest.raises(FileExistsError, match="force=True"):
+        fastrbm.save(fastrbm.RBM(3, 2), "birds.csv")
+    assert Path("birds.csv").read_bytes() == before
+    fastrbm.save(fastrbm.RBM(3, 2), "birds.csv", force=True)
+    fastrbm.save(fastrbm.RBM(4, 2), "birds.csv")
+    assert fastrbm.load("birds.csv").n_visible == 4
+
+
 def test_a_checkpoint_of_another_seed_is_refused_unless_it_records_none(run):
     command = f"train bits.npy {QUICK} -o new --checkpoint run"
     run(command)
