@@ -10,9 +10,12 @@ from fastrbm._backends.choice import without_autocast
 from fastrbm.modes import annealing, enumeration, rows, search
 from fastrbm.views.protocol import Conditional, State, View
 
-# A model's chains are annealed for this many steps, in rounds of this many. After resampling, they
-# take this many sweeps, which part the copies.
-_STEPS, _CHAINS, _SWEEPS = 600, 256, 400
+# A model's chains are annealed for this many steps. After resampling they take this many sweeps,
+# which part the copies.
+_STEPS, _SWEEPS = 600, 400
+
+# There is a chain for each sample, in rounds of between these numbers.
+_LEAST_CHAINS, _MOST_CHAINS = 64, 256
 
 # The sweeps of a row's chains, where the caller gives none, and the rounds that it draws from.
 _ROW_STEPS, _ROW_ROUNDS = 100, 4
@@ -20,18 +23,19 @@ _ROW_STEPS, _ROW_ROUNDS = 100, 4
 
 def of_model(view: View, n: int, generator: torch.Generator | None) -> State:
     """If the model's biases differ by row, ``n`` is the number of those."""
-    like = view.random_start(0, generator) if not view.is_shifted else None
-    if like is None:
+    if view.is_shifted:
         return view.start(of_rows(view, view.given(), _ROW_STEPS, generator))
+    like = view.random_start(0, generator)
     if n == 0:
         return like
     with without_autocast(like[0].device):
         if enumeration.suits_model(view, n):
             return enumeration.draws_of_model(view, n, generator)
-        found = search.of_model(view, None, _STEPS, _CHAINS // 4, generator)
-        shape = math.ceil(n / _CHAINS) * (_STEPS // found.n_steps), _CHAINS
-        run = annealing.run(*found[:3], shape, found.n_steps, generator)
-        state = _resampled(run, n, generator)
+        rounds = math.ceil(n / _MOST_CHAINS)
+        n_chains = max(math.ceil(n / rounds), _LEAST_CHAINS)
+        found = search.of_model(view, None, _STEPS, n_chains * 3 // 4, generator)
+        shape = max(rounds, _STEPS // found.n_steps), n_chains
+        state = _resampled(annealing.run(*found[:3], shape, found.n_steps, generator), n, generator)
         state = found.conditional.sweep(state, _SWEEPS, generator)
     return tuple(x[:, 0].to(y) for x, y in zip(state, like, strict=True))
 
@@ -49,11 +53,15 @@ def of_rows(
 
     def annealed(part: Conditional, start: State) -> Tensor:
         found, n_chains, most = rows.found(part, start, steps, generator)
-        run = annealing.run(
-            *found[:3], (min(most, _ROW_ROUNDS), n_chains), found.n_steps, generator
-        )
-        state = _resampled(run, 1, generator)
-        return found.conditional.sweep(state, (steps + 1) // 2, generator)[0][0]
+        state = tuple(x[:1].clone() for x in found.state)
+        # In a row with one mode, any of the chains will do.
+        if len(divided := found.plan.modes.divided):
+            some = found.take(divided)
+            shape = min(most, _ROW_ROUNDS), n_chains
+            run = annealing.run(*some[:3], shape, found.n_steps, generator)
+            for x, drawn in zip(state, _resampled(run, 1, generator), strict=True):
+                x[:, divided] = drawn
+        return part.sweep(state, (steps + 1) // 2, generator)[0][0]
 
     exact = partial(enumeration.draws_of_rows, generator=generator)
     return rows.each(view, conditional, exact, annealed, generator)

@@ -51,6 +51,11 @@ class Modes(NamedTuple):
     def take(self, rows: Tensor | slice) -> "Modes":
         return Modes(*(x[:, rows] for x in self))
 
+    @property
+    def divided(self) -> Tensor:
+        """The rows that have several modes."""
+        return (self.sizes[1:-1] > 0).any(0).nonzero()[:, 0]
+
     def of(self, inputs: Tensor) -> Tensor:
         """Return the mode at each place: ``(..., rows, inputs) -> (..., rows)``."""
         cells = _nearest((inputs - self.origin[0]) / self.spread[0], self.centres)

@@ -77,9 +77,10 @@ def _rounds(
     log_weights, means, each = [], [], shape[0] * shape[1] * found.conditional.n_units
     n_snapshots = max(1, steps // (2 * _APART))
     for some in active.split(max(1, rows.ELEMENTS // each)):
-        conditional, like = found.conditional.take(some), tuple(x[:1, some] for x in found.state)
-        run = annealing.run(
-            conditional, found.plan.take(some), like, shape, found.n_steps, generator
+        part = found.take(some)
+        conditional, run = (
+            part.conditional,
+            annealing.run(*part[:3], shape, part.n_steps, generator),
         )
         state, total = run.state, run.log_weights.new_zeros(())
         for _ in range(n_snapshots):

@@ -68,7 +68,7 @@ def trial(
         modes, torch.zeros_like(modes.sizes), modes.sizes.new_ones(n_modes, n_rows, n_modes)
     )
     plan.shares[-1], masses = 1, modes.sizes.clone()
-    if not len(rows := (modes.sizes[1:-1] > 0).any(0).nonzero()[:, 0]):
+    if not len(rows := modes.divided):
         return Trial(plan, masses, False)
 
     sizes, conditional = modes.sizes[:, rows], conditional.take(rows)

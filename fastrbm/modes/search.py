@@ -48,6 +48,12 @@ class Found(NamedTuple):
     typicality: Tensor  # What each chain counts for as a sample of the model
     n_steps: int  # Those that the plan is for, which may be a fraction of those that were asked for
 
+    def take(self, rows: Tensor) -> "Found":
+        state, typicality = tuple(x[:, rows] for x in self.state), self.typicality[:, rows]
+        return Found(
+            self.conditional.take(rows), self.plan.take(rows), state, typicality, self.n_steps
+        )
+
 
 def joined(*states: State) -> State:
     return tuple(map(torch.cat, zip(*states, strict=True)))
@@ -113,11 +119,12 @@ def _found(
     def tried(steps: int) -> pilot.Trial:
         return pilot.trial(conditional, modes, trace.state, steps, n_chains, most, generator)
 
-    steps = max(n_steps // 8, min(n_steps, _SHORT if n_chains >= _MANY else _SHORT // 4))
-    if n_steps >= 2 * _SHORT and n_chains >= _MANY and (trial := tried(_SHORT)).is_easy:
-        n_steps //= n_steps // _SHORT
-    elif steps != _SHORT or n_steps < 2 * _SHORT or n_chains < _MANY:
-        trial = tried(steps)
+    short, is_cheap = min(n_steps, _SHORT), n_chains >= _MANY
+    trial = tried(short) if is_cheap else None
+    if trial and trial.is_easy:
+        n_steps //= n_steps // short
+    elif not trial or n_steps // 8 > short:
+        trial = tried(max(n_steps // 8, min(n_steps, _SHORT // 4)))
     plan, masses, _ = trial
     # The chains of a mode that has far more of them than of the probability count for less.
     surplus = (10 * masses / modes.sizes).gather(0, modes.of(trace.inputs[:, :, -1]))
