@@ -92,7 +92,7 @@ def trial(
     ranks = shares.argsort(0, descending=True).argsort(0)
     plan.shares[:, rows] = shares * ((shares > _LEAST_SHARE) & (ranks < most))
     masses[:, rows], plan.claims[:, rows] = mass.T, claims
-    return Trial(plan, masses, len(rows) == n_rows and bool((roughness < _ROUGH / 2).all()))
+    return Trial(plan, masses, len(rows) == n_rows and bool((roughness < _ROUGH).all()))
 
 
 def _claims(tables: _Tables) -> tuple[Tensor, Tensor]:

@@ -100,8 +100,10 @@ def _population(
     return trace.take(kept), weights[kept], merits[kept]
 
 
-def _lag(n_steps: int) -> int:
-    return max(_LEAST_LAG, n_steps // _STEPS_A_LAG)
+def _lag(conditional: Conditional, n_steps: int) -> int:
+    """Finer modes are safer, but only a cheap model can afford the trial that they need."""
+    is_cheap = _EFFORT // conditional.cost >= _MANY
+    return _LEAST_LAG if is_cheap else max(_LEAST_LAG, n_steps // _STEPS_A_LAG)
 
 
 def _found(
@@ -137,7 +139,7 @@ def of_model(
     view: View, rows: Tensor | None, n_steps: int, most: int, generator: torch.Generator | None
 ) -> Found:
     """Prepare to anneal for ``n_steps`` from at most ``most`` bases. Also search at ``rows``."""
-    population = _population(view, rows, _lag(n_steps), generator)
+    population = _population(view, rows, _lag(view.given(), n_steps), generator)
     return _found(view.given(), *population, n_steps, most, generator)
 
 
@@ -177,6 +179,6 @@ def of_rows(
     generator: torch.Generator | None,
 ) -> Found:
     """Prepare as `of_model` does, from these chains."""
-    trace = grouping.watch(conditional, state, _lag(n_steps), generator)
+    trace = grouping.watch(conditional, state, _lag(conditional, n_steps), generator)
     weights = trace.inputs.new_ones(len(state[0]))
     return _found(conditional, trace, weights, None, n_steps, most, generator)
