@@ -102,9 +102,9 @@ def fit(
         n_chains: By default the batch's rows for CD. PCD takes at least 128, and in a small model
             up to 256, or 1,024 without ``jump``.
         reweight: As for `ContrastiveLoss`. By default it is on wherever it applies.
-        jump: As for `ContrastiveLoss`. By default it is on wherever it applies, except in a model
-            of more than 2¹⁸ weights that is deep, tempered, or binary with no well-separated
-            clusters in its data, and in a spike-and-slab RBM of more than about 30 hidden units.
+        jump: As for `ContrastiveLoss`. By default it is on wherever it applies, but in most models
+            of over 2¹⁸ weights, and in a spike-and-slab RBM of more than about 30 hidden units,
+            only if the data is clustered.
         gradient: "centred" measures the units from running means of the data, "enhanced" as
             `EnhancedGradient` does, and "plain" from zero. "whitened" is centred, with shorter
             steps along the data's leading principal components. It is the default under

@@ -26,6 +26,9 @@ _FRAMES, _TIME_STEPS = 120, 25
 # The longest run takes about this share of the work, and each is this many times the one before.
 _LONGEST, _GROWTH, _LEAST_STEPS = 0.55, 4, 25
 
+# Fewer passes can hardly overfit, so they say nothing of the weight decay.
+_LEAST_EPOCHS = 6
+
 # In nats. No smaller gain is worth more work.
 _LEAST_ERROR = 0.02
 
@@ -70,7 +73,7 @@ class Plan:
         work = min(_WORK_PER_ROOT * math.sqrt(n_values), _USUAL_WORK)
         budget = min(max(work, n_values / _VALUES_PER_WORK, _LEAST_WORK), _MOST_WORK) / epoch
         lengths = [max(1, round(_LONGEST * budget))]
-        while (shorter := round(lengths[0] / _GROWTH)) * len(batches) >= _LEAST_STEPS:
+        while (shorter := lengths[0] // _GROWTH) * len(batches) >= _LEAST_STEPS:
             lengths.insert(0, shorter)
         decays = [x / n_rows for x in _PRECISIONS] if weight_decay is None else [weight_decay]
         return cls(budget, _USUAL_WORK / _GROWTH / epoch, lengths, decays)
@@ -81,12 +84,18 @@ class Plan:
             return self.lengths[0], self.decays[0]
         left, epochs = self.budget - sum(x.epochs for x in trials), trials[-1].epochs
         peers = [x for x in trials if x.epochs == epochs]
-        leader = _best(peers)
+        leader = peers[0]
+        for peer in peers:
+            leader = peer if peer.score - leader.score > max(peer.error, _LEAST_ERROR) else leader
         place = self.decays.index(leader.weight_decay)
         for decay in reversed(self.decays[max(place - 1, 0) : place + 2]):
             # A decay that was too weak for a shorter run is too weak for this one.
             is_weak = decay < leader.weight_decay and _has_lost(decay, trials)
-            if epochs <= left and not is_weak and all(x.weight_decay != decay for x in peers):
+            if (
+                _LEAST_EPOCHS <= epochs <= left
+                and not is_weak
+                and all(x.weight_decay != decay for x in peers)
+            ):
                 return epochs, decay
 
         longer = [x for x in self.lengths if x >= 2 * epochs]

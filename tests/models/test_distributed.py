@@ -41,6 +41,11 @@ def test_two_ranks(tmp_path, subtests):
                 assert_identical(other, first[kind])
             assert not (tmp_path / f"{kind}.1").exists()
 
+    with subtests.test("without epochs they choose alike, on shards too"):
+        assert_identical(first["searches"], second["searches"])
+        assert_identical(*first["searches"][1:])
+        assert all(score > independent + 1 for _, score, independent in first["searches"])
+
     with subtests.test("they reach the likelihood of one process"):
         model, rows = fastrbm.RBM(12, 4), two_ranks.seeded(two_clusters, 500)
         held_out = two_clusters(20_000)

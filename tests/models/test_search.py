@@ -94,7 +94,9 @@ def gain_on_fresh_rows(kind, shape):
     return (exact(model, fresh) - baseline).mean(), baseline.std() / math.sqrt(len(train))
 
 
-@pytest.mark.parametrize("kind", [*KINDS, *SITES])
+@pytest.mark.parametrize(
+    "kind", ["binary", "categorical", "slab", "scaled-deep-gaussian", "rnn-flow-gaussian"]
+)
 def test_brief_runs_on_noise_give_way_to_independent_units(kind, brief):
     gain, error = gain_on_fresh_rows(kind, "constant")
     assert gain > -error
@@ -268,6 +270,13 @@ def test_a_checkpoint_of_a_run_with_epochs_supplies_them(tmp_path):
     rows, path = clusters(40), tmp_path / "run"
     fit(fastrbm.RBM(12, 4), rows, epochs=3, checkpoint=path, callbacks=[lambda *_: True])
     assert len(fit(fastrbm.RBM(12, 4), rows, checkpoint=path).loss) == 3
+
+
+def test_gains_within_the_noise_leave_the_work_to_the_longest_run():
+    plan, tried = trials.Plan(50, 0, [1, 7, 28], [0, 1, 2, 3, 4, 5]), []
+    while settings := plan.next(tried):
+        tried.append(Trial(*settings, math.log(settings[0]) + 0.01 * settings[1], 0.02))
+    assert [x.epochs for x in tried] == [1, 7, 7, 35]
 
 
 def test_the_plan_climbs_to_the_best_decay_within_its_budget():

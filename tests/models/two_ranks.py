@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 import fastrbm
+from fastrbm.training import trials
 from fastrbm.training.rates import Schedule
 
 SHORT = {"epochs": 2, "batch_size": 7, "progress": False}
@@ -54,6 +55,13 @@ def long_run(data):
     model = seeded(fastrbm.RBM, 12, 4)
     fastrbm.fit(model, data, epochs=20, batch_size=100, progress=False)
     return model.state_dict()
+
+
+def search(data, **options):
+    model = seeded(fastrbm.RBM, 12, 16)
+    with mock.patch.multiple(trials, _WORK_PER_ROOT=0, _LEAST_WORK=150):
+        history = fastrbm.fit(model, data, progress=False, **options)
+    return model.state_dict(), history.held_out, history.independent
 
 
 def resumed(kind, path):
@@ -151,6 +159,8 @@ def main(folder, rank):
     if rank == 0:
         results["alone"] = short_run("binary", 0, distributed=False)
 
+    shard, path = rows[rank::2][: 100 + 50 * rank], folder / "search"
+    results["searches"] = [search(rows), *(search(shard, checkpoint=path) for _ in range(2))]
     results["own loop"] = {
         x: own_loop(x, rank) for x in ("deep-binary", "flow-slab", "rnn-gaussian")
     }
