@@ -22,8 +22,9 @@ from fastrbm.sklearn import _migration, _models, _rows
 from fastrbm.training import batches, networks, rates
 from fastrbm.training.stream import Stream
 
-# This many training rows are kept, for annealing to start from and to fill up small batches.
-_KEPT_ROWS = 1024
+# This many rows are kept, for annealing to start from and to fill up small batches. After `fit`
+# they are the ends of chains that took this many sweeps from the data.
+_KEPT_ROWS, _FORGETTING = 1024, 100
 
 # Fewer rows say too little of the columns' scales, so a stream starts again until it has them.
 _STARTING_ROWS = 64
@@ -117,9 +118,12 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
             options["network_rate"] = min(suitable, self._ceiling())
         options |= {"progress": bool(self.verbose), **(self.fit_options or {})}
         history = fastrbm.fit(model, rows, generator=generator, distributed=False, **options)
-        kept = np.random.default_rng(seed).permutation(rows.shape[0])[:_KEPT_ROWS]
+        picks = np.random.default_rng(seed).permutation(rows.shape[0])[:_KEPT_ROWS]
+        # Pickles get shared, so the model's own samples stand in for its training rows.
+        starts = _rows.dense(rows[picks])
+        kept = model.sample(len(starts), steps=_FORGETTING, data=starts, generator=generator)
         validate_data(self, X, skip_check_array=True)
-        self._adopt(model, design, seed, generator, torch.from_numpy(_rows.dense(rows[kept])))
+        self._adopt(model, design, seed, generator, kept.cpu())
         self.history_, self._age = history, len(history.loss) * self._n_batches(rows)
         return self
 

@@ -1,6 +1,7 @@
 """The command and the transformer when they are given no epochs."""
 
 import os
+import pickle
 import re
 
 import numpy as np
@@ -57,3 +58,9 @@ def test_the_transformer_chooses_its_epochs_under_its_ceiling():
     assert transformer.score(CLUSTERS) > history.independent + 0.5
     assert max(history.learning_rate) <= 0.03
     assert transformer.partial_fit(CLUSTERS).transform(CLUSTERS).shape == (100, 4)
+
+
+def test_the_pickle_of_a_fitted_transformer_holds_no_training_row():
+    rows = np.random.default_rng(0).normal(size=(100, 5))
+    stored = pickle.dumps(fastrbm.sklearn.RBMTransformer(4, n_iter=1).fit(rows))
+    assert not any(x.tobytes() in stored for row in rows for x in (row, row.astype(np.float32)))
