@@ -74,7 +74,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder that holds binary/ and music/")
     parser.add_argument("--sets", nargs="+", choices=[*BINARY, *MUSIC], default=[*BINARY, *MUSIC])
     parser.add_argument("--ais-steps", type=int, default=50_000)
-    parser.add_argument("--frame-steps", type=int, default=1000, help="of each frame's AIS")
+    parser.add_argument("--frame-steps", type=int, default=2000, help="of each frame's AIS")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     print("| Set | Independent | Forward | Reverse | Published | Epochs | Weight decay | Seconds |")

@@ -86,16 +86,18 @@ class Likelihood:
         return means.min().item() + self.log_jacobian
 
     def scores(self, effort: Effort) -> Scores:
-        """Return those of the rows of all ranks."""
-        values, lengths = zip(*self._pieces(effort, None), strict=True)
-        own = torch.cat(values, 1).cpu()
+        """Return those of the rows of all ranks. A frame's is the mean of both estimates."""
+        pieces, lengths = zip(*self._pieces(effort, None), strict=True)
+        own = torch.cat(pieces, 1).cpu()
         weights = torch.ones_like(own[0])
         if self.source.weights is not None:
             weights = self.source.weights.repeat_interleave(torch.cat(lengths))
         parts = self.ranks.gather(torch.cat([own, weights[None]]))[: 1 if self.shared else None]
         *estimates, weights = torch.cat(parts, 1)
-        both = (Scores(x + self.log_jacobian, weights / weights.sum()) for x in estimates)
-        return min(both, key=lambda x: x.mean)
+        # A frame's few chains err about equally both ways, and by more the sharper the model is. So
+        # the less flattering estimate would favour a model that has learned little.
+        values = torch.stack(estimates).mean(0) + self.log_jacobian
+        return Scores(values, weights / weights.sum())
 
     @torch.no_grad()
     def _pieces(self, effort: Effort, log_z: float | None) -> Iterator[tuple[Tensor, Tensor]]:

@@ -19,6 +19,7 @@ from fastrbm.training import holdout, trials
 from fastrbm.training.history import Trial
 from fastrbm.training.rates import Schedule
 from fastrbm.training.sources import as_source
+from fastrbm.training.validation import Effort, Likelihood
 
 SITES = ["spin", "categorical"]
 
@@ -130,6 +131,16 @@ def test_the_report_compares_with_independent_units(brief, capsys):
     assert history.learning_rate[-1] < 0.1 * max(history.learning_rate)
     said = f"held out: {history.held_out:.3f}, and independent units {history.independent:.3f}"
     assert said in capsys.readouterr().err
+
+
+def test_frames_are_not_marked_down_for_the_noise_of_their_estimates():
+    model = fastrbm.Recurrent(fastrbm.RBM(12, 12), hidden_size=4)
+    model.base.weight.detach().normal_(std=2.5)
+    frames = model.sample(60, n_frames=5, steps=300)
+    likelihood = Likelihood(model, as_source("validation", frames, model), 0.0, ALONE)
+    truth = exact(model, frames.flatten(0, 1)).mean().item()
+    # The less flattering estimate alone is what an epoch's validation takes.
+    assert abs(likelihood.scores(Effort()).mean - truth) < (truth - likelihood(model)) / 2
 
 
 def test_a_given_weight_decay_is_kept(brief):
