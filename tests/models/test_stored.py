@@ -57,6 +57,12 @@ def test_models_give_their_stored_results(file):
         )
 
 
+@each("*.model")
+def test_fitted_models_keep_their_modes(file):
+    modes = write.machine_of(fastrbm.load(file)).modes
+    assert modes.tolist() == fastrbm.load_metadata(file)["modes"]
+
+
 def test_a_trajectory_has_its_rungs_and_their_log_z():
     trajectory = fastrbm.load(STORED / "v1" / "categorical.trajectory")
     exact = [*map(fastrbm.exact_log_z, trajectory.models)]

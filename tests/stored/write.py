@@ -23,10 +23,11 @@ import fastrbm
 from fastrbm.storage.files import FORMAT_VERSION
 
 FOLDER = Path(__file__).with_name(f"v{FORMAT_VERSION}")
-# Version 2 changed only the state of training. These files have each form of it.
+# Version 2 changed the state of training, and added the modes. These files have each form.
 CHANGED = (
     *("binary.", "deep-gaussian.", "rnn-slab.", "categorical.checkpoint", "flow-gaussian."),
     *("clockwork-", "gradient-whitened", "adaptive-rate", "mid-epoch", "tempered.", "tempering."),
+    "fitted-",
 )
 SEEDS = range(48)
 LURE = 100
@@ -48,6 +49,15 @@ def write_model(kind, path):
     results = {"x": x, "forward": model(x)}
     results |= {} if kind == "made" else {"free_energy": model.free_energy(x)}
     fastrbm.save(model, path, metadata={name: value.tolist() for name, value in results.items()})
+
+
+def write_fitted(kind, path):
+    fastrbm.fit(model := build(kind), data_for(kind, 8), epochs=1, progress=False)
+    fastrbm.save(model, path, metadata={"modes": machine_of(model).modes.tolist()})
+
+
+def machine_of(model):
+    return getattr(model, "base", model).machine
 
 
 def write_checkpoint(name, _=None):
@@ -166,6 +176,8 @@ def stored_files():
 def _every_file():
     for kind in [*KINDS, *OTHERS]:
         yield f"{kind}.safetensors", partial(write_model, kind), None
+    for kind in ("binary", "scaled-deep-gaussian", "rnn-flow-slab"):
+        yield f"fitted-{kind}.model", partial(write_fitted, kind), None
     yield "categorical.trajectory", write_trajectory, None
     for name, run in RUNS.items():
         yield run.file.format(name), partial(write_checkpoint, name), partial(record_run, name)
