@@ -73,6 +73,7 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
     """
 
     _kept: Tensor
+    _n_stand_ins = 0  # The first of those rows, which are samples and no data
     _stream: Stream | None
 
     def __init__(
@@ -124,6 +125,7 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         kept = model.sample(len(starts), steps=_FORGETTING, data=starts, generator=generator)
         validate_data(self, X, skip_check_array=True)
         self._adopt(model, design, seed, generator, kept.cpu())
+        self._n_stand_ins = len(kept)
         self.history_, self._age = history, len(history.loss) * self._n_batches(rows)
         return self
 
@@ -155,7 +157,10 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         self._stream, self._age = None, stream.age + stream.steps
         parts = (torch.from_numpy(_rows.dense(rows[x])) for x in np.array_split(order, n_batches))
         stream.learn((_filled(x, recent, generator) for x in parts), ceiling)
-        stream.balance(recent)
+        n_dropped = 0 if kept is None else len(kept) + len(new) - len(recent)
+        self._n_stand_ins = n = max(0, self._n_stand_ins - n_dropped)
+        if len(recent) >= 2 * n:  # Fewer rows would tell the shares worse than the model does.
+            stream.balance(recent[n:])
         self._stream = stream
         self._kept = recent
         return self
