@@ -110,9 +110,9 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         model, generator = design.build(rows, seed), torch.Generator().manual_seed(seed)
         epochs, machine = self._epochs(None), model.base.machine
         options: dict[str, Any] = {"epochs": epochs, "batch_size": self.batch_size}
-        if self._ceiling() < rates.default_peak(machine, (epochs or 0) * self._n_batches(rows)):
+        if self._ceiling() < rates.run_peak(machine, (epochs or 0) * self._n_batches(rows)):
             # One rate has to serve all the runs of a search, so it must suit the long ones.
-            longest = rates.default_peak(machine, _SEARCH_STEPS if epochs is None else 0)
+            longest = rates.run_peak(machine, _SEARCH_STEPS if epochs is None else 0)
             options["learning_rate"] = min(self._ceiling(), longest)
         if design.flow:
             suitable = networks.default_peak(max(model.n_visible, *design.flow))

@@ -66,6 +66,12 @@ def default_peak(model: Model, n_steps: int, *, enhanced: bool = False) -> float
     return min(ceiling, by_width, 1.5 / math.sqrt(max(n_steps, 1))) / _gap(model)
 
 
+def run_peak(model: Model, n_steps: int, *, enhanced: bool = False) -> float:
+    """Return `default_peak`, or in a very short run the least that gets a wide model anywhere."""
+    least = model.domain.discrete * min(0.03, 1 / max(n_steps, 1)) / _gap(model)
+    return max(default_peak(model, n_steps, enhanced=enhanced), least)
+
+
 def trial_peak(model: Model | Recurrent, n_steps: int) -> float | None:
     """Return a higher rate than the default where that pays, once overfitting is watched for."""
     if isinstance(model, RestrictedModel) and model.domain.discrete:

@@ -73,7 +73,7 @@ class Options:
     def default_peak(self, machine: Model, n_steps: int) -> float:
         if self.adaptive_rate and isinstance(machine, LayeredModel):
             return rates.default_bound(machine)
-        return rates.default_peak(machine, n_steps, enhanced=self.gradient == "enhanced")
+        return rates.run_peak(machine, n_steps, enhanced=self.gradient == "enhanced")
 
 
 def build(
