@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import torch
 
@@ -57,12 +57,11 @@ def default_generator(device: torch.device) -> torch.Generator:
 
 
 def uniform(
-    shape: tuple[int, ...], like: torch.Tensor, generator: torch.Generator | None
+    shape: Sequence[int], device: torch.device, generator: torch.Generator | None
 ) -> torch.Tensor:
-    """Return float64 numbers in [0, 1) on the device of ``like``, wherever ``generator`` is."""
-    device = generator_device(generator, like.device)
-    draws = torch.rand(shape, generator=generator, device=device, dtype=torch.float64)
-    return draws.to(like.device)
+    """Return float64 numbers in [0, 1) on ``device``, wherever ``generator`` is."""
+    source = generator_device(generator, device)
+    return torch.rand(shape, generator=generator, device=source, dtype=torch.float64).to(device)
 
 
 def normal(like: torch.Tensor, generator: torch.Generator | None) -> torch.Tensor:

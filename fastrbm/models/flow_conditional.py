@@ -35,7 +35,7 @@ class FlowConditional:
     visible: Tensor
     observed: Tensor
 
-    is_real, enumeration_cost = True, math.inf
+    is_real = True
 
     @property
     def n_rows(self) -> int:
@@ -44,10 +44,6 @@ class FlowConditional:
     @property
     def n_units(self) -> int:
         return int(self.flow.steps * (sum(self.flow.hidden) + 4 * self.flow.n_visible))
-
-    @property
-    def n_enumerated(self) -> int:
-        return int(self.flow.n_hidden)
 
     @cached_property
     def cost(self) -> int:
@@ -89,9 +85,6 @@ class FlowConditional:
         mean, square = moments.chunk(2, -1)
         variance = (square - mean.square()).clamp(min=0) + (_LEAST_SPREAD * self.flow.scale) ** 2
         return _Path(self, mean.to(self.visible), variance.sqrt().to(self.visible))
-
-    def given_hidden(self, bits: Tensor) -> tuple[Tensor, Tensor]:
-        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -146,9 +139,9 @@ class _Chains:
             return 0.5 * length * (beta * slope + (1 - beta) * precision * (x - mean))
 
         # A random length serves the narrow parts of a density as well as the wide ones.
-        length = self.length * (3 * uniform(self.energy.shape, self.x, generator) - 2).exp().to(
-            self.x
-        )
+        length = self.length * (
+            3 * uniform(self.energy.shape, self.x.device, generator) - 2
+        ).exp().to(self.x)
         noise, forth = normal(self.x, generator) * (length != 0), drift(self.x, self.slope)
         x = self.x + length * (noise - forth)
         energy, slope = self._evaluated(x)
@@ -157,7 +150,7 @@ class _Chains:
         log_ratio += beta * (self.energy - energy)
         log_ratio += (1 - beta) * (self.base_energy(self.x) - self.base_energy(x))
         chance = log_ratio.clamp(max=0).exp().nan_to_num(0)
-        accepted = uniform(chance.shape, chance, generator) < chance
+        accepted = uniform(chance.shape, chance.device, generator) < chance
         self.x, self.slope = x.where(accepted, self.x), slope.where(accepted, self.slope)
         self.energy = energy.where(accepted, self.energy)
         self.length = self.length * (_PACE * (chance.flatten(0, -3).mean(0) - _ACCEPTANCE)).exp()

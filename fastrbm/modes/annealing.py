@@ -118,10 +118,9 @@ def capped(log_weights: Tensor) -> Tensor:
     return log_weights
 
 
-def resampled(state: State, weights: Tensor, n: int, generator: torch.Generator | None) -> State:
-    """Draw ``n`` chains systematically from all the rounds, for each row, in a random order."""
-    edges = weights.flatten(0, 1).cumsum(0).T.contiguous()
-    order = uniform((n,), edges, generator).argsort()
-    points = (uniform((len(edges), 1), edges, generator) + order) * (edges[:, -1:] / n)
-    chains = torch.searchsorted(edges, points, right=True).clamp_(max=edges.shape[1] - 1).T
-    return tuple(x.flatten(0, 1).take_along_dim(chains[..., None], 0) for x in state)
+def picks(weights: Tensor, n: int, generator: torch.Generator | None) -> Tensor:
+    """Resample systematically along the last axis, and return ``n`` indices in a random order."""
+    edges = weights.cumsum(-1)
+    offsets = uniform((*edges.shape[:-1], 1), edges.device, generator)
+    points = (uniform((n,), edges.device, generator).argsort() + offsets) * (edges[..., -1:] / n)
+    return torch.searchsorted(edges, points, right=True).clamp_(max=edges.shape[-1] - 1)

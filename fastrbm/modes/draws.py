@@ -41,9 +41,9 @@ def of_model(view: View, n: int, generator: torch.Generator | None) -> State:
 
 
 def _resampled(run: annealing.Weighted, n: int, generator: torch.Generator | None) -> State:
-    log_weights = annealing.capped(run.log_weights)
-    weights = (log_weights - log_weights.amax((0, 1))).exp()
-    return annealing.resampled(run.state, weights, n, generator)
+    weights = annealing.capped(run.log_weights).flatten(0, 1).T.contiguous().softmax(1)
+    chains = annealing.picks(weights, n, generator).T
+    return tuple(x.flatten(0, 1).take_along_dim(chains[..., None], 0) for x in run.state)
 
 
 def of_rows(

@@ -1,12 +1,13 @@
 """Sums over every hidden state, which take the place of annealing in a small model."""
 
 from collections.abc import Iterator
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
 
 from fastrbm._arguments import uniform
-from fastrbm.views.protocol import Conditional, State, View
+from fastrbm.views.protocol import Conditional, Enumerable, State, View
 
 # A sum may take this many multiplications for a model, and this many for one of its rows.
 MODEL_COST, ROW_COST = 2**27, 2**20
@@ -35,8 +36,10 @@ def suits_model(view: View, n_samples: int) -> bool:
     return bool(2**view.n_enumerated <= max(MODEL_COST / cost, _STATES_A_SAMPLE * n_samples))
 
 
-def suits_rows(conditional: Conditional) -> bool:
-    return bool(2**conditional.n_enumerated <= ROW_COST / conditional.enumeration_cost)
+def suits_rows(conditional: Conditional) -> TypeGuard[Enumerable]:
+    return isinstance(conditional, Enumerable) and bool(
+        2**conditional.n_enumerated <= ROW_COST / conditional.enumeration_cost
+    )
 
 
 def _drawn(log_mass: Tensor, n: int, generator: torch.Generator | None) -> Tensor:
@@ -44,7 +47,7 @@ def _drawn(log_mass: Tensor, n: int, generator: torch.Generator | None) -> Tenso
     edges = log_mass.softmax(-1).cumsum(-1)
     if not edges[..., -1].isfinite().all():
         raise ValueError("The model has no distribution, as its parameters are not all finite.")
-    points = uniform((*edges.shape[:-1], n), edges, generator) * edges[..., -1:]
+    points = uniform((*edges.shape[:-1], n), edges.device, generator) * edges[..., -1:]
     return torch.searchsorted(edges, points, right=True)
 
 
@@ -54,21 +57,21 @@ def draws_of_model(view: View, n: int, generator: torch.Generator | None) -> Sta
     return view.start_from_enumerated(bits(states, view.n_enumerated), generator)
 
 
-def _table(conditional: Conditional) -> tuple[Tensor, Tensor]:
+def _table(conditional: Enumerable) -> tuple[Tensor, Tensor]:
     (states,) = every_state(conditional.n_enumerated, 2**conditional.n_enumerated)
     return conditional.given_hidden(states)
 
 
-def rows_at_a_time(conditional: Conditional) -> int:
+def rows_at_a_time(conditional: Enumerable) -> int:
     return max(1, int(2**28 / (conditional.enumeration_cost + 64)) >> conditional.n_enumerated)
 
 
-def draws_of_rows(conditional: Conditional, generator: torch.Generator | None) -> Tensor:
+def draws_of_rows(conditional: Enumerable, generator: torch.Generator | None) -> Tensor:
     log_mass = _table(conditional)[0].T.expand(conditional.n_rows, -1).contiguous()
     states = _drawn(log_mass, 1, generator)[:, 0]
     return conditional.from_hidden(bits(states, conditional.n_enumerated), generator)[0]
 
 
-def means_of_rows(conditional: Conditional) -> Tensor:
+def means_of_rows(conditional: Enumerable) -> Tensor:
     log_mass, means = _table(conditional)
     return torch.einsum("sr,srd->rd", log_mass.softmax(0), means)

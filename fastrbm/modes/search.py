@@ -10,7 +10,7 @@ from fastrbm._arguments import uniform
 from fastrbm.modes import annealing, grouping, pilot
 from fastrbm.modes.annealing import Plan
 from fastrbm.ops import _jumps
-from fastrbm.views.protocol import Conditional, State, View
+from fastrbm.views.protocol import Conditional, State, View, joined
 
 # A search has this many chains from data, and at least as many scattered scouts.
 _CHAINS, _MOST_SCOUTS = 96, 384
@@ -55,10 +55,6 @@ class Found(NamedTuple):
         )
 
 
-def joined(*states: State) -> State:
-    return tuple(map(torch.cat, zip(*states, strict=True)))
-
-
 def _climbed(view: View, state: State, generator: torch.Generator | None) -> State:
     """Return chains at the peaks that the scouts of `ops._jumps` reach from these."""
     weights, units = view.for_jumps()
@@ -77,7 +73,7 @@ def _population(
     if view.modes is not None:
         trusted.append(conditional.from_hidden(view.modes[:, None], generator))
     if rows is not None:
-        order = uniform((len(rows),), rows, generator).argsort()[:_CHAINS]
+        order = uniform((len(rows),), rows.device, generator).argsort()[:_CHAINS]
         trusted.append(conditional.start(rows[order, None]))
     annealed = view.random_start(_CHAINS // 3 if trusted else _CHAINS, generator)
     annealed = conditional.start(annealed[0][:, None])
@@ -85,8 +81,8 @@ def _population(
     annealed, _ = path.anneal(annealed, annealing.schedule(30 * lag), generator)
     n_scouts = min(max(_EFFORT // conditional.cost, _CHAINS), _MOST_SCOUTS)
     scouts = view.sweep(view.scattered_start(n_scouts, generator), 8, generator)
-    scouts = conditional.start(joined(scouts, _climbed(view, scouts, generator))[0][:, None])
-    trace = grouping.watch(conditional, joined(*trusted, annealed, scouts), lag, generator)
+    scouts = conditional.start(joined([scouts, _climbed(view, scouts, generator)])[0][:, None])
+    trace = grouping.watch(conditional, joined([*trusted, annealed, scouts]), lag, generator)
 
     path = conditional.path(trace.moments.mean(2))
     merits = path.anneal(trace.state, annealing.schedule(_MERIT_STEPS), generator)[1]
@@ -159,9 +155,8 @@ def landmarks(view: View, generator: torch.Generator | None) -> Tensor:
     means = means[best.argsort(descending=True)[:_MOST_LANDMARKS]]
     # A mode that chains soon leave would be lost with its only one.
     repeats = _MOST_LANDMARKS // len(means) if view.given().cost < _CHEAP else 1
-    last = (hidden[None, :, -1:],)
-    (typical,) = annealing.resampled(last, weights[None, :, None], TYPICAL, generator)
-    return torch.cat([typical[:, 0], means.repeat(min(repeats, 4), 1)])
+    typical = hidden[annealing.picks(weights, TYPICAL, generator), -1]
+    return torch.cat([typical, means.repeat(min(repeats, 4), 1)])
 
 
 def starts(conditional: Conditional, hidden: Tensor, generator: torch.Generator | None) -> State:

@@ -99,7 +99,7 @@ def _starts(
     parts = factors.take_along_dim(places.T[None], 2)
     edges = (parts * found.typicality.T).transpose(0, 1).cumsum(2)
     edges = edges / edges[..., -1:] + torch.arange(len(factors), device=edges.device)[:, None]
-    points = (labels + uniform(labels.shape, edges, generator)).flatten(0, 1).T.contiguous()
+    points = (labels + uniform(labels.shape, edges.device, generator)).flatten(0, 1).T.contiguous()
     chains = torch.searchsorted(edges.flatten(1), points, right=True).T.view(labels.shape) % len(
         places
     )

@@ -12,7 +12,7 @@ from fastrbm._backends import faults
 from fastrbm.modes import search
 from fastrbm.partition import enumeration, estimates
 from fastrbm.partition.annealing import AISWarning
-from fastrbm.views.protocol import View
+from fastrbm.views.protocol import View, joined
 
 # Work is divided so that its largest tensor has about this many elements.
 _ELEMENTS = 2**21
@@ -74,7 +74,7 @@ def ais(
         part = slice(first, first + size)
         conditional = whole.take(part)
         own = conditional.start(rows[part].expand(_AT_THE_FRAME, -1, -1))
-        state = search.joined(own, search.starts(conditional, landmarks, generator))
+        state = joined([own, search.starts(conditional, landmarks, generator)])
         found = search.of_rows(conditional, state, n_steps, n_chains // 2, generator)
         estimate = estimates.both_ways(found, n_steps, n_chains, reverse, generator)
         forward[:, part] = estimate.forward

@@ -19,6 +19,7 @@ from fastrbm.sampling import rungs, stages
 from fastrbm.sampling.rungs import Rung
 from fastrbm.sampling.tempering import TemperingWarning
 from fastrbm.sampling.trajectory import TrajectoryTempering, started
+from fastrbm.views.protocol import joined
 
 # Up to this many units are enumerated.
 EXACT_UNITS = 14
@@ -160,7 +161,7 @@ class Trajectory(nn.Module):
         starts = [
             stages.climbed(self.models, each, generator, groups=_GROUPS) for _ in range(_GROUPS)
         ]
-        state = started([rungs.joined(groups) for groups in zip(*starts, strict=True)])
+        state = started([joined(groups) for groups in zip(*starts, strict=True)])
         state["warned"] = True
         n_draws = min(n_steps // 2, _MOST_DRAWS)
         apart, draws = n_steps // 2 // n_draws, []

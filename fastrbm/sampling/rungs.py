@@ -1,12 +1,11 @@
 """Ladders whose rungs are whole models: moving samples from one rung to another."""
 
-from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from fastrbm._arguments import generator_device
+from fastrbm.modes.annealing import picks
 from fastrbm.views.protocol import State, View, view_of
 
 
@@ -41,29 +40,14 @@ def taken(state: State, indices: Tensor | slice) -> State:
     return tuple(x[indices] for x in state)
 
 
-def joined(states: Sequence[State]) -> State:
-    return tuple(torch.cat(layers) for layers in zip(*states, strict=True))
-
-
-def uniform(
-    shape: Sequence[int], device: torch.device, generator: torch.Generator | None
-) -> Tensor:
-    source = generator_device(generator, device)
-    return torch.rand(shape, generator=generator, device=source, dtype=torch.float64).to(device)
-
-
 def resampled(state: State, log_weights: Tensor, generator: torch.Generator | None) -> State:
     """Return as many chains, with each one in proportion to its weight, to within one.
 
     They are counted off in the order of their weights, so a mode that gains or loses as a whole
     gets its share with hardly any noise.
     """
-    n, device = len(log_weights), log_weights.device
     ordered, order = log_weights.sort(stable=True)
-    points = (torch.arange(n, device=device) + uniform((), device, generator)) / n
-    places = torch.searchsorted(ordered.softmax(0).cumsum(0), points).clamp(max=n - 1)
-    shuffle = uniform((n,), device, generator).argsort()
-    return taken(state, order[places[shuffle]])
+    return taken(state, order[picks(ordered.softmax(0), len(order), generator)])
 
 
 def acceptance(lower: Tensor, upper: Tensor) -> float:

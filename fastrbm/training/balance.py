@@ -17,13 +17,13 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from fastrbm._arguments import uniform
 from fastrbm._backends.jumps import Marginal, blurred, log_components
 from fastrbm._ranks import ALONE, Ranks, seeded
 from fastrbm.models.layered import LayeredModel
 from fastrbm.models.model import Model
 from fastrbm.models.recurrent import Recurrent
 from fastrbm.ops import _jumps
-from fastrbm.sampling.rungs import uniform
 from fastrbm.training import memory
 from fastrbm.training.batches import Batches
 from fastrbm.training.jumps import Jumpable, is_clustered

@@ -29,7 +29,7 @@ from fastrbm.training.rates import Schedule
 from fastrbm.training.reservoir import Reservoir
 from fastrbm.training.statistics import Statistics, initialise
 from fastrbm.training.step import Outcome, Step
-from fastrbm.views.protocol import State
+from fastrbm.views.protocol import State, joined
 from fastrbm.views.stack import Partial
 
 SAMPLES_PER_CHAIN = 10
@@ -181,7 +181,7 @@ class Equilibrium:
             part = rungs.taken(state, slice(first, first + _JUMPERS))
             part, self.scouts = jumps.jump(view, part, data, self.scouts, self.generator)
             parts.append(part)
-        return rungs.joined(parts)
+        return joined(parts)
 
     def _move(self, data: Partial, model: LayeredModel, state: State) -> State:
         return model.view().sweep(self._jumped(data, model, state), stages.SWEEPS, self.generator)

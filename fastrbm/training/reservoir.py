@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fastrbm._arguments import uniform
 from fastrbm.models.layered import LayeredModel
 from fastrbm.partition import bennett
 from fastrbm.sampling import rungs, stages
 from fastrbm.sampling.stages import Move
-from fastrbm.views.protocol import State
+from fastrbm.views.protocol import State, joined
 
 # Each chain is offered this many samples in turn, which lets it keep up with a moving model.
 _OFFERS = 3
@@ -37,12 +38,12 @@ class Reservoir:
         model is gaining.
         """
         n, device = len(chains[0]), self.energies.device
-        picks = rungs.uniform(self.energies.shape, device, generator).argsort()[: _OFFERS * n]
-        pool = rungs.joined([chains, rungs.taken(self.samples, picks)])
+        picks = uniform(self.energies.shape, device, generator).argsort()[: _OFFERS * n]
+        pool = joined([chains, rungs.taken(self.samples, picks)])
         below = torch.cat([rungs.energy(self.model, chains), self.energies[picks]])
         gains = below - rungs.energy(model, pool)
         own, *offers = torch.arange(len(gains), device=device).split(n)
-        thresholds = rungs.uniform((_OFFERS, n), device, generator).log()
+        thresholds = uniform((_OFFERS, n), device, generator).log()
         for offer, threshold in zip(offers, thresholds, strict=True):
             own = torch.where(threshold < gains[offer] - gains[own], offer, own)
         # A few swaps leave the chains far behind a wild step, which the samples' weights show.

@@ -52,7 +52,7 @@ class LayeredView(Stack):
         # Coins of any bias for the odd layers. In every other chain, one unit of the first is
         # pushed past 0 or 1, which leads to a mode that takes many units along that direction.
         like, sizes = self.weights[0], self.sizes[1::2]
-        draws = uniform((n_chains, sum(sizes) + 3), like, generator)
+        draws = uniform((n_chains, sum(sizes) + 3), like.device, generator)
         coins, chance, unit, length = draws.split_with_sizes([sum(sizes), 1, 1, 1], 1)
         odd = (coins < (1.5 * chance - 0.25)).to(like)
         push = (_FURTHEST ** (2 * length - 1).abs() * (length - 0.5).sign()).to(like)

@@ -1,7 +1,7 @@
 """The small interface through which any model is sampled and normalised."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -72,13 +72,17 @@ class Conditional(Protocol):
         If they are those of the whole model, a quicker path from another broad base will do.
         """
 
+
+@runtime_checkable
+class Enumerable(Conditional, Protocol):
+    """One in which all else can be summed out, given the hidden state that `from_hidden` takes."""
+
     @property
-    def n_enumerated(self) -> int:
-        """The number of units that `from_hidden` takes."""
+    def n_enumerated(self) -> int: ...
 
     @property
     def enumeration_cost(self) -> float:
-        """What `given_hidden` takes for one state and one row, or infinity if there is none."""
+        """The multiplications of `given_hidden`, for one state and one row."""
 
     def given_hidden(self, bits: Tensor) -> tuple[Tensor, Tensor]:
         """Return the log-mass and the visibles' means at a matrix of hidden states.
@@ -175,3 +179,8 @@ def view_of(model: Viewable) -> View:
     if isinstance(model, Tensor) or not hasattr(model, "view"):
         raise TypeError(f"model must be a fastrbm model, not {type(model).__name__}.")
     return model.view()
+
+
+def joined(states: Sequence[State]) -> State:
+    """Return the chains of them all."""
+    return tuple(torch.cat(layers) for layers in zip(*states, strict=True))

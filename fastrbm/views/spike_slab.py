@@ -86,7 +86,7 @@ class SpikeSlabView:
         return self.run(blank, 1, generator, beta=0.0)
 
     def scattered_start(self, n_chains: int, generator: torch.Generator | None) -> State:
-        draws = uniform((n_chains, len(self.slab_mean) + 1), self.weight, generator)
+        draws = uniform((n_chains, len(self.slab_mean) + 1), self.weight.device, generator)
         spikes = draws[:, None, 1:] < draws[:, None, :1]
         return tuple(x[:, 0] for x in self.given().from_hidden(spikes, generator))
 

@@ -234,7 +234,7 @@ class _AnchoredPath:
             log_weights += (softplus(logit) - softplus(was)).sum(-1, dtype=torch.float64)
             log_weights += 0.5 * (new - old) * gaps.sum(-1, dtype=torch.float64)
 
-            spike = (uniform(logit.shape, logit, generator) < logit.sigmoid()).to(logit)
+            spike = (uniform(logit.shape, logit.device, generator) < logit.sigmoid()).to(logit)
             if step % self.conditional.period == 0:
                 reals = self.conditional.reals(spike, new, (self.mean, self.precision, self.slab))
                 centred, slab = self.conditional.drawn(reals, generator)
