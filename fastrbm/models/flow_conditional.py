@@ -75,7 +75,7 @@ class FlowConditional:
         return state[0]
 
     def inputs(self, state: State) -> Tensor:
-        return (state[0] * _NATS).div(self.flow.scale)
+        return (state[0].double() * _NATS).div(self.flow.scale)
 
     def statistics(self, state: State) -> tuple[Tensor, Tensor]:
         visible = state[0].double()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
-from fastrbm import ops
+from fastrbm import _data, ops
 from fastrbm._arguments import count
 from fastrbm._backends.units import scaled
 from fastrbm._domains import BINARY, REAL, Domain
@@ -118,6 +118,7 @@ class LayeredModel(Model):
             )
         visible, observed = self.partly_observed(visible, observed)
         view, steps = self.view(), count("steps", steps)
+        _data.require_numbers(self)
         state = view.completion(visible, observed, steps)
         if self.domain.categories:
             state = state[0].argmax(-1), *state[1:]

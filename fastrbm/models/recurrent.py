@@ -121,15 +121,16 @@ class Recurrent(nn.Module):
         self.machine.view().certify()
         machine = self._explored(generator).machine
         shifts, rows = self._shifts(sequences), sequences.rows()
-        return frames.ais(
-            machine.shifted(*shifts).view(),
-            self.base.encoded_rows("x", rows) if len(rows) else rows,
-            sequences.spread,
-            n_steps=n_steps,
-            n_chains=n_chains,
-            reverse=reverse,
-            generator=generator,
-        )
+        with without_autocast(rows.device):
+            return frames.ais(
+                machine.shifted(*shifts).view(),
+                self.base.encoded_rows("x", rows) if len(rows) else rows,
+                sequences.spread,
+                n_steps=n_steps,
+                n_chains=n_chains,
+                reverse=reverse,
+                generator=generator,
+            )
 
     def sample(self, n: int, *, n_frames: int, steps: int | None = None, **options: Any) -> Tensor:
         """Return ``n`` new sequences of ``n_frames``. The options are those of `generate`."""
@@ -213,7 +214,8 @@ class Recurrent(nn.Module):
     def _explored(self, generator: torch.Generator | None) -> Model:
         """Return the base with the landmarks from which each frame's chains look for its modes."""
         _data.require_numbers(self)
-        return self.base.remembering(search.landmarks(self.base.view(), generator)).snapshot()
+        with without_autocast(self.scale.device):
+            return self.base.remembering(search.landmarks(self.base.view(), generator)).snapshot()
 
     def _decoding(self, exact: bool) -> dict[str, Any]:
         return {"exact": exact} if isinstance(self.base, PIAF) else {}

@@ -25,8 +25,8 @@ _MERIT_STEPS, _HOPELESS = 8, 20.0
 # A scout of little merit counts as this share of a chain.
 _LEAST_WEIGHT = 0.01
 
-# The sweeps between snapshots: at least this many, and one for so many steps of annealing.
-_LEAST_LAG, _STEPS_A_LAG = 3, 1000
+# The sweeps between snapshots: the least, a row's most, and one for so many steps of annealing.
+_LEAST_LAG, _MOST_LAG, _STEPS_A_LAG = 3, 25, 1000
 
 # Each row's chains start from this many samples of the model, and at most this many of its modes.
 # In a model of less than this cost, a mode gets several.
@@ -110,9 +110,10 @@ def _found(
     n_steps: int,
     most: int,
     generator: torch.Generator | None,
+    effort: int = _EFFORT,
 ) -> Found:
     modes = grouping.group(trace, weights, merits)
-    n_chains = _EFFORT // conditional.cost
+    n_chains = effort // conditional.cost
 
     def tried(steps: int) -> pilot.Trial:
         return pilot.trial(conditional, modes, trace.state, steps, n_chains, most, generator)
@@ -172,8 +173,15 @@ def of_rows(
     n_steps: int,
     most: int,
     generator: torch.Generator | None,
+    n_chains: int | None = None,
 ) -> Found:
-    """Prepare as `of_model` does, from these chains."""
-    trace = grouping.watch(conditional, state, _lag(conditional, n_steps), generator)
+    """Prepare as `of_model` does, from these chains.
+
+    A run of only ``n_chains`` can afford few bases and a small trial, so its modes are coarser.
+    """
+    lag, effort = _lag(conditional, n_steps), _EFFORT
+    if n_chains is not None and n_chains < 2 * _MANY:
+        lag, effort = min(max(lag, n_steps // 16), _MOST_LAG), 0
+    trace = grouping.watch(conditional, state, lag, generator)
     weights = trace.inputs.new_ones(len(state[0]))
-    return _found(conditional, trace, weights, None, n_steps, most, generator)
+    return _found(conditional, trace, weights, None, n_steps, most, generator, effort)

@@ -11,6 +11,7 @@ from torch import Tensor
 from fastrbm import _data
 from fastrbm._arguments import count
 from fastrbm._backends import faults
+from fastrbm._backends.choice import without_autocast
 from fastrbm._ranks import Ranks
 from fastrbm.modes import search
 from fastrbm.partition import estimates
@@ -91,8 +92,9 @@ def ais(
     ranks, generator = _join(model, distributed, generator, n_steps, n_chains, reverse)
     view.require_chains(math.ceil(n_chains / ranks.size))
     rows = None if data is None else view.rows("data", data)
-    found = search.of_model(view, rows, n_steps, n_chains // 2, generator)
-    estimate = estimates.both_ways(found, n_steps, n_chains, reverse, generator, ranks)
+    with without_autocast(view.given().device):
+        found = search.of_model(view, rows, n_steps, n_chains // 2, generator)
+        estimate = estimates.both_ways(found, n_steps, n_chains, reverse, generator, ranks)
 
     log_weights = estimate.log_weights[:, 0]
     log_z, stderr, ess = estimate.forward[:, 0].tolist()

@@ -76,7 +76,10 @@ def both_ways(
     if not reverse:
         return estimate
     strays = backward[0] + backward[1].log() > forward.amax((0, 1)) + _STRAY_NATS
-    return estimate._replace(reverse=_reverse(found.plan, labels, backward[0], reached, strays))
+    parts = found.plan.totals(labels, (log_weights - summary[0]).exp()) / n_chains
+    back = _reverse(found.plan, labels, parts, backward[0] - summary[0], reached, strays)
+    back[0] += summary[0]
+    return estimate._replace(reverse=back)
 
 
 def _forward(plan: Plan, labels: Tensor, log_weights: Tensor) -> Tensor:
@@ -108,23 +111,21 @@ def _starts(
 
 
 def _reverse(
-    plan: Plan, labels: Tensor, log_weights: Tensor, reached: Tensor, strays: Tensor
+    plan: Plan, labels: Tensor, parts: Tensor, log_weights: Tensor, reached: Tensor, strays: Tensor
 ) -> Tensor:
-    """Return `Estimate.reverse`, given what each reverse chain's path weighs when run forwards.
+    """Return `Estimate.reverse`, less the forward log Z, of which the bases have these ``parts``.
 
-    The harmonic mean over a base's chains, times the mean factor that its forward chains
-    ``reached``, estimates that base's part of Z.
+    ``log_weights`` are what each reverse chain's path weighs when run forwards, less that too. The
+    harmonic mean over a base's chains, times the mean factor that its forward chains ``reached``,
+    estimates its part. The bases' ratios to the forward run are pooled by a harmonic mean as well,
+    so that the few chains of a small one cannot decide the result.
     """
     least_error, labels = _UNSEEN / len(labels), labels.repeat(len(log_weights), 1)
     log_weights, reached, strays = (x.flatten(0, 1) for x in (log_weights, reached, strays))
-    counts = plan.totals(labels, torch.ones_like(log_weights))
-    least = torch.zeros_like(counts)
-    least.scatter_reduce_(0, labels, log_weights, "amin", include_self=False)
-    inverses = (least.gather(0, labels) - log_weights).exp()
-    inverse, factor = (plan.totals(labels, x) / counts for x in (inverses, reached))
-    parts = least + (factor * counts / (len(labels) * inverse)).log()
-    parts = parts.masked_fill(counts == 0, -torch.inf)
-    each = (parts.softmax(0) / counts).gather(0, labels)
-    errors = inverses / inverse.gather(0, labels) - reached / factor.gather(0, labels)
-    error = ((errors * each).square().sum(0) + least_error**2).sqrt()
-    return torch.stack([parts.logsumexp(0), error, (each * strays).sum(0)])
+    counts, factors = (plan.totals(labels, x).gather(0, labels) for x in (reached >= 0, reached))
+    each = parts.gather(0, labels) / counts
+    logs = (each * parts.gather(0, labels) * len(labels) / factors).log() - log_weights
+    terms = logs.softmax(0)
+    sums = plan.totals(labels, terms).gather(0, labels)
+    error = ((terms - sums * reached / factors).square().sum(0) + least_error**2).sqrt()
+    return torch.stack([-logs.logsumexp(0), error, (each * strays).sum(0)])

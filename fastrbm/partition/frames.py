@@ -18,7 +18,7 @@ from fastrbm.views.protocol import View, joined
 _ELEMENTS = 2**21
 
 # This many of the chains that look for a frame's modes start at the frame.
-_AT_THE_FRAME = 4
+_AT_THE_FRAME = 2
 
 # A frame is in doubt if its two estimates are this far apart, beyond three standard errors.
 _FAR_APART = 1.0
@@ -68,6 +68,8 @@ def ais(
     """Anneal the models of a slice of the frames at a time. Also look for modes at ``rows``."""
     n_steps, n_chains = count("n_steps", n_steps), count("n_chains", n_chains, least=2)
     whole, landmarks = view.given(), search.landmarks(view, generator)
+    if n_chains < len(landmarks):  # So few chains can only serve the likeliest modes.
+        landmarks = landmarks[search.TYPICAL :][:n_chains]
     size = max(1, _ELEMENTS // (max(n_chains, 32) * rows.shape[1]))
     forward, backward = (rows.new_zeros(3, len(rows), dtype=torch.float64) for _ in range(2))
     for first in range(0, len(rows), size):
@@ -75,7 +77,7 @@ def ais(
         conditional = whole.take(part)
         own = conditional.start(rows[part].expand(_AT_THE_FRAME, -1, -1))
         state = joined([own, search.starts(conditional, landmarks, generator)])
-        found = search.of_rows(conditional, state, n_steps, n_chains // 2, generator)
+        found = search.of_rows(conditional, state, n_steps, n_chains // 2, generator, n_chains)
         estimate = estimates.both_ways(found, n_steps, n_chains, reverse, generator)
         forward[:, part] = estimate.forward
         if estimate.reverse is not None:

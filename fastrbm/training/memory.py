@@ -8,27 +8,28 @@ from fastrbm.models.model import Model
 from fastrbm.models.recurrent import Recurrent
 from fastrbm.modes.grouping import hidden_of
 
-# Chains start at this many rows. They take this many sweeps, so that what is kept are states of the
-# model and not codes of the rows.
-_MOST_ROWS, _SWEEPS = 1024, 100
+# Chains start at this many rows, and take this many sweeps.
+_MOST_ROWS, _SWEEPS = 1024, 20
 
-# This many states are kept as they come, and as many for being the furthest from those before.
-_KEPT = 64
+# A chain can stay at its row, and its hidden state then spells that out. So only the majority of at
+# least this many similar chains is kept (microaggregation).
+_GROUP = 10
 
 
 @torch.no_grad()
 def remember(model: Model | Recurrent, rows: Tensor, ranks: Ranks) -> None:
-    """Set ``model.machine.modes`` to hidden states of chains that started at some training rows."""
+    """Set ``model.machine.modes`` to hidden states that many of these training rows lead to."""
     view = (model.base if isinstance(model, Recurrent) else model).view()
 
-    def hidden_states() -> Tensor:
+    def hidden_states() -> Tensor | None:
         start = view.start(view.rows("data", rows[:_MOST_ROWS]))
-        hidden = hidden_of(view.sweep(start, _SWEEPS, seeded(0, start[0].device))).cpu()
-        signs, kept = 2 * hidden.float() - 1, [*range(min(_KEPT, len(hidden)))]
-        likeness = (signs @ signs[kept].T).amax(1)
-        while len(kept) < 2 * _KEPT and likeness.min() < signs.shape[1]:
-            kept.append(int(likeness.argmin()))
-            likeness = likeness.maximum(signs @ signs[kept[-1]])
-        return hidden[kept]
+        state = view.sweep(start, _SWEEPS, seeded(0, start[0].device))
+        left, kept = hidden_of(state).cpu().float(), []
+        while len(left) >= _GROUP:
+            outermost = left[(left - left.mean(0)).abs().sum(1).argmax()]
+            order = (left - outermost).abs().sum(1).argsort()
+            kept.append(left[order[:_GROUP]].mean(0) > 0.5)
+            left = left[order[_GROUP:]]
+        return torch.stack(kept) if kept else None
 
     model.machine.modes = ranks.first(hidden_states)
