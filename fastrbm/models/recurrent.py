@@ -215,7 +215,9 @@ class Recurrent(nn.Module):
         """Return the base with the landmarks from which each frame's chains look for its modes."""
         _data.require_numbers(self)
         with without_autocast(self.scale.device):
-            return self.base.remembering(search.landmarks(self.base.view(), generator)).snapshot()
+            view = self.base.view()
+            landmarks = search.landmarks(view, search.explore(view, None, 0, generator), generator)
+        return self.base.remembering(landmarks).snapshot()
 
     def _decoding(self, exact: bool) -> dict[str, Any]:
         return {"exact": exact} if isinstance(self.base, PIAF) else {}

@@ -31,9 +31,13 @@ def of_model(view: View, n: int, generator: torch.Generator | None) -> State:
     with without_autocast(like[0].device):
         if enumeration.suits_model(view, n):
             return enumeration.draws_of_model(view, n, generator)
+        population = search.explore(view, None, _STEPS, generator)
+        if fitted := population.good_pool:
+            state = view.start_from_odd(fitted.pool.sample(n, generator), generator)
+            return view.sweep(state, _SWEEPS // 4, generator)
         rounds = math.ceil(n / _MOST_CHAINS)
         n_chains = max(math.ceil(n / rounds), _LEAST_CHAINS)
-        found = search.of_model(view, None, _STEPS, n_chains * 3 // 4, generator)
+        found = search.of_model(view, population, _STEPS, n_chains * 3 // 4, generator)
         shape = max(rounds, _STEPS // found.n_steps), n_chains
         state = _resampled(annealing.run(*found[:3], shape, found.n_steps, generator), n, generator)
         state = found.conditional.sweep(state, _SWEEPS, generator)

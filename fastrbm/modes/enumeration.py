@@ -1,7 +1,7 @@
 """Sums over every hidden state, which take the place of annealing in a small model."""
 
 from collections.abc import Iterator
-from typing import TypeGuard
+from typing import NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -57,21 +57,32 @@ def draws_of_model(view: View, n: int, generator: torch.Generator | None) -> Sta
     return view.start_from_enumerated(bits(states, view.n_enumerated), generator)
 
 
-def _table(conditional: Enumerable) -> tuple[Tensor, Tensor]:
-    (states,) = every_state(conditional.n_enumerated, 2**conditional.n_enumerated)
-    return conditional.given_hidden(states)
+class Table(NamedTuple):
+    """Hidden states, with their log-weights and the visibles' means by ``(states, rows or 1)``."""
+
+    states: Tensor
+    log_weights: Tensor
+    means: Tensor
+
+    @classmethod
+    def of(cls, conditional: Enumerable, states: Tensor | None = None) -> "Table":
+        """Without ``states``, it has them all."""
+        if states is None:
+            (states,) = every_state(conditional.n_enumerated, 2**conditional.n_enumerated)
+        return cls(states.to(conditional.device), *conditional.given_hidden(states))
 
 
-def rows_at_a_time(conditional: Enumerable) -> int:
-    return max(1, int(2**28 / (conditional.enumeration_cost + 64)) >> conditional.n_enumerated)
+def rows_at_a_time(conditional: Enumerable, n_states: int) -> int:
+    return max(1, int(2**28 / (conditional.enumeration_cost + 64) / n_states))
 
 
-def draws_of_rows(conditional: Enumerable, generator: torch.Generator | None) -> Tensor:
-    log_mass = _table(conditional)[0].T.expand(conditional.n_rows, -1).contiguous()
-    states = _drawn(log_mass, 1, generator)[:, 0]
-    return conditional.from_hidden(bits(states, conditional.n_enumerated), generator)[0]
+def draws_of_rows(
+    conditional: Conditional, table: Table, generator: torch.Generator | None
+) -> Tensor:
+    log_weights = table.log_weights.T.expand(conditional.n_rows, -1).contiguous()
+    states = table.states[_drawn(log_weights, 1, generator)[:, 0]]
+    return conditional.from_hidden(states, generator)[0]
 
 
-def means_of_rows(conditional: Enumerable) -> Tensor:
-    log_mass, means = _table(conditional)
-    return torch.einsum("sr,srd->rd", log_mass.softmax(0), means)
+def means_of_rows(_: Conditional, table: Table) -> Tensor:
+    return torch.einsum("sr,srd->rd", table.log_weights.softmax(0), table.means)

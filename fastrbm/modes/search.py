@@ -7,16 +7,12 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from fastrbm._arguments import uniform
-from fastrbm.modes import annealing, grouping, pilot
+from fastrbm.modes import annealing, grouping, pilot, pool
 from fastrbm.modes.annealing import Plan
-from fastrbm.ops import _jumps
 from fastrbm.views.protocol import Conditional, State, View, joined
 
 # A search has this many chains from data, and at least as many scattered scouts.
 _CHAINS, _MOST_SCOUTS = 96, 384
-
-# Scouts also climb the hidden units' marginal, for as many steps as fit in so many multiplications.
-_CLIMBING, _MOST_CLIMBS = 2**21, 40
 
 # A short annealing from a chain's own moments says how much probability lies around it. A scout is
 # dropped if that is this many nats below the best, and also below most of the other chains.
@@ -55,21 +51,26 @@ class Found(NamedTuple):
         )
 
 
-def _climbed(view: View, state: State, generator: torch.Generator | None) -> State:
-    """Return chains at the peaks that the scouts of `ops._jumps` reach from these."""
-    weights, units = view.for_jumps()
-    even, scouts = state[: len(weights) + 1 : 2], None
-    for _ in range(min(int(_CLIMBING / view.enumeration_cost), _MOST_CLIMBS)):
-        one = [x[:1] for x in even]
-        _, scouts = _jumps.jump(weights, units, even, one, scouts, 1, generator=generator)
-    return tuple(x[:0] for x in state) if scouts is None else view.start_from_odd(scouts, generator)
+class Population(NamedTuple):
+    """What chains from everywhere did in a model, and the modes that they show."""
+
+    trace: grouping.Trace
+    weights: Tensor  # What each chain counts for
+    merits: Tensor
+    modes: grouping.Modes
+    fitted: pool.Fitted | None  # Only where there are several modes, and a pool suits them
+
+    @property
+    def good_pool(self) -> pool.Fitted | None:
+        return self.fitted if self.fitted and self.fitted.pool.has(pool.SAMPLES) else None
 
 
-def _population(
-    view: View, rows: Tensor | None, lag: int, generator: torch.Generator | None
-) -> tuple[grouping.Trace, Tensor, Tensor]:
-    """Return what chains from everywhere did, what each counts for, and their merits."""
+def explore(
+    view: View, rows: Tensor | None, n_steps: int, generator: torch.Generator | None
+) -> Population:
+    """Look for modes, for a run of ``n_steps``. Also search at ``rows``."""
     conditional, trusted = view.given(), []
+    lag = _lag(conditional, n_steps)
     if view.modes is not None:
         trusted.append(conditional.from_hidden(view.modes[:, None], generator))
     if rows is not None:
@@ -81,19 +82,31 @@ def _population(
     annealed, _ = path.anneal(annealed, annealing.schedule(30 * lag), generator)
     n_scouts = min(max(_EFFORT // conditional.cost, _CHAINS), _MOST_SCOUTS)
     scouts = view.sweep(view.scattered_start(n_scouts, generator), 8, generator)
-    scouts = conditional.start(joined([scouts, _climbed(view, scouts, generator)])[0][:, None])
-    trace = grouping.watch(conditional, joined([*trusted, annealed, scouts]), lag, generator)
+    scouts = conditional.start(scouts[0][:, None])
 
-    path = conditional.path(trace.moments.mean(2))
-    merits = path.anneal(trace.state, annealing.schedule(_MERIT_STEPS), generator)[1]
-    merits, n_trusted = (merits + path.base_log_z)[:, 0], sum(len(x[0]) for x in trusted) or _CHAINS
-    kept = merits > (merits.max() - _HOPELESS).minimum(merits[:n_trusted].quantile(0.1))
-    kept[:n_trusted] = True
-    weights = (
-        (merits - merits[:n_trusted].median()).exp().clamp(_LEAST_WEIGHT, 1) * _CHAINS / n_scouts
-    )
-    weights[:n_trusted] = 1
-    return trace.take(kept), weights[kept], merits[kept]
+    def watched(state: State, n_trusted: int) -> tuple[Population, Tensor]:
+        trace = grouping.watch(conditional, state, lag, generator)
+        path = conditional.path(trace.moments.mean(2))
+        merits = path.anneal(trace.state, annealing.schedule(_MERIT_STEPS), generator)[1]
+        merits = (merits + path.base_log_z)[:, 0]
+        kept = merits > (merits.max() - _HOPELESS).minimum(merits[:n_trusted].quantile(0.1))
+        weights = (merits - merits[:n_trusted].median()).exp().clamp(_LEAST_WEIGHT, 1)
+        weights *= _CHAINS / n_scouts
+        kept[:n_trusted], weights[:n_trusted] = True, 1
+        found = trace.take(kept), weights[kept], merits[kept]
+        best_first = trace.hidden[merits.argsort(descending=True), 0, -1]
+        return Population(*found, grouping.group(*found), None), best_first
+
+    state = joined([*trusted, annealed, scouts])
+    population, hidden = watched(state, sum(len(x[0]) for x in trusted) or _CHAINS)
+    if not len(population.modes.divided) and len(population.weights) == len(hidden):
+        return population
+    if (fitted := pool.fit(view, hidden, generator)) is None:
+        return population
+    # The pool climbs where chains cannot, so it may have found modes that they lack.
+    drawn = torch.cat([fitted.pool.sample(_CHAINS, generator, power) for power in (1, 0.3)])
+    state = joined([conditional.from_hidden(drawn[:, None], generator), population.trace.state])
+    return watched(state, _CHAINS)[0]._replace(fitted=fitted)
 
 
 def _lag(conditional: Conditional, n_steps: int) -> int:
@@ -106,13 +119,12 @@ def _found(
     conditional: Conditional,
     trace: grouping.Trace,
     weights: Tensor,
-    merits: Tensor | None,
+    modes: grouping.Modes,
     n_steps: int,
     most: int,
     generator: torch.Generator | None,
     effort: int = _EFFORT,
 ) -> Found:
-    modes = grouping.group(trace, weights, merits)
     n_chains = effort // conditional.cost
 
     def tried(steps: int) -> pilot.Trial:
@@ -133,23 +145,17 @@ def _found(
 
 
 def of_model(
-    view: View, rows: Tensor | None, n_steps: int, most: int, generator: torch.Generator | None
+    view: View, population: Population, n_steps: int, most: int, generator: torch.Generator | None
 ) -> Found:
-    """Prepare to anneal for ``n_steps`` from at most ``most`` bases. Also search at ``rows``."""
-    population = _population(view, rows, _lag(view.given(), n_steps), generator)
-    return _found(view.given(), *population, n_steps, most, generator)
+    """Prepare to anneal for ``n_steps`` from at most ``most`` bases."""
+    trace, weights, _, modes, _ = population
+    return _found(view.given(), trace, weights, modes, n_steps, most, generator)
 
 
-def landmarks(view: View, generator: torch.Generator | None) -> Tensor:
-    """Return hidden states: some typical ones, and then the means in the likeliest modes.
-
-    A model whose biases differ by row has been given those of the model without its shifts.
-    """
-    if view.is_shifted:
-        assert view.modes is not None
-        return view.modes
-    trace, weights, merits = _population(view, None, _LEAST_LAG, generator)
-    modes, hidden = grouping.group(trace, weights, merits), trace.hidden[:, 0].float()
+def landmarks(view: View, population: Population, generator: torch.Generator | None) -> Tensor:
+    """Return hidden states: some typical ones, and then the means in the likeliest modes."""
+    trace, weights, merits, modes, _ = population
+    hidden = trace.hidden[:, 0].float()
     members = one_hot(modes.of(trace.inputs.movedim(2, 1))[..., 0], len(modes.sizes) - 1).float()
     means = torch.einsum("ntk,nth->kh", members, hidden) / members.sum((0, 1))[:, None]
     best = merits[:, None].where(members.any(1), -torch.inf).amax(0)
@@ -184,4 +190,13 @@ def of_rows(
         lag, effort = min(max(lag, n_steps // 16), _MOST_LAG), 0
     trace = grouping.watch(conditional, state, lag, generator)
     weights = trace.inputs.new_ones(len(state[0]))
-    return _found(conditional, trace, weights, None, n_steps, most, generator, effort)
+    return _found(
+        conditional,
+        trace,
+        weights,
+        grouping.group(trace, weights),
+        n_steps,
+        most,
+        generator,
+        effort,
+    )

@@ -93,8 +93,11 @@ def ais(
     view.require_chains(math.ceil(n_chains / ranks.size))
     rows = None if data is None else view.rows("data", data)
     with without_autocast(view.given().device):
-        found = search.of_model(view, rows, n_steps, n_chains // 2, generator)
-        estimate = estimates.both_ways(found, n_steps, n_chains, reverse, generator, ranks)
+        population = search.explore(view, rows, n_steps, generator)
+        estimate = estimates.of_pool(view, population, n_chains, reverse, generator, ranks)
+        if estimate is None:
+            found = search.of_model(view, population, n_steps, n_chains // 2, generator)
+            estimate = estimates.both_ways(found, n_steps, n_chains, reverse, generator, ranks)
 
     log_weights = estimate.log_weights[:, 0]
     log_z, stderr, ess = estimate.forward[:, 0].tolist()

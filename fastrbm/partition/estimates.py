@@ -1,7 +1,7 @@
 """The forward and the reverse run of AIS, for each row of a `Conditional`."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -10,9 +10,9 @@ from fastrbm._arguments import uniform
 from fastrbm._ranks import ALONE, Ranks
 from fastrbm._torch import tree_map_only
 from fastrbm.modes import annealing
-from fastrbm.modes.annealing import Plan
-from fastrbm.modes.search import Found
-from fastrbm.views.protocol import State
+from fastrbm.modes.grouping import hidden_of
+from fastrbm.modes.search import Found, Population
+from fastrbm.views.protocol import State, View
 
 # Short runs are made together until their chains have about this many units.
 _ELEMENTS = 2**21
@@ -25,6 +25,14 @@ _STRAY_NATS = 8.0
 # However alike their weights, the chains could have missed as much as one of them holds. That is
 # three times this error.
 _UNSEEN = 1 / 3
+
+
+# A pool takes the place of annealing if this many modes each have this share of the chains.
+_MANY, _SIZEABLE = 8, 0.002
+
+# Its reverse estimate is from this many samples for each chain, after this many sweeps. A draw that
+# weighs this many nats less than the mean is one of little weight.
+_BACK, _BACK_SWEEPS, _LITTLE = 16, 100, 1.0
 
 
 class Estimate(NamedTuple):
@@ -68,26 +76,71 @@ def both_ways(
         return torch.cat(ranks.gather(x), axis).to(device)
 
     n_runs, size = n_steps // found.n_steps, _ELEMENTS // (labels.numel() * conditional.n_units) + 1
-    parts = [runs(min(size, n_runs - first)) for first in range(0, n_runs, size)]
-    forward, reached, *backward = pooled(torch.cat(parts, 1), 2)
+    batches = [runs(min(size, n_runs - first)) for first in range(0, n_runs, size)]
+    forward, reached, *backward = pooled(torch.cat(batches, 1), 2)
     log_weights, labels = forward.logsumexp(0) - math.log(n_runs), pooled(labels)
-    summary = _forward(found.plan, labels, log_weights)
+    summary = _forward(labels, log_weights)
     estimate = Estimate(log_weights, summary, pooled(bases).mean(0), None)
     if not reverse:
         return estimate
     strays = backward[0] + backward[1].log() > forward.amax((0, 1)) + _STRAY_NATS
-    parts = found.plan.totals(labels, (log_weights - summary[0]).exp()) / n_chains
-    back = _reverse(found.plan, labels, parts, backward[0] - summary[0], reached, strays)
-    back[0] += summary[0]
-    return estimate._replace(reverse=back)
+    parts = _of_base(labels, (log_weights - summary[0]).exp()) / n_chains
+    results = _reverse(labels, parts, backward[0] - summary[0], reached, strays)
+    results[0] += summary[0]
+    return estimate._replace(reverse=results)
 
 
-def _forward(plan: Plan, labels: Tensor, log_weights: Tensor) -> Tensor:
+def of_pool(
+    view: View,
+    population: Population,
+    n_chains: int,
+    reverse: bool,
+    generator: torch.Generator | None,
+    ranks: Ranks,
+) -> Estimate | None:
+    """Return the first rank's estimate by importance sampling, if the modes are many."""
+
+    def estimated() -> Estimate | None:
+        n_modes = int((population.modes.sizes[:-1] > _SIZEABLE).sum())
+        if not (fitted := population.good_pool) or n_modes < _MANY:
+            return None
+        proposal, each = fitted.proposal, math.ceil(fitted.n / n_chains)
+
+        def weighed(states: Tensor) -> Tensor:
+            return proposal.log_mass(states) - proposal.log_prob(states)
+
+        draws = weighed(proposal.draw(each * n_chains, generator))
+        log_weights = draws.view(n_chains, each, 1).logsumexp(1) - math.log(each)
+        forward = _forward(torch.zeros_like(log_weights).long(), log_weights)
+        if not reverse:
+            return Estimate(log_weights, forward, draws.new_zeros(1), None)
+        state = view.start_from_odd(fitted.pool.sample(_BACK * n_chains, generator), generator)
+        back = weighed(hidden_of(view.sweep(state, _BACK_SWEEPS, generator)).double()) - forward[0]
+        # No chain comes to the draws of little weight, so both sides leave those out.
+        terms = (-back).exp() * (back > -_LITTLE) / (draws - forward[0] > -_LITTLE).double().mean()
+        error = (terms.var() / len(terms) / terms.mean() ** 2 + forward[1, 0] ** 2).sqrt()
+        strays = (back > draws.max() - forward[0] + _STRAY_NATS).double().mean()
+        results = torch.stack([forward[0, 0] - terms.mean().log(), error, strays])
+        return Estimate(log_weights, forward, draws.new_zeros(1), results[:, None])
+
+    device = population.weights.device
+    return cast(
+        Estimate | None, tree_map_only(Tensor, lambda x: x.to(device), ranks.first(estimated))
+    )
+
+
+def _of_base(labels: Tensor, values: Tensor) -> Tensor:
+    """Return for each chain the sum over those with its base."""
+    sums = values.new_zeros(int(labels.max()) + 1, labels.shape[1], dtype=torch.float64)
+    return sums.scatter_add_(0, labels, values.double()).gather(0, labels)
+
+
+def _forward(labels: Tensor, log_weights: Tensor) -> Tensor:
     """Return `Estimate.forward`. The error comes from the spread among each base's chains."""
     n = len(log_weights)
     log_mean = log_weights.logsumexp(0) - math.log(n)
     weights = (log_weights - log_mean).exp()
-    counts, sums = (plan.totals(labels, x).gather(0, labels) for x in (weights >= 0, weights))
+    counts, sums = (_of_base(labels, x) for x in (weights >= 0, weights))
     # A base's only chain could be off by all its weight.
     squares = ((weights - sums / counts) ** 2 * counts / (counts - 1)).where(counts > 1, weights**2)
     error = (squares.sum(0) + _UNSEEN**2).sqrt() / n
@@ -111,21 +164,22 @@ def _starts(
 
 
 def _reverse(
-    plan: Plan, labels: Tensor, parts: Tensor, log_weights: Tensor, reached: Tensor, strays: Tensor
+    labels: Tensor, parts: Tensor, log_weights: Tensor, reached: Tensor, strays: Tensor
 ) -> Tensor:
-    """Return `Estimate.reverse`, less the forward log Z, of which the bases have these ``parts``.
+    """Return `Estimate.reverse`, less the forward log Z, of which each chain's base has ``parts``.
 
     ``log_weights`` are what each reverse chain's path weighs when run forwards, less that too. The
     harmonic mean over a base's chains, times the mean factor that its forward chains ``reached``,
     estimates its part. The bases' ratios to the forward run are pooled by a harmonic mean as well,
     so that the few chains of a small one cannot decide the result.
     """
-    least_error, labels = _UNSEEN / len(labels), labels.repeat(len(log_weights), 1)
+    least_error, n_runs = _UNSEEN / len(labels), len(log_weights)
+    labels, parts = labels.repeat(n_runs, 1), parts.repeat(n_runs, 1)
     log_weights, reached, strays = (x.flatten(0, 1) for x in (log_weights, reached, strays))
-    counts, factors = (plan.totals(labels, x).gather(0, labels) for x in (reached >= 0, reached))
-    each = parts.gather(0, labels) / counts
-    logs = (each * parts.gather(0, labels) * len(labels) / factors).log() - log_weights
+    counts, factors = (_of_base(labels, x) for x in (reached >= 0, reached))
+    each = parts / counts
+    logs = (each * parts * len(labels) / factors).log() - log_weights
     terms = logs.softmax(0)
-    sums = plan.totals(labels, terms).gather(0, labels)
+    sums = _of_base(labels, terms)
     error = ((terms - sums * reached / factors).square().sum(0) + least_error**2).sqrt()
     return torch.stack([-logs.logsumexp(0), error, (each * strays).sum(0)])

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -67,7 +68,7 @@ def ais(
 ) -> FrameAISResult:
     """Anneal the models of a slice of the frames at a time. Also look for modes at ``rows``."""
     n_steps, n_chains = count("n_steps", n_steps), count("n_chains", n_chains, least=2)
-    whole, landmarks = view.given(), search.landmarks(view, generator)
+    whole, landmarks = view.given(), cast(Tensor, view.modes)
     if n_chains < len(landmarks):  # So few chains can only serve the likeliest modes.
         landmarks = landmarks[search.TYPICAL :][:n_chains]
     size = max(1, _ELEMENTS // (max(n_chains, 32) * rows.shape[1]))

@@ -8,21 +8,19 @@ sum over states that are drawn as a jump's pool is, or where that is too noisy, 
 """
 
 import copy
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from fastrbm._arguments import uniform
-from fastrbm._backends.jumps import Marginal, blurred, log_components
+from fastrbm._backends.jumps import Marginal
 from fastrbm._ranks import ALONE, Ranks, seeded
 from fastrbm.models.layered import LayeredModel
 from fastrbm.models.model import Model
 from fastrbm.models.recurrent import Recurrent
+from fastrbm.modes.pool import Pool, Proposal
 from fastrbm.ops import _jumps
 from fastrbm.training import memory
 from fastrbm.training.batches import Batches
@@ -94,7 +92,7 @@ def balance(
         return torch.cat([law.posterior(even_layers(x)) for x in rows.split(size)])
 
     def is_summable() -> bool:
-        pool = _Pool.drawn(law, law.posterior(rows), _FIRST_DRAWS, size, generator)
+        pool = _Pool.drawn(Proposal(law, law.posterior(rows), size), _FIRST_DRAWS, generator)
         return pool.has(_FIRST_SAMPLES)
 
     def found() -> Tensor:
@@ -156,7 +154,7 @@ def _summed_shift(
             chain = [x[:1] for x in rows]
             _, scouts = _jumps.jump(weights, units, few, chain, scouts, 1, generator=generator)
         centres = torch.cat([centres, law.settled(cast(Tensor, scouts))])
-        pool = _Pool.drawn(law, centres, draws, size, generator)
+        pool = _Pool.drawn(Proposal(law, centres, size), draws, generator)
         step = pool.solved(target, _axes(centres)[:, -_DIRECTIONS:])
         gain, error = pool.gain(target, step)
         if not (left and gain > _LEAST_GAIN + error):
@@ -176,17 +174,10 @@ def _sampled_shift(
     view, axes = trial.view(), _axes(law.posterior(rows))[:, -_SAMPLED_DIRECTIONS:]
     state = view.sweep(view.start(trial.sample(n, generator=generator)), _SWEEPS, generator)
     ones = target.new_ones(n)
-    pool = _Pool(torch.cat(state[1::2], 1).double(), ones.log_softmax(0), ones)
+    pool = _Pool(torch.cat(state[1::2], 1).double(), ones.log_softmax(0), ones, ones.log(), 0.0)
     shift = pool.solved(target, axes)
     gain, error = pool.gain(target, shift)
     return shift if gain > axes.shape[1] / n and error**2 < 1 / _SAMPLES else None
-
-
-def _distinct(states: Tensor, generator: torch.Generator) -> Tensor:
-    """Whole rows are slow to compare, so this compares their sums of random whole numbers."""
-    numbers = uniform(states.shape[1:], states.device, generator).mul_(2**53 / states.shape[1])
-    keys, order = (states @ numbers.floor_()).sort(stable=True)
-    return states[order[keys.diff(prepend=keys[:1] - 1) > 0]]
 
 
 def _axes(centres: Tensor) -> Tensor:
@@ -195,38 +186,7 @@ def _axes(centres: Tensor) -> Tensor:
     return cast(Tensor, axes[:, variances > _LEAST_VARIANCE])
 
 
-@dataclass(frozen=True)
-class _Pool:
-    """Distinct states, each weighed by its p*(h) over its chance of being among the draws.
-
-    That is the estimator of Horvitz and Thompson. It is exact once all the likely states are drawn.
-    """
-
-    states: Tensor
-    log_weights: Tensor  # Normalised
-    misses: Tensor  # Each one's chance of not being drawn
-
-    @classmethod
-    def drawn(
-        cls, law: Marginal, centres: Tensor, n: int, size: int, generator: torch.Generator
-    ) -> "_Pool":
-        centres = blurred(centres)
-        draws = uniform((n, 1 + law.size), centres.device, generator)
-        states = centres[(draws[:, 0] * len(centres)).long()].gt_(draws[:, 1:])
-        states = _distinct(states, generator)
-        parts = states.split(min(size, _ELEMENTS // len(centres)))
-        log_q = torch.cat([log_components(x, centres).logsumexp(1) for x in parts])
-        log_q -= math.log(len(centres))
-        log_misses = n * log_q.exp().neg_().log1p_()
-        # Below this, the chance is n q to all its digits, and q may underflow.
-        log_chances = log_misses.expm1().neg_().log_().where(log_q > -50, log_q + math.log(n))
-        masses = torch.cat([law.log_mass(x) for x in parts])
-        return cls(states, (masses - log_chances).log_softmax(0), log_misses.exp())
-
-    def has(self, n_samples: int) -> bool:
-        """Whether its sums are as good as those of this many independent samples."""
-        return bool((2 * self.log_weights).exp() @ self.misses < 1 / n_samples)
-
+class _Pool(Pool):
     def gain(self, target: Tensor, shift: Tensor) -> tuple[float, float]:
         """Return EM's bound on what a shift adds to the log-likelihood, and its standard error."""
         logits = self.log_weights + self.states @ shift

@@ -57,6 +57,11 @@ class LayeredView(Stack):
         odd = (coins < (1.5 * chance - 0.25)).to(like)
         push = (_FURTHEST ** (2 * length - 1).abs() * (length - 0.5).sign()).to(like)
         odd[::2].scatter_add_(1, (unit[::2] * sizes[0]).long(), push[::2])
+        # Others have a single unit on, or off: each unit in turn, as far as the chains go.
+        singles = odd[1::2][: 2 * sum(sizes)]
+        units = uniform((sum(sizes),), like.device, generator).argsort().repeat(2)[: len(singles)]
+        singles.zero_().scatter_(1, units[:, None], 1)
+        singles[sum(sizes) :] = 1 - singles[sum(sizes) :]
         state = self._with_odd(odd)
         means = self.means(0, state)
         if categories := self.domain.categories:

@@ -110,7 +110,10 @@ class View(Protocol):
 
     @property
     def modes(self) -> Tensor | None:
-        """The hidden states that the model remembers, as `start_from_odd` takes them."""
+        """The hidden states that the model remembers, as `start_from_odd` takes them.
+
+        If it `is_shifted`, they are the landmarks of the model without its shifts.
+        """
 
     @property
     def n_weights(self) -> int: ...

@@ -13,18 +13,23 @@ from oracle import Z_LIMIT, assert_identical
 from torch.testing import assert_close
 
 import fastrbm
-from fastrbm.modes import enumeration, means, search
+from fastrbm.modes import enumeration, means, pool, search
 from fastrbm.views.layered import LayeredView
 
 LIMIT = 0.03
 
 
 @pytest.fixture
-def annealing_only(monkeypatch):
+def no_enumeration(monkeypatch):
     monkeypatch.setattr(enumeration, "MODEL_COST", 0)
     monkeypatch.setattr(enumeration, "ROW_COST", 0)
-    for name in ("draws_of_model", "draws_of_rows", "means_of_rows"):
+    for name in ("draws_of_model", "every_state"):
         monkeypatch.setattr(enumeration, name, None)
+
+
+@pytest.fixture
+def annealing_only(no_enumeration, monkeypatch):
+    monkeypatch.setattr(pool, "fit", lambda *_: None)
 
 
 def share_error(case, n=4000):

@@ -1,0 +1,186 @@
+"""A sum over drawn hidden states, which stands in for that over them all.
+
+With all else summed out, p*(h) has a closed form. Where the hidden units are nearly independent
+within a mode, states from a mixture of independent units cover thousands of modes, far more than
+annealing has bases. The mixture is refitted to its own weighted draws (population Monte Carlo).
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from fastrbm._arguments import uniform
+from fastrbm._backends.jumps import Marginal, blurred, log_components
+from fastrbm.modes.annealing import picks
+from fastrbm.ops import _jumps
+from fastrbm.views.protocol import View
+
+# A pool has between these numbers of draws, and about this many values of the model's units.
+_LEAST_DRAWS, _MOST_DRAWS, _VALUES = 2**12, 2**15, 2**23
+
+# Its least draws may take this many multiplications.
+_COST = 2**31
+
+# A first one of this many draws must be as good as this many samples, or the mixture cannot fit.
+_PROBE_DRAWS, _PROBE_SAMPLES = 512, 8
+
+# The mixture has about this many centres, and this share of them is the mean of the model.
+_CENTRES, _BROAD = 768, 0.1
+
+# It is refitted until log Z moves by less than this in two rounds, but at most this often.
+_SETTLED, _MOST_ROUNDS = 0.03, 12
+
+# Between these numbers of states climb, for at most this many steps of so many multiplications. A
+# unit's term takes as long as this many.
+_LEAST_CLIMBERS, _MOST_CLIMBERS, _MOST_CLIMBS, _CLIMBING, _VALUE_COST = 16, 512, 8, 2**29, 50
+
+# A pool, or a row's sum over it, is used if it is as good as this many independent samples.
+SAMPLES = 1000
+
+# Work is divided so that its largest tensor has about this many elements.
+_ELEMENTS = 2**20
+
+
+def distinct(states: Tensor, generator: torch.Generator | None) -> Tensor:
+    """Whole rows are slow to compare, so this compares their sums of random whole numbers."""
+    numbers = uniform(states.shape[1:], states.device, generator).mul_(2**53 / states.shape[1])
+    keys, order = (states @ numbers.floor_()).sort(stable=True)
+    return states[order[keys.diff(prepend=keys[:1] - 1) > 0]]
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """Independent units at one of some centres, for a model whose ``size`` states fit in memory."""
+
+    law: Marginal
+    centres: Tensor
+    size: int
+
+    def draw(self, n: int, generator: torch.Generator | None) -> Tensor:
+        draws = uniform((n, 1 + self.law.size), self.centres.device, generator)
+        return blurred(self.centres)[(draws[:, 0] * len(self.centres)).long()].gt_(draws[:, 1:])
+
+    def log_prob(self, states: Tensor) -> Tensor:
+        centres, parts = blurred(self.centres), states.split(_ELEMENTS // len(self.centres))
+        sums = torch.cat([log_components(x, centres).logsumexp(1) for x in parts])
+        return sums - math.log(len(centres))
+
+    def log_mass(self, states: Tensor) -> Tensor:
+        """Return the model's ``log p*(h)``."""
+        return torch.cat([*map(self.law.log_mass, states.split(self.size))])
+
+    def log_chances(self, states: Tensor, n: int) -> Tensor:
+        """Return the log of each state's chance of being among ``n`` draws."""
+        log_q = self.log_prob(states)
+        log_misses = n * log_q.exp().neg_().log1p_()
+        # Below this, the chance is n q to all its digits, and q may underflow.
+        return log_misses.expm1().neg_().log_().where(log_q > -50, log_q + math.log(n))
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Distinct states, each weighed by its p*(h) over its chance of being among the draws.
+
+    That is the estimator of Horvitz and Thompson. It is exact once all the likely states are drawn.
+    """
+
+    states: Tensor
+    log_weights: Tensor  # Normalised
+    misses: Tensor  # Each one's chance of not being drawn
+    log_chances: Tensor
+    log_z: float
+
+    @classmethod
+    def drawn(cls, proposal: Proposal, n: int, generator: torch.Generator | None) -> Self:
+        states = distinct(proposal.draw(n, generator), generator)
+        log_chances = proposal.log_chances(states, n)
+        terms = proposal.log_mass(states) - log_chances
+        log_z = terms.logsumexp(0)
+        return cls(states, terms - log_z, -log_chances.expm1(), log_chances, log_z.item())
+
+    def has(self, n_samples: int) -> bool:
+        """Whether its sums are as good as those of this many independent samples."""
+        return bool((2 * self.log_weights).exp() @ self.misses < 1 / n_samples)
+
+    def sample(self, n: int, generator: torch.Generator | None, power: float = 1.0) -> Tensor:
+        """With a ``power`` below 1, unlikely states get more than their share."""
+        return self.states[picks((power * self.log_weights).softmax(0), n, generator)]
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """A proposal, and a pool of ``n`` draws from it."""
+
+    proposal: Proposal
+    pool: Pool
+    n: int
+
+    def around(self, states: Tensor, generator: torch.Generator | None) -> "Fitted":
+        """Return a pool that is drawn around these states, and a few of its own centres."""
+        old = self.proposal
+        centres = torch.cat([states, old.law.settled(states), old.centres[::4]])
+        proposal = Proposal(old.law, centres, old.size)
+        return Fitted(proposal, Pool.drawn(proposal, self.n, generator), self.n)
+
+
+def _peaks(view: View, law: Marginal, size: int, generator: torch.Generator | None) -> Tensor:
+    """Return the best states that steepest ascent of p*(h) reaches from fair coins.
+
+    A Gibbs chain sticks wherever its visibles hold the hidden units, so a mode draws far fewer.
+    """
+    each = law.size * (view.enumeration_cost + _VALUE_COST * view.given().n_units)
+    n, device = min(int(_CLIMBING / each), _MOST_CLIMBERS), view.given().device
+    states = uniform((n * (n >= _LEAST_CLIMBERS), law.size), device, generator).round()
+    flips, peaks, heights = torch.eye(law.size).to(states), [states[:0]], [states[:0, 0]]
+    for left in reversed(range(_MOST_CLIMBS if len(states) else 0)):
+        options = torch.cat([states[None], law.settled(states).round()[None]])
+        options = torch.cat([options, (states - flips[:, None]).abs()])
+        masses = torch.cat([*map(law.log_mass, options.flatten(0, 1).split(size))])
+        height, best = masses.view(len(options), -1).max(0)
+        states = options[best, torch.arange(len(states), device=device)]
+        has_ended = (best == 0) | (not left)
+        peaks.append(states[has_ended])
+        heights.append(height[has_ended])
+        if not len(states := distinct(states[~has_ended], generator)):
+            break
+    return torch.cat(peaks)[torch.cat(heights).argsort(descending=True)[: _CENTRES // 4]]
+
+
+def fit(view: View, hidden: Tensor, generator: torch.Generator | None) -> Fitted | None:
+    """Start from these hidden states, the best first. Return None if no pool suits the model."""
+    if not view.enumeration_cost * _LEAST_DRAWS <= _COST:
+        return None
+    law, n_units = _jumps.marginal(*view.for_jumps()), view.given().n_units
+    size = max(1, _ELEMENTS // n_units)
+
+    def settled(states: Tensor) -> Tensor:
+        return torch.cat([*map(law.settled, distinct(states, generator).split(size))])
+
+    def refitted(pool: Pool) -> Proposal:
+        # Half of the centres look beyond the likely states, and the first ones keep every mode.
+        likely, rare = (pool.sample(_CENTRES // 3, generator, power) for power in (1, 0.3))
+        mean = (pool.log_weights.exp() @ pool.states).expand(int(_BROAD * _CENTRES), -1)
+        likely = torch.cat([*map(law.settled, likely.split(size))])
+        return Proposal(law, torch.cat([likely, settled(rare), mean, first]), size)
+
+    hidden = hidden.double()
+    is_new = ~(torch.cdist(hidden, hidden, p=1) == 0).tril(-1).any(1)
+    first = settled(
+        torch.cat([hidden[is_new][: _CENTRES // 4], _peaks(view, law, size, generator)])
+    )
+    pool = Pool.drawn(Proposal(law, first, size), _PROBE_DRAWS, generator)
+    pool = Pool.drawn(refitted(pool), _PROBE_DRAWS, generator)
+    # A pool that is still finding likelier states is uneven too, but it draws some twice.
+    if not (pool.has(_PROBE_SAMPLES) or len(pool.states) < _PROBE_DRAWS - _PROBE_SAMPLES):
+        return None
+    calm = 0
+    for _ in range(_MOST_ROUNDS):
+        last, pool = pool, Pool.drawn(refitted(pool), _LEAST_DRAWS, generator)
+        calm = calm + 1 if abs(pool.log_z - last.log_z) < _SETTLED else 0
+        if calm == 2:
+            break
+    proposal, n = refitted(pool), min(max(_VALUES // n_units, _LEAST_DRAWS), _MOST_DRAWS)
+    return Fitted(proposal, Pool.drawn(proposal, n, generator), n)
