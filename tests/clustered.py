@@ -34,9 +34,9 @@ def units(kind, rows):
     return one_hot(rows, CATEGORIES).flatten(-2).double() if "Categ" in kind else rows.double()
 
 
-def clusters(kind, n_rows):
+def clusters(kind, n_rows, n=None):
     """Return centres and rows around them. Their number, shares, width and noise are drawn."""
-    n = int(torch.randint(2, 6, ()))
+    n = n or int(torch.randint(2, 6, ()))
     shares = torch.distributions.Dirichlet(torch.full((n,), 1.5)).sample() + 0.03
     labels = torch.multinomial(shares, n_rows, replacement=True)
     if is_real(kind):
@@ -51,11 +51,11 @@ def clusters(kind, n_rows):
     return tuple((2.0 * x - 1 if "Spin" in kind else x.float()) for x in (centres, rows))
 
 
-def fitted(kind, seed):
+def fitted(kind, seed, n_clusters=None):
     torch.manual_seed(seed)
-    centres, rows = clusters(kind, 640)
-    model = build(kind, rows.shape[1], 6 if "Slab" in kind else 8 + seed % 3)
-    fastrbm.fit(model, rows[40:], epochs=8, progress=False)
+    centres, rows = clusters(kind, 640, n_clusters)
+    model = build(kind, rows.shape[1], 6 if "Slab" in kind else 12 if n_clusters else 8 + seed % 3)
+    fastrbm.fit(model, rows[40:], epochs=30 if n_clusters else 8, progress=False)
     return Case(model.requires_grad_(False), units(kind, centres), rows[:40])
 
 

@@ -37,7 +37,7 @@ _SETTLED, _MOST_ROUNDS = 0.03, 12
 # unit's term takes as long as this many.
 _LEAST_CLIMBERS, _MOST_CLIMBERS, _MOST_CLIMBS, _CLIMBING, _VALUE_COST = 16, 512, 8, 2**29, 50
 
-# A pool, or a row's sum over it, is used if it is as good as this many independent samples.
+# A pool is used if it is as good as this many independent samples.
 SAMPLES = 1000
 
 # Work is divided so that its largest tensor has about this many elements.

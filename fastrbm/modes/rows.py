@@ -31,6 +31,9 @@ _POOL_COST, _POOL_ROWS, _CHECK_SWEEPS = 2**24, 128, 10
 # Each has this many of its centres.
 _REFITTED_ROWS, _REFITS, _CENTRES_A_ROW = 16, 3, 24
 
+# A row's sum should be as good as this many samples. After the last refit, this many do.
+_SAMPLES, _LAST_SAMPLES = 4000, 500
+
 _Kind = TypeVar("_Kind", bound=Conditional)
 
 Summed = Callable[[Conditional, Table], Tensor]
@@ -92,7 +95,9 @@ class _Job:
         excess = (2 * masses - chances + (-chances.expm1()).log()).amax(0)
         noise = torch.maximum((fitted.pool.misses @ shares.square()).log(), excess)
 
-        for some in torch.nonzero(noise > -math.log(pool.SAMPLES))[:, 0].split(_REFITTED_ROWS):
+        for some in torch.nonzero(noise > -math.log(_SAMPLES if refits else _LAST_SAMPLES))[
+            :, 0
+        ].split(_REFITTED_ROWS):
             if len(some) and refits:
                 picks = annealing.picks(shares[:, some].T.sqrt(), _CENTRES_A_ROW, self.generator)
                 centres = torch.cat([table.states[picks.flatten()], found[:, some].flatten(0, 1)])

@@ -6,6 +6,7 @@ from oracle import Z_LIMIT, assert_identical
 from rbms import KINDS, exact, tiny
 
 import fastrbm
+from fastrbm.modes import pool
 
 pytestmark = pytest.mark.filterwarnings("error::fastrbm.AISWarning")
 
@@ -118,12 +119,14 @@ def blocks(n):
     return model
 
 
-def test_dozens_of_modes_are_all_counted():
-    estimate = fastrbm.ais(model := blocks(5), n_steps=300)
+@pytest.mark.parametrize("n", [5, 10])
+def test_many_modes_are_all_counted(n):
+    estimate = fastrbm.ais(model := blocks(n), n_steps=300)
     assert abs(estimate.log_z - fastrbm.exact_log_z(model)) < Z_LIMIT * estimate.stderr < 0.3
 
 
-def test_more_modes_than_there_are_chains_give_a_warning():
+def test_annealing_with_more_modes_than_bases_gives_a_warning(monkeypatch):
+    monkeypatch.setattr(pool, "fit", lambda *_: None)
     with pytest.warns(fastrbm.AISWarning, match="where no forward one went"):
         fastrbm.ais(blocks(10), n_steps=300)
 

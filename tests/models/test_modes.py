@@ -3,17 +3,19 @@
 import copy
 import math
 import warnings
+from functools import partial
 
 import clustered
 import pytest
 import safetensors.torch
 import torch
-from clustered import KINDS, Mixture
+from clustered import KINDS, Mixture, by_hand, fitted
 from oracle import Z_LIMIT, assert_identical
+from torch.nn.functional import softplus
 from torch.testing import assert_close
 
 import fastrbm
-from fastrbm.modes import enumeration, means, pool, search
+from fastrbm.modes import enumeration, means, pilot, pool
 from fastrbm.views.layered import LayeredView
 
 LIMIT = 0.03
@@ -64,14 +66,16 @@ def sigmas(case, **options):
 
 
 @pytest.mark.slow
-def test_a_family_of_clustered_models_is_right_by_annealing_alone(annealing_only):
-    builders = [clustered.fitted] * 3 + [clustered.by_hand] * 2
+def test_a_family_of_clustered_models_is_right_without_enumeration(no_enumeration):
+    builders = [fitted, fitted, partial(fitted, n_clusters=12), by_hand, by_hand]
     cases = [
         make(kind, 100 + 10 * i + j)
         for i, kind in enumerate(KINDS)
         for j, make in enumerate(builders)
     ]
     assert len(cases) == 45
+    for case in cases[::2]:  # As in a file of version 1
+        case.model.modes = None
     errors = torch.tensor([(share_error(x), mean_error(x), sigmas(x)) for x in cases])
     print(
         f"shares and means within {errors.amax(0)[:2]}; {(errors[:, 2] < 3).sum()} within 3 sigma"
@@ -80,9 +84,53 @@ def test_a_family_of_clustered_models_is_right_by_annealing_alone(annealing_only
     assert (errors[:, 2] < 3).float().mean() >= 0.95
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_fitted_model_is_right_by_annealing_alone(kind, annealing_only):
+    case = fitted(kind, 200)
+    assert share_error(case) < LIMIT and mean_error(case) < LIMIT and sigmas(case) < Z_LIMIT
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_is_right_by_a_pool(kind, no_enumeration, monkeypatch):
+    monkeypatch.setattr(pilot, "trial", None)
+    case = by_hand(kind, 1)
+    assert share_error(case) < LIMIT and mean_error(case, 4) < LIMIT
+
+
+def one_of_many(n):
+    """Each hidden unit turns on a block of 20 visibles, and excludes the others."""
+    model, blocks = (
+        fastrbm.RBM(20 * n, n).requires_grad_(False),
+        torch.eye(n).repeat_interleave(20, 0),
+    )
+    model.weight[:], model.visible_bias[:], model.hidden_bias[:] = 16 * blocks - 8, -4, -40
+    return model, blocks
+
+
+def test_thirty_clusters_are_all_found():
+    model, blocks = one_of_many(30)
+    assert (model.sample(900) @ blocks).argmax(1).bincount(minlength=30).min() >= 20
+    exact = math.log(30) - 40 + softplus(model.weight[:, 0].double() - 4).sum()
+    estimate = fastrbm.ais(model)
+    assert abs(estimate.log_z - exact) < Z_LIMIT * estimate.stderr < 0.1
+    assert abs(estimate.reverse_log_z - exact) < Z_LIMIT * estimate.reverse_stderr < 0.2
+    rows = blocks.T.masked_fill(torch.arange(600) % 4 > 0, math.nan)
+    assert_identical(model.impute(rows).round(), blocks.T)
+
+
+def test_independent_blocks_keep_their_shares():
+    model = fastrbm.RBM(240, 32).requires_grad_(False)
+    model.weight.zero_()[:, :12] = torch.block_diag(*[torch.full((20, 1), 6.0)] * 12)
+    model.visible_bias[:], model.hidden_bias[:12] = -3, math.log(4) - 60
+    shares = (model.sample(4000).view(-1, 12, 20).mean(2) > 0.5).float().mean(0)
+    assert (shares - 0.8).abs().max() < LIMIT
+    assert (model.impute(torch.full((240,), math.nan)) - 0.772).abs().max() < LIMIT
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_is_right_by_annealing(kind, annealing_only):
-    case = clustered.by_hand(kind, 1)
+    case = by_hand(kind, 1)
     assert len(case.centres) > 1
     assert share_error(case, 1000) < LIMIT and mean_error(case, 4) < LIMIT
     assert sigmas(case, n_steps=500) < Z_LIMIT
@@ -90,12 +138,12 @@ def test_each_kind_is_right_by_annealing(kind, annealing_only):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_is_right_by_enumeration(kind):
-    case = clustered.by_hand(kind, 1)
+    case = by_hand(kind, 1)
     assert share_error(case, 20_000) < 0.015 and mean_error(case) < 1e-4
 
 
 def test_chains_alone_get_these_shares_wrong():
-    case, sampler = clustered.by_hand("RBM", 1), fastrbm.Gibbs(100)
+    case, sampler = by_hand("RBM", 1), fastrbm.Gibbs(100)
     rows = sampler.step(case.model, sampler.init(case.model, 2000))[0][0]
     right = clustered.shares(case, Mixture(case.model).sample(20_000))
     assert (clustered.shares(case, rows) - right).abs().max() > 0.1
@@ -180,7 +228,7 @@ def test_frames_have_their_right_shares_means_and_log_z(n_hidden):
         share, abs=0.08
     )
     assert share_on(model.sample(600, n_frames=1, steps=2)) == pytest.approx(0.3, abs=0.08)
-    estimate = model.ais(both, n_steps=100, n_chains=200)
+    estimate = model.ais(both, n_steps=100, n_chains=1000)
     assert_close(estimate.log_z, log_z, atol=LIMIT, rtol=0)
     assert_close(estimate.reverse_log_z, log_z, atol=LIMIT, rtol=0)
     both[:, 1] = math.nan
@@ -200,7 +248,7 @@ def test_a_flow_weighs_its_modes(annealing_only):
 
 
 def test_a_fitted_model_remembers_hidden_states_and_its_file_keeps_them(tmp_path):
-    model = clustered.fitted("DBM", 0).model
+    model = fitted("DBM", 0).model
     assert model.modes.dtype == torch.bool and model.modes.shape[1] == model.sizes[1]
     assert model.state_dict().keys() == clustered.build("DBM", 3, 2).state_dict().keys()
     fastrbm.save(fastrbm.Scaled(model), path := tmp_path / "model")
@@ -210,19 +258,31 @@ def test_a_fitted_model_remembers_hidden_states_and_its_file_keeps_them(tmp_path
 
 
 def test_the_memory_does_not_spell_out_the_training_rows():
-    # With a hidden unit for each visible one, a row's own hidden state would be a copy of it.
-    model, rows = fastrbm.RBM(60, 60), torch.rand(40, 60).round()
+    # With a stiff hidden unit for each visible one, a chain's hidden state stays a copy of its row.
+    model, rows = fastrbm.RBM(100, 100), torch.rand(40, 100).round()
     with torch.no_grad():
-        model.weight.copy_(5 * torch.eye(60))
-        model.visible_bias.fill_(-2.5), model.hidden_bias.fill_(-2.5)
-    assert (model(rows).round() == rows).all()
+        model.weight.copy_(30 * torch.eye(100))
+        model.visible_bias.fill_(-15), model.hidden_bias.fill_(-15)
+    assert_identical(model.sample(40, steps=100, data=rows), rows)
     fastrbm.fit(model, rows, epochs=0, progress=False)
-    assert torch.cdist(model.modes.float(), rows, p=1).min() > 10
+    assert torch.cdist(model.modes.float(), rows, p=1).min() > 15
+    fastrbm.fit(model, rows[:9], epochs=0, progress=False)
+    assert model.modes is None
+
+
+def test_half_precision_and_autocast_are_taken():
+    model = fastrbm.PIAF(fastrbm.GaussianRBM(2, 2), hidden=[4]).bfloat16()
+    filled = model.impute(torch.tensor([0.5, math.nan]), steps=4, sample=True)
+    assert filled.dtype == torch.bfloat16 and filled.isfinite().all()
+    model = fastrbm.SpikeSlabRBM(6, 8)
+    with torch.autocast("cpu"):
+        estimate = fastrbm.ais(model, n_steps=20)
+    assert abs(estimate.log_z - fastrbm.exact_log_z(model)) < Z_LIMIT * estimate.stderr
 
 
 def test_the_memory_leads_to_a_mode_that_the_scouts_miss(monkeypatch):
     monkeypatch.setattr(LayeredView, "scattered_start", LayeredView.random_start)
-    monkeypatch.setattr(search, "_MOST_CLIMBS", 0)
+    monkeypatch.setattr(pool, "fit", lambda *_: None)
     model = two_modes(0.8, 60)
     assert share_on(model.sample(500)) < 0.1
     model.modes = torch.ones(1, 60, dtype=torch.bool)
