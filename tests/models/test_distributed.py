@@ -82,11 +82,13 @@ def test_two_ranks(tmp_path, subtests):
     with subtests.test("shards with equal moments are each read whole"):
         assert first["alike shards"] == second["alike shards"] == 2 * 20
 
-    with subtests.test("ais pools chains from different streams and bases"):
+    with subtests.test("ais pools chains from different streams"):
         ours, theirs = first["ais"], second["ais"]
         assert ours.pop("doubts") == theirs.pop("doubts") == ()
         assert_identical(ours, theirs)
-        assert len(ours["log_weights"].unique()) == 201
+        # From a mode's own base many chains never change, and so have equal weights.
+        weights = ours["log_weights"]
+        assert len(weights) == 201 and (weights[:100] != weights[101:]).float().mean() > 0.5
         for prefix in ("", "reverse_"):
             error = ours[f"{prefix}log_z"] - fastrbm.exact_log_z(model)
             assert abs(error) < 5 * ours[f"{prefix}stderr"] < 0.2
@@ -110,5 +112,9 @@ def test_two_ranks(tmp_path, subtests):
         loader = DataLoader(rows[:20], 5)
         with pytest.raises(ValueError, match="number of shards is 2"):
             fastrbm.fit(
-                fastrbm.RBM(12, 2), loader, checkpoint=tmp_path / "loader", **two_ranks.SHORT
+                fastrbm.RBM(12, 2),
+                loader,
+                checkpoint=tmp_path / "loader",
+                jump=False,
+                **two_ranks.SHORT,
             )

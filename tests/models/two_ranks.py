@@ -144,11 +144,12 @@ def main(folder, rank):
             if name == "dataset"
             else DataLoader(dataset, 5, sampler=DistributedSampler(dataset))
         )
-        fastrbm.fit(fastrbm.RBM(12, 2), data, checkpoint=folder / name, **SHORT)
+        # With jumps, balancing the modes would read the rows once more.
+        fastrbm.fit(fastrbm.RBM(12, 2), data, checkpoint=folder / name, jump=False, **SHORT)
         results[name] = dataset.read[20 if name == "dataset" else 10 :]  # After the first pass
 
     dataset = Recording(rows[:20].roll(rank, 0))  # The moments agree.
-    fastrbm.fit(fastrbm.RBM(12, 2), dataset, **SHORT)
+    fastrbm.fit(fastrbm.RBM(12, 2), dataset, jump=False, **SHORT)
     results["alike shards"] = len(dataset.read[20:])
 
     model = fastrbm.RBM(12, 4)
