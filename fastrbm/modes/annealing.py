@@ -53,9 +53,13 @@ class Plan(NamedTuple):
         fractions = self.totals(labels, torch.ones_like(labels)) / len(labels)
         return self.claims / (fractions[..., None] * self.claims).sum(0)
 
+    @property
+    def is_broad(self) -> bool:
+        """Whether the broad base has most of the chains."""
+        return bool((self.shares[-1] / self.shares.sum(0)).mean() > 0.5)
+
     def schedule(self, n_steps: int) -> Tensor:
-        broad = (self.shares[-1] / self.shares.sum(0)).mean()
-        return schedule(n_steps, lingering=bool(broad > 0.5))
+        return schedule(n_steps, lingering=self.is_broad)
 
     def path(self, conditional: Conditional, labels: Tensor) -> Path:
         labels = labels if self.n_bases > 1 else labels[:1]

@@ -25,6 +25,11 @@ _STRAY = 0.1
 _MANY, _SIZEABLE, _ROUGH, _STAYING = 10, 0.005, 1.0, 0.6
 
 
+# A long run takes the broad base if its weights and their logs vary less than this, and it has this
+# share of what the others find. It then also sees the small modes that the search has missed.
+_SMOOTH, _NEAR = 2.0, 0.8
+
+
 class Trial(NamedTuple):
     plan: Plan
     masses: Tensor  # (modes, rows): each one's share of Z
@@ -61,8 +66,12 @@ def trial(
     n_chains: int,
     most: int,
     generator: torch.Generator | None,
+    is_long: bool = False,
 ) -> Trial:
-    """Plan for at most ``most`` bases, from about ``n_chains``. A row with one mode needs none."""
+    """Plan for at most ``most`` bases, from about ``n_chains``. A row with one mode needs none.
+
+    If the run ``is_long``, its chains cross low barriers, and it will be far longer than the trial.
+    """
     n_modes, n_rows = modes.sizes.shape
     plan = Plan(
         modes, torch.zeros_like(modes.sizes), modes.sizes.new_ones(n_modes, n_rows, n_modes)
@@ -82,7 +91,7 @@ def trial(
             (run.labels, bases.modes.of(conditional.inputs(run.state))[0], run.log_weights[0])
         )
     tables = _Tables.of(n_modes, *map(torch.cat, zip(*runs, strict=True)))
-    claims, mass, roughness = _handed_over(tables, sizes.T, *_claims(tables))
+    claims, mass, roughness = _handed_over(tables, sizes.T, *_claims(tables), is_long)
 
     # The bases that reach a mode best get more than their due, as they are the safest.
     claims, shares = claims.square() + _NEGLIGIBLE, (sizes > 0).double()
@@ -109,7 +118,7 @@ def _claims(tables: _Tables) -> tuple[Tensor, Tensor]:
 
 
 def _handed_over(
-    tables: _Tables, sizes: Tensor, claims: Tensor, mass: Tensor
+    tables: _Tables, sizes: Tensor, claims: Tensor, mass: Tensor, is_long: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the claims, the shares of Z, and the variance of the log-weights within a mode.
 
@@ -136,6 +145,9 @@ def _handed_over(
     least = typical.exp() * stayed / counts / total(mass).maximum(total(broad))
     mean_log, mean_square = (total(x[-1]) / counts[:, -1:] for x in tables[3:])
     is_better = (roughness > _ROUGH / 2) & (mean_square - mean_log**2 < roughness / 2)
+    if is_long:
+        is_smooth = (mean_square - mean_log**2).maximum(variance * counts[:, -1:]) < _SMOOTH
+        is_better |= is_smooth & (total(broad) > _NEAR * total(mass))
     handed = is_many & (is_glassy | is_short) | is_better & (total(broad) > total(mass) / 2)
     handed = handed & (least < 2 * seen) & (counted < 4 * seen)
     claims = claims * ~handed

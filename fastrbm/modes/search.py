@@ -124,18 +124,22 @@ def _found(
     most: int,
     generator: torch.Generator | None,
     effort: int = _EFFORT,
+    is_entangled: bool = False,
 ) -> Found:
     n_chains = effort // conditional.cost
 
-    def tried(steps: int) -> pilot.Trial:
-        return pilot.trial(conditional, modes, trace.state, steps, n_chains, most, generator)
+    def tried(steps: int, is_long: bool = False) -> pilot.Trial:
+        given = conditional, modes, trace.state, steps, n_chains, most, generator
+        return pilot.trial(*given, is_long)
 
-    short, is_cheap = min(n_steps, _SHORT), n_chains >= _MANY
-    trial = tried(short) if is_cheap else None
-    if trial and trial.is_easy:
-        n_steps //= n_steps // short
-    elif not trial or n_steps // 8 > short:
-        trial = tried(max(n_steps // 8, min(n_steps, _SHORT // 4)))
+    trial = tried(n_steps // 8, True) if is_entangled and n_steps // 8 >= _SHORT else None
+    if n_chains >= _MANY and not (trial and trial.plan.is_broad):
+        brief = tried(short := min(n_steps, _SHORT))
+        if brief.is_easy:
+            n_steps //= n_steps // short
+        if brief.is_easy or n_steps // 8 < _SHORT:
+            trial = brief
+    trial = trial or tried(max(n_steps // 8, min(n_steps, _SHORT // 4)))
     plan, masses, _ = trial
     # The chains of a mode that has far more of them than of the probability count for less.
     surplus = (10 * masses / modes.sizes).gather(0, modes.of(trace.inputs[:, :, -1]))
@@ -149,7 +153,11 @@ def of_model(
 ) -> Found:
     """Prepare to anneal for ``n_steps`` from at most ``most`` bases."""
     trace, weights, _, modes, _ = population
-    return _found(view.given(), trace, weights, modes, n_steps, most, generator)
+    # Where a pool suits the modes, so do their bases.
+    is_entangled = population.good_pool is None
+    return _found(
+        view.given(), trace, weights, modes, n_steps, most, generator, _EFFORT, is_entangled
+    )
 
 
 def landmarks(view: View, population: Population, generator: torch.Generator | None) -> Tensor:

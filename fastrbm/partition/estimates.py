@@ -18,8 +18,9 @@ from fastrbm.views.protocol import State, View
 _ELEMENTS = 2**21
 
 
-# A reverse chain is a stray if its path would have outweighed every forward one by this much.
-_STRAY_NATS = 8.0
+# A reverse chain is a stray if its path would have outweighed every forward one by this much. The
+# second bound keeps its weight within float64.
+_STRAY_NATS, _MOST_NATS = 8.0, 600.0
 
 
 # However alike their weights, the chains could have missed as much as one of them holds. That is
@@ -170,16 +171,16 @@ def _reverse(
 
     ``log_weights`` are what each reverse chain's path weighs when run forwards, less that too. The
     harmonic mean over a base's chains, times the mean factor that its forward chains ``reached``,
-    estimates its part. The bases' ratios to the forward run are pooled by a harmonic mean as well,
-    so that the few chains of a small one cannot decide the result.
+    estimates its part. A few chains can put that far too high, so they may raise it only so much.
     """
     least_error, n_runs = _UNSEEN / len(labels), len(log_weights)
     labels, parts = labels.repeat(n_runs, 1), parts.repeat(n_runs, 1)
     log_weights, reached, strays = (x.flatten(0, 1) for x in (log_weights, reached, strays))
     counts, factors = (_of_base(labels, x) for x in (reached >= 0, reached))
-    each = parts / counts
-    logs = (each * parts * len(labels) / factors).log() - log_weights
-    terms = logs.softmax(0)
-    sums = _of_base(labels, terms)
-    error = ((terms - sums * reached / factors).square().sum(0) + least_error**2).sqrt()
-    return torch.stack([-logs.logsumexp(0), error, (each * strays).sum(0)])
+    inverses = (-log_weights).clamp(-_MOST_NATS, _MOST_NATS).exp()
+    sums = _of_base(labels, inverses)
+    each = (factors / (len(labels) * sums)).minimum(parts * (counts / 2).exp() / counts)
+    total = each.sum(0)
+    errors = (inverses / sums - reached / factors) * counts * each / total
+    error = (errors.square().sum(0) + least_error**2).sqrt()
+    return torch.stack([total.log(), error, (each * strays).sum(0) / total])
