@@ -147,9 +147,11 @@ def _handed_over(
     is_better = (roughness > _ROUGH / 2) & (mean_square - mean_log**2 < roughness / 2)
     if is_long:
         is_smooth = (mean_square - mean_log**2).maximum(variance * counts[:, -1:]) < _SMOOTH
-        is_better |= is_smooth & (total(broad) > _NEAR * total(mass))
+        is_better |= is_many | is_smooth & (total(broad) > _NEAR * total(mass))
     handed = is_many & (is_glassy | is_short) | is_better & (total(broad) > total(mass) / 2)
-    handed = handed & (least < 2 * seen) & (counted < 4 * seen)
+    # Among many modes some look unreached by chance, and in a long run their chains would stray.
+    reached = 2 * seen * (1 + 2 * (is_many & is_long))
+    handed = handed & (least < reached) & (counted < 2 * reached)
     claims = claims * ~handed
     claims[-1] += handed
     part = total(mass * handed).maximum(total(broad * handed))

@@ -70,6 +70,8 @@ def both_ways(
         results = [run.log_weights, run.factors]
         if reverse:
             start, factor = _starts(found, factors, labels.expand(rounds, -1, -1), generator)
+            if found.plan.n_bases == 1:  # Its chains may go anywhere, so they can settle further.
+                start = conditional.sweep(start, found.n_steps // 10 + 1, generator)
             results += [bases - path.anneal(start, betas, generator)[1], factor]
         return torch.stack(results)
 
