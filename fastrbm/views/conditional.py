@@ -17,6 +17,9 @@ from fastrbm.views.stack import Partial, Sides, Stack
 # Annealing interpolates the biases, so this stands for an infinite one.
 _CERTAIN = 1e4
 
+# A broad base gives each hidden unit this chance of the state that no chain has shown.
+_RARE = 0.01
+
 # Drawing a unit takes about as long as this many of a product's multiplications.
 DRAW_COST = 200
 
@@ -111,6 +114,8 @@ class LayeredConditional:
     def path(self, moments: Tensor, is_broad: bool = False) -> LayeredPath:
         sizes, lowest = self.stack.sizes, self._sides.units[0]
         *means, squares = moments.double().split([*sizes, moments.shape[-1] - sum(sizes)], -1)
+        if is_broad:
+            means[1:] = [x.clamp(_RARE, 1 - _RARE) for x in means[1:]]
         if isinstance(lowest, GaussianUnits):
             squares = squares - means[0].square() + lowest.variance
         return LayeredPath.of(self.stack, means, squares, self.visible, self.observed)
