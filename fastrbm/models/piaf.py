@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fastrbm._arguments import count
 from fastrbm._backends.choice import without_autocast
 from fastrbm._backends.faults import is_asynchronous
-from fastrbm._data import skips_checks
+from fastrbm._data import is_traced, skips_checks
 from fastrbm.flows.pairwise import Encoded, PairwiseStep
 from fastrbm.models.flow_conditional import FlowConditional
 from fastrbm.models.model import Model, Reduced, checked_log_z, rebound, sound
@@ -168,6 +168,12 @@ class PIAF(Model):
         lost = ~y.isfinite().all(-1)
         result = self.base.log_prob(y.masked_fill(lost[..., None], 0), log_z=0.0) + log_det
         lost = lost | result.isnan()
+        if (
+            not is_traced()
+            and lost.any()
+            and not all(x.isfinite().all() for x in self.parameters())
+        ):
+            raise ValueError("The model has no likelihood, as its parameters are not all finite.")
         return result.masked_fill(lost, -torch.inf) - checked_log_z(log_z)
 
     def forward(self, visible: Any) -> Tensor:

@@ -35,3 +35,11 @@ def test_nan_in_any_parameter_is_refused(kind, tmp_path):
 
 def test_nan_in_a_row_is_not_blamed_on_the_model():
     assert fastrbm.GaussianRBM(2, 2)(torch.tensor([math.nan, 0])).isnan().all()
+
+
+def test_a_flow_with_an_infinite_parameter_has_no_likelihood():
+    model = build("flow-gaussian").requires_grad_(False)
+    model.base.visible_bias[0] = math.inf
+    model.base_scale[0] = math.inf
+    with pytest.raises(ValueError, match="not all finite"):
+        model.log_prob(torch.ones(2, 3), log_z=0.0)
