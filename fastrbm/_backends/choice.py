@@ -27,6 +27,10 @@ _forced: ContextVar[Backend | None] = ContextVar("fastrbm_backend", default=None
 forced = _forced.get
 
 
+def dispatchers() -> list[Dispatcher]:
+    return [x for x in (_ANY_GPU_KERNEL, *_BACKENDS.values()) if isinstance(x, Dispatcher)]
+
+
 def why_off(name: str) -> str | None:
     """Return the reason that a backend is off, or None."""
     if name not in _BACKENDS:

@@ -180,6 +180,11 @@ class Dispatcher:
         self.choices: dict[Hashable, Variant] = {}
         self._steady: dict[Hashable, tuple[Variant, torch.device]] = {}
 
+    def forget(self) -> None:
+        """Have later calls choose their kernels anew."""
+        self.choices.clear()
+        self._steady.clear()
+
     def refusal(self, device: torch.device, dtype: torch.dtype) -> str | None:
         if self.fallback:
             return None

@@ -14,7 +14,7 @@ import torch
 from gpu_check import kernels, models, plan, speed
 from gpu_check.findings import finding
 from gpu_check.report import Report
-from gpu_check.runner import MARK, Check, run_all
+from gpu_check.runner import MARK, READY, Check, run_all
 from gpu_check.timed import TIMED
 from native_tools import ROOT, copy_project, run
 from simulated_device import simulated
@@ -96,7 +96,7 @@ def test_nothing_runs_without_the_build(run_checks, code, seconds):
     assert (report["verdict"], statuses(report)["a"]) == ("failed", "unfinished")
 
 
-def test_a_timing_runs_beside_nothing_and_finds_the_archive_whole(run_checks, tmp_path):
+def test_a_lone_check_runs_beside_nothing_and_finds_the_archive_whole(run_checks, tmp_path):
     def locking(mode):
         return f"import fcntl, os, time; fcntl.flock(f := open({__file__!r}), {mode})\n"
 
@@ -117,15 +117,30 @@ def test_a_timing_runs_beside_nothing_and_finds_the_archive_whole(run_checks, tm
     assert "a: 1 passed" in archived(tmp_path / "out", "logs/t.log")
 
 
+def test_timings_get_ready_together_and_then_take_turns(run_checks, tmp_path):
+    def timing(name, other=None):
+        met = f"while not os.path.exists({str(tmp_path / other)!r}): pass\n" if other else ""
+        code = (
+            f"import fcntl, os, sys, time; f = open({__file__!r})\n"
+            f"fcntl.flock(f, {fcntl.LOCK_SH | fcntl.LOCK_NB})\n"
+            f"open({str(tmp_path / name)!r}, 'w')\n"
+            f"{met}fcntl.flock(f, {fcntl.LOCK_UN}); print({READY!r}); sys.stdin.read()\n"
+            f"fcntl.flock(f, {fcntl.LOCK_EX | fcntl.LOCK_NB}); time.sleep(0.3)"
+        )
+        return python(name, code, timed=True, timeout=30)
+
+    crash = python("crash", "raise SystemExit(1)", timed=True)
+    report = run_checks(timing("a", "b"), timing("b", "a"), crash, timing("c"), timing("d"))
+    assert [*statuses(report).values()] == ["passed", "passed", "failed", "passed", "passed"]
+
+
 def names(only=(), skip=(), start=None):
-    whole = plan.Plan("cuda", None)
-    return [x.name for x in whole.prepared(plan.chosen(whole.checks(), only, skip, start))]
+    return [x.name for x in plan.chosen(plan.Plan("cuda", None).checks(), only, skip, start)]
 
 
-def test_a_choice_of_checks_keeps_the_build_and_each_timings_preparation():
-    fit = "reach/fit-784x500-batch-128"
+def test_a_choice_of_checks_keeps_the_build():
     assert names(["reach/fit*", "models/rbm", "kernels/cuda/gibbs"]) == [
-        *("build", f"{fit}/prepare", "kernels/cuda/gibbs", fit, "models/rbm")
+        *("build", "kernels/cuda/gibbs", "reach/fit-784x500-batch-128", "models/rbm")
     ]
     assert names(["reach"], ["build", "*/host"], "reach/launches") == [
         "reach/launches",

@@ -72,13 +72,12 @@ def main() -> int:
         "cpu" if options.rehearse else "cuda", options.data and options.data.resolve()
     )
     try:
-        chosen = plan.chosen(whole.checks(), options.only, options.skip, options.start)
+        checks = plan.chosen(whole.checks(), options.only, options.skip, options.start)
     except ValueError as error:
         parser.error(str(error))
     if options.list:
-        print(*(check.name for check in chosen), sep="\n")
+        print(*(check.name for check in checks), sep="\n")
         return 0
-    checks = whole.prepared(chosen)
     report = Report(checks, machine, options.out.resolve())
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory() as logs, chdir(plan.ROOT), suppress(KeyboardInterrupt):
@@ -89,7 +88,7 @@ def main() -> int:
     build = report.outcomes.get("build")
     if build and build.status not in ("passed", "skipped"):
         print(build.log[-3000:], "FASTRBM_NVCC= leaves the CUDA module out.", sep="\n")
-    elif left := [x for x in report.having("unfinished") if not x.endswith(plan.PREPARE)]:
+    elif left := report.having("unfinished"):
         print(f"To go on, add: --start {left[0]}")
     print(f"The archive is {report.path}")
     return int(report.verdict == "failed")

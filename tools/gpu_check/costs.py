@@ -3,22 +3,24 @@
 import statistics
 import time
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 
 from torch.profiler import ProfilerActivity, profile
 
 from bench.jobs import Place
-from bench.training import Training
-from gpu_check.findings import finding, needs_gpu
+from gpu_check.findings import await_turn, finding, needs_gpu
 from gpu_check.kernels import forced
 from gpu_check.timed import DEFAULT_FIT, TIMED, rbm
 
 _MOST_LAUNCHES, _MOST_MICROSECONDS = 15, 25
 
 
-def _profiled(training: Training, epochs: int, graph: bool) -> dict[str, Counter[str]]:
-    activity = ProfilerActivity.CUDA if training.data.is_cuda else ProfilerActivity.CPU
+def profiled(device: str, call: Callable[[], object]) -> dict[str, Counter[str]]:
+    """Count by name what the host and the device do in a call, and the device's microseconds."""
+    activity = ProfilerActivity.CPU if device == "cpu" else ProfilerActivity.CUDA
     with profile(activities=[activity]) as profiler:
-        training.fit(epochs, graph=graph)
+        call()
     totals: dict[str, Counter[str]] = {name: Counter() for name in ("host", "device", "busy")}
     for event in profiler.events():
         side = "host" if event.device_type.name == "CPU" else "device"
@@ -33,9 +35,12 @@ def launches(device: str) -> None:
     training = TIMED[DEFAULT_FIT].at(Place(device), 2 if device == "cpu" else 64)
     with finding("a first epoch", unless_passed=True):
         training.started()
+    await_turn(device)
+    with finding("a tuned epoch", unless_passed=True):
+        training.fit(1)
     for graph in (False, True):
         with finding(f"graph={graph}") as figures:
-            short, long = (_profiled(training, epochs, graph) for epochs in (2, 3))
+            short, long = (profiled(device, partial(training.fit, n, graph=graph)) for n in (2, 3))
             each = {
                 side: {
                     name: x / training.steps for name, x in (long[side] - short[side]).most_common()
@@ -60,7 +65,12 @@ def launches(device: str) -> None:
 def host(device: str) -> None:
     """Issue so few calls between waits that the queue of launches never fills."""
     workload, calls = rbm(Place(device), 784, 500, 256, 1), 2 if device == "cpu" else 40
-    for backend in ("default",) if device == "cpu" else ("default", "triton", "cuda"):
+    backends = ("default",) if device == "cpu" else ("default", "triton", "cuda")
+    for backend in backends:
+        with finding(backend, unless_passed=True), forced(backend):
+            workload.run_fastrbm()
+    await_turn(device)
+    for backend in backends:
         with finding(backend) as figures, forced(backend):
             times = []
             for _ in range(21):

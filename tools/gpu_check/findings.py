@@ -1,13 +1,17 @@
 """How a check tells the runner what it has found."""
 
 import json
+import sys
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from gpu_check.runner import MARK
+import torch
+
+from fastrbm._backends import choice, faults
+from gpu_check.runner import MARK, READY
 
 # fastrbm goes on after each of these warnings, but by a slower way than the one being checked.
 FALLBACKS = "switched off", "slow reference"
@@ -21,6 +25,15 @@ class Skipped(Exception):
 def needs_gpu(device: str) -> None:
     if device == "cpu":
         raise Skipped("only a GPU can tell")
+
+
+def await_turn(device: str) -> None:
+    """Wait until the GPU is this check's alone, and drop the choices made while it was shared."""
+    faults.wait(torch.device(device))
+    print("\n" + READY)
+    sys.stdin.read()
+    for dispatcher in choice.dispatchers():
+        dispatcher.forget()
 
 
 def emit(name: str, status: str, reason: str | None = None, **figures: Any) -> None:

@@ -8,7 +8,6 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -20,17 +19,11 @@ from gpu_check.timed import STAGES
 
 ROOT = Path(__file__).resolve().parents[2]
 
-PREPARE = "/prepare"
-
 # Parts of the names of fastrbm's kernels. Torch's own would take racecheck too long.
 _KERNELS = (
     *("sweep", "pack_", "layer_", "weight_gradient", "energies", "swap", "weigh_", "move_"),
     *("masked_", "gated_", "invert_"),
 )
-
-
-def _stage(check: Check) -> str:
-    return check.name.partition("/")[0]
 
 
 def _is_named(check: Check, patterns: Sequence[str]) -> bool:
@@ -77,7 +70,7 @@ class Plan:
 
     def _timings(self, stage: str) -> Iterator[Check]:
         for name in STAGES[stage]:
-            yield self._one(f"{stage}/{name}", "speed.time", name, alone=True)
+            yield self._one(f"{stage}/{name}", "speed.time", name, timed=True, timeout=300)
 
     def _sanitized(self, tool: str, *flags: str) -> Iterator[Check]:
         toolkit, name = (
@@ -126,10 +119,10 @@ class Plan:
             self._build(),
             *self._ops("kernels", "kernels.check", list(FAMILIES)),
             *self._timings("reach"),
-            self._one("reach/launches", "costs.launches", alone=True),
-            self._one("reach/host", "costs.host", alone=True),
+            self._one("reach/launches", "costs.launches", timed=True),
+            self._one("reach/host", "costs.host", timed=True),
             self._one(
-                "reach/mnist", "mnist.check", str(self.data), alone=True, why_skipped=no_data
+                "reach/mnist", "mnist.check", str(self.data), timed=True, why_skipped=no_data
             ),
             *(self._one(f"models/{x}", "models.check", x, timeout=240) for x in KINDS),
             *self._timings("speed"),
@@ -142,23 +135,6 @@ class Plan:
             *self._suite(),
             *self._sanitized("racecheck", *own_kernels),
         ]
-
-    def prepared(self, checks: Sequence[Check]) -> list[Check]:
-        """Give each timing a check that compiles for it, as early as the earlier timings allow."""
-        result: list[Check] = []
-        for (stage, alone), group in groupby(checks, lambda x: (_stage(x), x.alone)):
-            members, place = (
-                list(group),
-                1 + max((i for i, x in enumerate(result) if x.alone), default=-1),
-            )
-            names = [x.name.partition("/")[2] for x in members if alone]
-            result[place:place] = [
-                self._one(f"{stage}/{name}{PREPARE}", "speed.prepare", name, timeout=300)
-                for name in names
-                if name in STAGES.get(stage, ())
-            ]
-            result += members
-        return result
 
 
 def chosen(

@@ -1,6 +1,7 @@
 """Running checks against one deadline, each in a process of its own."""
 
 import json
+import math
 import os
 import signal
 import subprocess
@@ -15,6 +16,9 @@ from typing import Any
 # A check prints each of its findings on a line that starts so.
 MARK = "FINDING "
 
+# A timed check prints this line once it is ready, and goes on when its input is closed.
+READY = "READY FOR MY TURN"
+
 FAILURES = "failed", "timed out"
 
 
@@ -24,6 +28,7 @@ class Check:
 
     Attributes:
         alone: Nothing else runs beside it.
+        timed: It gets ready beside other such checks, and then has a turn in which they all wait.
         vital: Nothing runs after it, unless it passes or is skipped.
         open_ended: It tells what it can in its time, and to be cut short is no failure.
     """
@@ -33,6 +38,7 @@ class Check:
     timeout: float = 180
     variables: Mapping[str, str] = field(default_factory=dict)
     alone: bool = False
+    timed: bool = False
     vital: bool = False
     open_ended: bool = False
     why_skipped: str | None = None
@@ -52,18 +58,35 @@ class Outcome:
 class _Process:
     def __init__(self, check: Check, log: Path) -> None:
         self.check, self.log, self.began = check, log, time.monotonic()
+        self.has_turn, self.ready_at = False, math.inf
         with log.open("w") as file:
             self.process = subprocess.Popen(
                 check.command,
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.PIPE if check.timed else subprocess.DEVNULL,
                 stdout=file,
                 stderr=subprocess.STDOUT,
                 env={**os.environ, "PYTHONUNBUFFERED": "1", **check.variables},
                 start_new_session=True,
             )
 
+    def is_waiting(self) -> bool:
+        unseen = self.check.timed and not self.has_turn and self.ready_at == math.inf
+        if unseen and READY in self.log.read_text(errors="replace"):
+            self.ready_at = time.monotonic()
+        return self.ready_at < math.inf
+
+    def give_turn(self) -> None:
+        assert self.process.stdin is not None
+        self.began += time.monotonic() - self.ready_at
+        self.has_turn, self.ready_at = True, math.inf
+        self.process.stdin.close()
+
+    def _seconds(self) -> float:
+        """The wait for a turn does not count."""
+        return min(time.monotonic(), self.ready_at) - self.began
+
     def _is_late(self) -> bool:
-        return time.monotonic() - self.began > self.check.timeout
+        return self._seconds() > self.check.timeout
 
     def is_over(self) -> bool:
         return self.process.poll() is not None or self._is_late()
@@ -80,12 +103,14 @@ class _Process:
         # A process that hangs in the driver cannot even be killed.
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(5)
+        if self.process.stdin:
+            self.process.stdin.close()
         log, findings = self.log.read_text(errors="replace"), []
         for line in log.splitlines():
             with suppress(json.JSONDecodeError):  # It may be cut short.
                 findings += [json.loads(line[len(MARK) :])] if line.startswith(MARK) else []
         status, reason = self._verdict(code, late, findings, log)
-        return Outcome(status, reason, round(time.monotonic() - self.began, 1), findings, log)
+        return Outcome(status, reason, round(self._seconds(), 1), findings, log)
 
     def _verdict(
         self, code: int | None, late: bool, findings: Sequence[Mapping[str, Any]], log: str
@@ -115,10 +140,11 @@ def run_all(
 ) -> None:
     """Start the checks in order, at most ``jobs`` at a time, and record each as it ends."""
     waiting, running, deadline = deque(checks), list[_Process](), time.monotonic() + seconds
+    in_turns = False
 
     def has_room(check: Check) -> bool:
-        shared = not check.alone and not any(x.check.alone for x in running)
-        return not running or (shared and len(running) < jobs)
+        others = (x.check.alone or x.check.timed != check.timed for x in running)
+        return not running or not (check.alone or any(others) or in_turns or len(running) >= jobs)
 
     try:
         while (waiting or running) and time.monotonic() < deadline:
@@ -127,12 +153,16 @@ def run_all(
                 record(process.check.name, outcome := process.end())
                 if process.check.vital and outcome.status not in ("passed", "skipped"):
                     return
+            in_turns = in_turns and bool(running)
             while waiting and has_room(waiting[0]):
                 check = waiting.popleft()
                 if check.why_skipped:
                     record(check.name, Outcome("skipped", check.why_skipped))
                 else:
                     running.append(_Process(check, logs / f"{len(waiting)}.log"))
+            if running and all([x.is_waiting() for x in running]):  # noqa: C419
+                in_turns = True
+                running[0].give_turn()
             time.sleep(0.05)
     finally:
         for name, outcome in [(x.check.name, x.end()) for x in running]:

@@ -14,8 +14,10 @@ from torch import Tensor
 import fastrbm
 from bench.jobs import Job, Place, Run, Style
 from bench.training import Training
+from fastrbm._backends import choice
 from fastrbm.benchmark.timing import BASELINE, Rival, summarise, take_turns
-from gpu_check.findings import finding, needs_gpu
+from gpu_check.costs import profiled
+from gpu_check.findings import await_turn, finding, needs_gpu
 from gpu_check.graphs import captured
 from gpu_check.kernels import forced
 from gpu_check.timed import DEFAULT_FIT, TIMED, Timed
@@ -52,9 +54,7 @@ def _within(block: Callable[[], AbstractContextManager[None]], make: Callable[[]
 
 
 def _compiled(device: str) -> Style:
-    # Inductor must not reuse a launch shape that it chose while the GPU was shared.
-    how: dict[str, Any] = {"options": {"autotune_local_cache": False}}
-    how = {"backend": "eager"} if device == "cpu" else how
+    how: dict[str, Any] = {"backend": "eager"} if device == "cpu" else {}
     compiler = partial(torch.compile, fullgraph=True, dynamic=False, **how)
     return Style(compiler, partial(captured, device))
 
@@ -92,8 +92,7 @@ def _plain_of(job: Callable[[], Job], style: Style) -> Run:
     return job().plain(style)
 
 
-def _rivals(device: str, timed: Timed) -> dict[str, Rival]:
-    """Return the rivals that work, each of which has run once. The others are reported."""
+def _makers(device: str, timed: Timed) -> Makers:
     job, style = _seeded(timed, Place(device)), _compiled(device)
     if isinstance(job, Training):
         with finding("a first epoch", unless_passed=True):
@@ -104,13 +103,17 @@ def _rivals(device: str, timed: Timed) -> dict[str, Rival]:
         halved = cache(partial(_seeded, timed, Place(device, torch.bfloat16)))
         makers = _job_makers(device, timed, job, halved)
         in_halves = partial(_plain_of, halved, style)
-    makers |= {
+    return makers | {
         "fastrbm TF32": partial(_within, _tf32, makers[OWN]),
         BASELINE: partial(job.plain, Style()),
         COMPILED: partial(job.plain, style),
         "compiled TF32": partial(_within, _tf32, partial(job.plain, style)),
         "compiled bfloat16": in_halves,
     }
+
+
+def _made(makers: Makers) -> dict[str, Rival]:
+    """Return the rivals that work, each of which has run once. The others are reported."""
     rivals = {}
     for name, make in makers.items():
         with finding(name, unless_passed=True):
@@ -145,21 +148,18 @@ def agreement(device: str, timed: Timed) -> None:
             assert figures["error"] <= allowed, f"the error is {figures['error']:.2g}"
 
 
-def prepare(device: str, name: str) -> None:
-    """Check the results at this size, and leave the compilers' caches warm for the timing."""
+def time(device: str, name: str) -> None:
     if (timed := TIMED[name]).compared:
         agreement(device, timed)
-    rivals, job = _rivals(device, timed), _seeded(timed, Place(device))
+    makers, steps = _makers(device, timed), timed.n_steps(device)
+    rivals, job = _made(makers), _seeded(timed, Place(device))
     for rival in (BASELINE, COMPILED) if isinstance(job, Job) and job.agree else ():
         with finding(f"{rival} does the same work"):
             assert job.agree(rivals[OWN](), rivals[rival]())
-
-
-def time(device: str, name: str) -> None:
-    timed = TIMED[name]
-    rivals, steps = _rivals(device, timed), timed.n_steps(device)
+    await_turn(device)
+    rivals |= _made({x: makers[x] for x in rivals if x.startswith(OWN)})
     with finding("timing") as figures:
-        turns = take_turns(rivals, 1 if device == "cpu" else 9, seconds=4)
+        turns = take_turns(rivals, 1 if device == "cpu" else 9, seconds=2)
         own, *others = summarise(turns, OWN)
         ratios = {x.name: 1 / x.speedup for x in others}
         listed = ", ".join(f"{rival} {ratio:.2f}" for rival, ratio in ratios.items())
@@ -174,5 +174,7 @@ def time(device: str, name: str) -> None:
             "ratios": ratios,
             "timings": timings,
             "turns": turns,
+            "choices": [f"{call}: {x}" for call, x in choice.dispatchers()[0].choices.items()],
+            "busy_microseconds": dict(profiled(device, rivals[OWN])["busy"].most_common(40)),
         }
         needs_gpu(device)
