@@ -1,11 +1,13 @@
-"""Opening a transformer that release 0.1 pickled in the middle of a stream."""
+"""Opening a transformer that release 0.1 pickled."""
 
 import sys
 from types import SimpleNamespace
 from typing import Any
 
+from fastrbm._ranks import ALONE
 from fastrbm.models.layered import LayeredModel
-from fastrbm.training import stream
+from fastrbm.sklearn._recent import Recent
+from fastrbm.training import memory, stream
 from fastrbm.training.migration import moments
 
 # Its pickles name these two classes, in these two modules. Only their attributes are needed.
@@ -16,6 +18,10 @@ sys.modules["fastrbm.sklearn._stream"] = sys.modules["fastrbm.sklearn._steps"] =
 
 
 def upgraded(state: dict[str, Any]) -> dict[str, Any]:
+    if "_kept" in state:  # Training rows, which the next pickle will not hold
+        state, scaled = dict(state), state["model_"]
+        state["_recent"] = Recent.of(rows := state.pop("_kept"))
+        memory.remember(scaled.base, scaled.encode(rows), ALONE)
     if not isinstance(old := state.get("_stream"), Stream):
         return state
     model = old.scaled.base

@@ -17,21 +17,19 @@ from torch import Tensor
 import fastrbm
 from fastrbm import _data
 from fastrbm._arguments import amount, count
+from fastrbm._ranks import ALONE
 from fastrbm.models.rbm import RestrictedModel
 from fastrbm.sklearn import _migration, _models, _rows
-from fastrbm.training import batches, networks, rates
+from fastrbm.sklearn._recent import MOST_ROWS, Recent
+from fastrbm.training import batches, memory, networks, rates
 from fastrbm.training.stream import Stream
-
-# This many rows are kept, for annealing to start from and to fill up small batches. After `fit`
-# they are the ends of chains that took this many sweeps from the data.
-_KEPT_ROWS, _FORGETTING = 1024, 100
 
 # Fewer rows say too little of the columns' scales, so a stream starts again until it has them.
 _STARTING_ROWS = 64
 
-# A smaller batch is filled up with recent rows. The chains jump to the modes of the batch, so it
-# must show them all.
-_FULL_BATCH = 64
+# The model's memory of its modes is renewed after this many rows. If the recent rows show
+# clusters, this share of them is enough.
+_UNSEEN_ROWS, _UNSEEN_SHARE = 512, 1 / 8
 
 _MOST_ENUMERATED = 20
 
@@ -72,8 +70,7 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         ('bernoulli', (60, 4))
     """
 
-    _kept: Tensor
-    _n_stand_ins = 0  # The first of those rows, which are samples and no data
+    _recent: Recent
     _stream: Stream | None
 
     def __init__(
@@ -119,13 +116,11 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
             options["network_rate"] = min(suitable, self._ceiling())
         options |= {"progress": bool(self.verbose), **(self.fit_options or {})}
         history = fastrbm.fit(model, rows, generator=generator, distributed=False, **options)
-        picks = np.random.default_rng(seed).permutation(rows.shape[0])[:_KEPT_ROWS]
-        # Pickles get shared, so the model's own samples stand in for its training rows.
-        starts = _rows.dense(rows[picks])
-        kept = model.sample(len(starts), steps=_FORGETTING, data=starts, generator=generator)
+        picks = np.random.default_rng(seed).permutation(rows.shape[0])[:MOST_ROWS]
+        recent = Recent(torch.from_numpy(_rows.dense(rows[picks])), len(picks))
+        recent = recent.resampled(model, seed)
         validate_data(self, X, skip_check_array=True)
-        self._adopt(model, design, seed, generator, kept.cpu())
-        self._n_stand_ins = len(kept)
+        self._adopt(model, design, seed, generator, recent)
         self.history_, self._age = history, len(history.loss) * self._n_batches(rows)
         return self
 
@@ -134,35 +129,37 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         """Pass once over these rows, with the chains and the optimiser of the calls before."""
         if self.__sklearn_is_fitted__():
             rows = _rows.checked(self._validated(X), binary=self.model_.base.binary)
-            design, seed, generator, kept = self._design, self._seed, self._generator, self._kept
+            design, seed, generator, kept = self._design, self._seed, self._generator, self._recent
         else:
             rows, design, seed = self._first_rows(X)
             generator, kept = torch.Generator().manual_seed(seed), None
         ceiling, n_batches = self._ceiling(), self._n_batches(rows)
         order = torch.randperm(rows.shape[0], generator=generator, device="cpu").numpy()
-        new = torch.from_numpy(_rows.dense(rows[order[:_KEPT_ROWS]]))
-        recent = new if kept is None else torch.cat([kept, new])[-_KEPT_ROWS:]
-        if kept is None or (len(kept) < _STARTING_ROWS and not hasattr(self, "history_")):
-            model = design.build(recent.numpy(), seed)
+        new = torch.from_numpy(_rows.dense(rows[order[:MOST_ROWS]]))
+        recent = Recent.of(new) if kept is None else kept.extended(new)
+        if kept is None or self._is_starting():
+            model = design.build(recent.rows.numpy(), seed)
             options: dict[str, Any] = {"epochs": 0, "progress": False, "distributed": False}
-            if len(design.hidden) > 1 and len(recent) >= _STARTING_ROWS:
+            if len(design.hidden) > 1 and len(recent.rows) >= _STARTING_ROWS:
                 # Without this, the upper layers would stay unused.
                 options["pretrain_epochs"] = self._epochs(_PRETRAINING_EPOCHS)
-            fastrbm.fit(model, recent, generator=generator, **options)
+            fastrbm.fit(model, recent.rows, generator=generator, **options)
             if kept is None:
                 validate_data(self, X, skip_check_array=True)
             self._adopt(model, design, seed, generator, recent)
-        stream = self._stream or Stream(self.model_, generator, self._age, recent)
+        stream = self._stream or Stream(self.model_, generator, self._age, recent.rows)
         # After a failure, the chains and the optimiser start again.
         self._stream, self._age = None, stream.age + stream.steps
         parts = (torch.from_numpy(_rows.dense(rows[x])) for x in np.array_split(order, n_batches))
-        stream.learn((_filled(x, recent, generator) for x in parts), ceiling)
-        n_dropped = 0 if kept is None else len(kept) + len(new) - len(recent)
-        self._n_stand_ins = n = max(0, self._n_stand_ins - n_dropped)
-        if len(recent) >= 2 * n:  # Fewer rows would tell the shares worse than the model does.
-            stream.balance(recent[n:])
-        self._stream = stream
-        self._kept = recent
+        stream.learn((recent.filled(x, generator) for x in parts), ceiling)
+        # Fewer rows would tell the shares worse than the model of `fit` does.
+        if 2 * recent.n_streamed >= len(recent.rows):
+            stream.balance(recent.rows[-recent.n_streamed :])
+        due = _UNSEEN_SHARE * len(recent.rows) if stream.clustered else _UNSEEN_ROWS
+        if recent.n_unseen >= due:
+            memory.remember(self.model_.base, self.model_.encode(recent.rows), ALONE)
+            recent = recent._replace(n_unseen=0)
+        self._stream, self._recent = stream, recent
         return self
 
     def transform(self, X: Any) -> NDArray[Any]:
@@ -212,6 +209,17 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         """An RBM's visible biases. Gaussian ones are the mean when no hidden unit is on."""
         return _array(self.model_.decode(self._restricted("intercept_visible_").visible_bias))
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickles get shared, so they hold stand-ins for the recent rows."""
+        state = dict(super().__getstate__())
+        if self.__sklearn_is_fitted__():
+            seed = self._seed + self._age + (self._stream.steps if self._stream else 0)
+            if self._is_starting():
+                state["_recent"] = self._recent.summarised(self.model_.base.binary, seed)
+            else:
+                state["_recent"] = self._recent.resampled(self.model_, seed)
+        return state
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(_migration.upgraded(state))
 
@@ -223,6 +231,9 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         tags.input_tags.sparse = True
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
+
+    def _is_starting(self) -> bool:
+        return len(self._recent.rows) < _STARTING_ROWS and not hasattr(self, "history_")
 
     def _restricted(self, name: str) -> RestrictedModel:
         check_is_fitted(self)
@@ -257,12 +268,12 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         design: _models.Design,
         seed: int,
         generator: torch.Generator,
-        kept: Tensor,
+        recent: Recent,
     ) -> None:
         names = tuple(getattr(self, "feature_names_in_", ()))
         model.columns = tuple(map(str, names)) if len(set(names)) == model.n_visible else None
         self.model_, self.visible_, self._n_features_out = model, design.visible, design.hidden[-1]
-        self._design, self._seed, self._generator, self._kept = design, seed, generator, kept
+        self._design, self._seed, self._generator, self._recent = design, seed, generator, recent
         self._stream, self._age = None, 0
         self._known_log_z: dict[tuple[int, str], float] = {}
 
@@ -282,17 +293,11 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
                 log_z = fastrbm.exact_log_z(self.model_)
             else:
                 generator = torch.Generator().manual_seed(self._seed)
-                options = {"data": self._kept, "generator": generator, **options}
+                options = {"generator": generator, **options}
                 log_z = fastrbm.ais(self.model_, distributed=False, **options).log_z
             self._known_log_z.clear()
             self._known_log_z[key] = log_z
         return self._known_log_z[key]
-
-
-def _filled(rows: Tensor, recent: Tensor, generator: torch.Generator) -> Tensor:
-    shape = (max(0, _FULL_BATCH - len(rows)),)
-    picks = torch.randint(len(recent), shape, generator=generator, device="cpu")
-    return torch.cat([rows, recent[picks]])
 
 
 def _array(tensor: Tensor) -> NDArray[np.float64]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastrbm._backends.choice import without_autocast
-from fastrbm._ranks import ALONE
+from fastrbm._ranks import ALONE, seeded
 from fastrbm._transfers import send
 from fastrbm.models.layered import LayeredModel
 from fastrbm.models.scaled import Scaled
@@ -17,6 +17,7 @@ from fastrbm.training import (
     balance,
     centring,
     jumps,
+    memory,
     networks,
     rates,
     recipes,
@@ -43,7 +44,7 @@ _PACE, _EPSILON = 0.1, 1e-3
 
 
 class Stream:
-    """The chains and the optimiser of a model. It is pickled as plain tensors.
+    """The chains and the optimiser of a model. It is pickled as plain tensors, and no rows.
 
     Args:
         age: The steps that the model has had already.
@@ -152,11 +153,16 @@ class Stream:
             ("scaled", "generator", "age", "steps", "clustered", "next_look"),
         )
         settings = {name: getattr(self, name) for name in names} | {"jump": loss.jump}
-        return {
-            "settings": settings,
-            "chains": loss.state(),
-            "optimiser": self.step.optimiser_state(),
-        }
+        chains = loss.state() | {"scouts": None}
+        # Scouts and chains start again at rows of the data, and may not have left them.
+        if chains["chains"] is not None:
+            machine = self.scaled.base.machine
+            generator = seeded(self.age + self.steps, self.scaled.scale.device)
+            chains["chains"] = new = memory.stand_ins(machine.view(), chains["chains"], generator)
+            if chains["weighing"] is not None:
+                with torch.no_grad():
+                    chains["weighing"] = chains["weighing"][0], machine.state_energy(new)
+        return {"settings": settings, "chains": chains, "optimiser": self.step.optimiser_state()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._build(**state["settings"])

@@ -10,7 +10,7 @@ import pytest
 import scipy.sparse
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
-from oracle import Z_LIMIT, z_score
+from oracle import Z_LIMIT, assert_identical, z_score
 from rbms import two_clusters
 from scipy.special import expit
 from sklearn.base import clone
@@ -195,14 +195,17 @@ def test_a_long_stream_comes_near_its_source(kind):
 
 
 @pytest.mark.parametrize("kind", ["binary", "deep-gaussian", "flow-slab"])
-def test_a_stream_is_pickled_whole_and_leaves_torchs_random_state_alone(kind):
+def test_a_pickled_stream_goes_on_and_leaves_torchs_random_state_alone(kind):
     rows, before = rows_for(kind, 96), torch.get_rng_state()
     first = made(kind, n_iter=1, batch_size=64).partial_fit(rows[:1]).partial_fit(rows[1:64])
-    second, start = pickle.loads(pickle.dumps(first)), first.score(rows)
-    first.partial_fit(rows[64:]).partial_fit(rows[:9])
+    second, third = (pickle.loads(pickle.dumps(first)) for _ in range(2))
+    optimisers = (x._stream.step.optimiser_state() for x in (first, second))
+    assert_identical(*optimisers)
+    assert (start := first.score(rows)) == second.score(rows)
+    third.partial_fit(rows[64:]).partial_fit(rows[:9])
     with torch.no_grad(), torch.autocast("cpu"):
         second.partial_fit(scipy.sparse.csr_array(rows[64:])).partial_fit(rows[:9])
-    assert start != first.score(rows) == second.score(rows)
+    assert start != third.score(rows) == second.score(rows)
     assert clone(first).fit(rows).score(rows) == second.fit(rows).score(rows)
     assert torch.equal(torch.get_rng_state(), before)
 
