@@ -17,6 +17,8 @@ from fastrbm._sequences import Sequences
 from fastrbm.models.model import Model, Reduced, checked_log_z, sound
 from fastrbm.models.piaf import PIAF
 from fastrbm.models.rbm import RBM, GaussianRBM
+from fastrbm.models.smoothing.particles import Smoother
+from fastrbm.models.smoothing.sums import particle_cost
 from fastrbm.models.spike_slab import SpikeSlabRBM
 from fastrbm.modes import search
 from fastrbm.partition import frames
@@ -175,22 +177,52 @@ class Recurrent(nn.Module):
     @torch.inference_mode(False)  # A flow imputes by its gradients.
     @torch.no_grad()
     def impute(self, x: Any, observed: Any = None, lengths: Any = None, **options: Any) -> Tensor:
-        """Fill in each frame in turn, from its observed units and the completed frames before it.
+        """Fill in the missing values, given all the observed ones of their sequence.
 
-        ``observed`` and the options are those of the base's ``impute``.
+        ``observed`` and the options are those of the base's ``impute``. With ``mean_field=True``,
+        each frame is filled in turn, and takes no account of those after it.
         """
         if isinstance(observed, list | tuple) and len(observed) and np.ndim(observed[0]) == 2:
             observed = _sequences.as_sequences("observed", observed, None, self.n_visible).frames
         sequences = self._sequences(_data.with_gaps(x), lengths)
-        base = self._explored(options.get("generator") or seeded(0, self.scale.device))
-        known, observed = base.partly_observed(sequences.frames, observed)
-        result, observed = known.clone(), observed.expand_as(known)
-        state = self.scale.new_zeros(len(known), self.hidden_size)
-        for t in range(known.shape[1]):
+        known, observed = self.base.partly_observed(sequences.frames, observed)
+        present, known = sequences.present[..., None], known.clone()
+        observed = observed.expand_as(known) | ~present
+        self.base.impute(known[:0], **options)  # This only checks the options.
+        base = self._explored(options.get("generator") or seeded(0, known.device))
+        if not options.get("mean_field"):
+            self._smooth(base, known, observed, sequences.lengths, **options)
+        state = known.new_zeros(len(known), self.hidden_size)
+        for t in range(0 if observed.all() else known.shape[1]):
             model = base.shifted(*self._read_out(state))
-            result[:, t] = model.impute(known[:, t], observed[:, t], **options)
-            state = self._states(result[:, t, None], state)[:, 1]
-        return result * sequences.present[..., None]
+            known[:, t] = model.impute(known[:, t], observed[:, t], **options)
+            state = self._states(known[:, t, None], state)[:, 1]
+        return known * present
+
+    def _smooth(
+        self,
+        base: Model,
+        known: Tensor,
+        observed: Tensor,
+        lengths: Tensor,
+        *,
+        sample: bool = False,
+        steps: int = 100,
+        generator: torch.Generator | None = None,
+        **_: Any,
+    ) -> None:
+        """Fill in, and mark as observed, the sequences that cannot be done a frame at a time."""
+        generator = generator if sample else generator or seeded(0, known.device)
+        cost = sum(x.numel() for x in self.parameters()) + particle_cost(base)
+        smoother = Smoother(base, self._states, self._read_out, cost, sample, steps, generator)
+        first = known.new_zeros(1, self.hidden_size)
+        for i, length in enumerate(lengths.tolist()):
+            frames, seen = known[i, :length], observed[i, :length]
+            later = seen[int(seen.all(1).cumprod(0).sum()) + 1 :]
+            # Frames after a gap matter to a mean, and to a draw if anything of them is observed.
+            if later.any() if sample else len(later):
+                with without_autocast(known.device):
+                    frames[:], seen[:] = smoother.filled(frames, seen, first), True
 
     @property
     def machine(self) -> Model:

@@ -1,0 +1,164 @@
+"""Sums over one frame's missing cells, for many particles that differ only in their biases.
+
+All the particles sum over the same points: every hidden state of a small model, and otherwise the
+ends of chains that were annealed under a few biases which span theirs. So where the particles are
+alike their errors are too, and cancel in the weights. Behind a flow the missing cells have no
+closed form, so the points of a frame that is partly observed are whole frames.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from fastrbm.models.model import Model
+from fastrbm.models.piaf import PIAF
+from fastrbm.modes import annealing, enumeration, search
+from fastrbm.modes.grouping import hidden_of
+from fastrbm.views.layered import LayeredView
+from fastrbm.views.protocol import Enumerable
+
+# A sum has at most this many points. One that comes up this often is sure to.
+_POINTS, _SURE = 256, 4
+
+# Chains are annealed under at most this many biases, or until all are within this many nats of one.
+_CENTRES, _NEAR = 8, 1.0
+
+# Each has rounds of this many chains, as many as this many multiplications a sweep allow. A flow
+# needs more, as its points have nothing summed out.
+_CHAINS, _MOST_ROUNDS, _EFFORT, _FLOW_EFFORT = 32, 16, 2**22, 2**25
+
+# A particle that picks a flow's frame takes this many Langevin steps from it.
+_SWEEPS = 30
+
+# Work is divided so that its largest tensor has about this many elements.
+_ELEMENTS = 2**19
+
+Shifts = Sequence[Tensor]  # The arguments of `Model.shifted`, with a row for each particle
+
+
+class Sum(NamedTuple):
+    points: Tensor
+    log_weights: Tensor  # What each point counts for
+
+
+def every_state(model: Model) -> Tensor | None:
+    """Return all the hidden states, if they are few enough to be a sum's points."""
+    conditional = model.machine.view().given()
+    if not (enumeration.suits_rows(conditional) and 2**conditional.n_enumerated <= _POINTS):
+        return None
+    return next(enumeration.every_state(conditional.n_enumerated, _POINTS)).to(conditional.device)
+
+
+def particle_cost(model: Model) -> int:
+    """Return about the multiplications of one particle's terms."""
+    n_hidden, states = model.shift_sizes[0], every_state(model)
+    n_points = _POINTS if states is None else len(states)
+    flow = sum(x.numel() for x in model.flow.parameters()) if isinstance(model, PIAF) else 0
+    return int(n_points * (100 + n_hidden + 8 * model.n_visible * model.binary) + _SWEEPS * flow)
+
+
+@dataclass(frozen=True)
+class Frame:
+    """``base`` remembers its landmarks. With nothing observed, a particle's terms sum to its Z."""
+
+    base: Model
+    visible: Tensor
+    observed: Tensor
+
+    @cached_property
+    def _model(self) -> Model:
+        """The flow if its points are frames, and else the machine."""
+        return self.base if self.observed.any() else self.base.machine
+
+    def _given(self, shifts: Shifts) -> Enumerable:
+        rows = (x.expand(len(shifts[0]), -1) for x in (self.visible, self.observed))
+        return cast(Enumerable, self._model.shifted(*shifts).given(*rows))
+
+    def log_masses(self, shifts: Shifts, points: Tensor) -> Tensor:
+        """Return ``(particles, points)`` in float64, less a constant that they all share."""
+        if isinstance(self._model, PIAF):
+            encoded, log_det = self._model.encode(points)
+            machine, size = self._model.base.shifted(*shifts), _ELEMENTS // points.numel() + 1
+            parts = (machine.of_rows(slice(i, i + size)) for i in range(0, len(shifts[0]), size))
+            energies = torch.cat([x.free_energy(encoded[:, None]) for x in parts], 1)
+            return (log_det[:, None] - energies).T.double()
+        unshifted = self._model.given(self.visible[None], (seen := self.observed)[None])
+        own, means = (x[:, 0] for x in cast(Enumerable, unshifted).given_hidden(points))
+        result = torch.addmm(own, shifts[0].double(), points.double().T)
+        if len(shifts) == 1:
+            return result
+        held, moves = self.visible[seen].double(), shifts[1][:, seen].double()
+        view = cast(LayeredView, self._model.view())
+        if not self.base.binary:
+            precision = view.units(torch.float64)[0].parameters()["variance"].reciprocal()
+            pulls = moves * precision.expand_as(seen)[seen]
+            return result + pulls @ (held - means[:, seen]).T - (pulls * moves).sum(1, True) / 2
+        fields = (points.float() @ view.weights[0].float().T + view.biases()[0].float())[:, ~seen]
+        parts = shifts[1][:, None, ~seen].float().split(_ELEMENTS // fields.numel() + 1)
+        free = torch.cat([softplus(x + fields).sum(2) for x in parts]) - softplus(fields).sum(1)
+        return result + (moves @ held)[:, None] + free
+
+    def sum(self, shifts: Shifts, steps: int, generator: torch.Generator | None) -> Sum:
+        """Return points that serve all these particles."""
+        is_flow = isinstance(self._model, PIAF)
+        if not is_flow and (states := every_state(self.base)) is not None:
+            return Sum(states, torch.zeros_like(states[:, 0]))
+        conditional = self._given(centres := self._centres(shifts))
+        starts = search.starts(conditional, cast(Tensor, self.base.view().modes), generator)
+        found = search.of_rows(conditional, starts, steps, _CHAINS // 2, generator, _CHAINS)
+        rounds = min(
+            (_FLOW_EFFORT if is_flow else _EFFORT) // (_CHAINS * conditional.cost) + 1, _MOST_ROUNDS
+        )
+        run = annealing.run(*found[:3], (rounds, _CHAINS), found.n_steps, generator)
+        state = conditional.sweep(run.state, 1, generator)
+        ends = state[0] if is_flow else hidden_of(state).byte()
+        log_weights = annealing.capped(run.log_weights).flatten(0, 1)
+        points, places, counts = ends.flatten(0, -2).unique(True, True, True, 0)
+        shares = log_weights.new_zeros(len(points))
+        shares.index_add_(0, places, log_weights.softmax(0).flatten())
+        if len(points) > _POINTS:
+            kept, times = annealing.picks(shares, _POINTS, generator).unique(return_counts=True)
+            points, shares, counts = points[kept], times.to(shares), counts[kept].minimum(times)
+        # The points are a sample of the mixture of the centres' distributions.
+        mixture = (self.log_masses(centres, points) - log_weights.logsumexp(0)[:, None]).logsumexp(
+            0
+        )
+        # States that were sure to come up count alike, as they do in the sum over all.
+        is_sure = counts >= _SURE
+        common = shares[is_sure].sum().log() - mixture[is_sure].logsumexp(0)
+        return Sum(points, common.where(is_sure, shares.log() - mixture))
+
+    def _centres(self, shifts: Shifts) -> Shifts:
+        """Return the means of cells around the mean and the particles that are furthest apart."""
+        places = shifts[0].float()
+        if len(shifts) > 1 and (self.base.binary or self.observed.any()):
+            scale = cast(LayeredView, self.base.machine.view()).layers[0].scale
+            moves = shifts[1] if scale is None else shifts[1] * scale**0.5
+            places = torch.cat([places, moves.float()], 1)
+        gaps = (places - places.mean(0)).norm(dim=1)
+        cells = torch.zeros_like(gaps, dtype=torch.int64)
+        for cell in range(1, _CENTRES):
+            if not gaps.max() > _NEAR:
+                break
+            new = (places - places[gaps.argmax()]).norm(dim=1)
+            cells, gaps = cells.masked_fill(new < gaps, cell), gaps.minimum(new)
+        members = (cells == cells.unique()[:, None]).float()
+        return [(members @ x.float() / members.sum(1, True)).to(x) for x in shifts]
+
+    def draw(
+        self, shifts: Shifts, points: Tensor, terms: Tensor, generator: torch.Generator | None
+    ) -> Tensor:
+        """Return a whole frame for each particle, given the logs of its terms."""
+        picked = points[annealing.picks(terms.softmax(1), 1, generator)[:, 0]]
+        if isinstance(self._model, PIAF):
+            # As chains of one row, the particles tune their steps together.
+            flow = self._model.shifted(*(x[:, None] for x in shifts))
+            chains = flow.given(self.visible[None], self.observed[None])
+            return chains.sweep(chains.start(picked[:, None]), _SWEEPS, generator)[0][:, 0]
+        drawn = self._given(shifts).from_hidden(picked, generator)[0]
+        return self.base.decode(drawn) if isinstance(self.base, PIAF) else drawn.to(self.visible)
