@@ -11,9 +11,9 @@ from fastrbm.views.protocol import Conditional, State, View
 # a share of their standard deviation. The first rounds judge that error.
 _TOLERANCE, _FIRST_ROUNDS = 0.007, 8
 
-# In a model of less than this cost, a row that is still unsure starts again with this many times
-# the starts and the chains.
-_CHEAP, _MORE_STARTS, _MORE_CHAINS = 2**17, 3, 12
+# In a cheap model, a row that is still unsure starts again with this many times the starts and the
+# chains.
+_MORE_STARTS, _MORE_CHAINS = 3, 12
 
 # The second half of the sweeps is averaged over, at this spacing.
 _APART = 6
@@ -30,7 +30,7 @@ def of_rows(
         if part.is_real:
             tolerance = tolerance * start[0][: search.TYPICAL].std(0)
         means, unsure = _converged(part, start, tolerance, steps, 1, generator)
-        if len(unsure) and part.cost < _CHEAP:
+        if len(unsure) and part.cost < search.CHEAP:
             again = part.take(unsure), tuple(x[:, unsure].repeat(_MORE_STARTS, 1, 1) for x in start)
             means[unsure] = _converged(*again, tolerance[unsure], steps, _MORE_CHAINS, generator)[0]
         return means

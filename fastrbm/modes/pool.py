@@ -11,9 +11,11 @@ from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from fastrbm._arguments import uniform
 from fastrbm._backends.jumps import Marginal, blurred, log_components
+from fastrbm._ranks import seeded
 from fastrbm.modes.annealing import picks
 from fastrbm.ops import _jumps
 from fastrbm.views.protocol import View
@@ -40,15 +42,23 @@ _LEAST_CLIMBERS, _MOST_CLIMBERS, _MOST_CLIMBS, _CLIMBING, _VALUE_COST = 16, 512,
 # A pool is used if it is as good as this many independent samples.
 SAMPLES = 1000
 
+# Draws around a sure state have about these numbers of further flips, as it is of no use itself.
+_NEAR_FLIPS, _FAR_FLIPS = 1, 3
+
 # Work is divided so that its largest tensor has about this many elements.
 _ELEMENTS = 2**20
 
 
-def distinct(states: Tensor, generator: torch.Generator | None) -> Tensor:
-    """Whole rows are slow to compare, so this compares their sums of random whole numbers."""
-    numbers = uniform(states.shape[1:], states.device, generator).mul_(2**53 / states.shape[1])
-    keys, order = (states @ numbers.floor_()).sort(stable=True)
-    return states[order[keys.diff(prepend=keys[:1] - 1) > 0]]
+def _keys(states: Tensor) -> Tensor:
+    """Whole rows are slow to compare, so these sums of random whole numbers stand for them."""
+    numbers = uniform(states.shape[1:], states.device, seeded(0, states.device))
+    return states @ numbers.mul_(2**53 / states.shape[1]).floor_()
+
+
+def distinct(states: Tensor) -> Tensor:
+    """Return the first of each kind, in their order."""
+    keys, order = _keys(states).sort(stable=True)
+    return states[order[keys.diff(prepend=keys[:1] - 1) > 0].sort().values]
 
 
 @dataclass(frozen=True)
@@ -95,7 +105,7 @@ class Pool:
 
     @classmethod
     def drawn(cls, proposal: Proposal, n: int, generator: torch.Generator | None) -> Self:
-        states = distinct(proposal.draw(n, generator), generator)
+        states = distinct(proposal.draw(n, generator))
         log_chances = proposal.log_chances(states, n)
         terms = proposal.log_mass(states) - log_chances
         log_z = terms.logsumexp(0)
@@ -118,12 +128,53 @@ class Fitted:
     pool: Pool
     n: int
 
-    def around(self, states: Tensor, generator: torch.Generator | None) -> "Fitted":
-        """Return a pool that is drawn around these states, and a few of its own centres."""
-        old = self.proposal
-        centres = torch.cat([states, old.law.settled(states), old.centres[::4]])
+    @property
+    def cover(self) -> "Cover":
+        return Cover(self.proposal, self.n, self.pool.states, self.pool.log_chances, 0)
+
+
+@dataclass(frozen=True)
+class Cover:
+    """The states of a sum: ``n_sure`` that were chosen, and then the others among ``n`` draws."""
+
+    proposal: Proposal
+    n: int
+    states: Tensor
+    log_chances: Tensor
+    n_sure: int
+
+    def around(
+        self, sure: Tensor, centres: Tensor, is_rugged: bool, generator: torch.Generator | None
+    ) -> "Cover":
+        """Draw anew around these centres, and a few of its own. The sure states add no noise.
+
+        A sum `is_rugged` if single states hold much of it. Those that it lacks then lie apart.
+        """
+        old, sure = self.proposal, distinct(sure)
+        near, far, between = centres, old.law.settled(centres), centres[:0]
+        if is_rugged:
+            near, far = _spread(near, _NEAR_FLIPS), _spread(far, _FAR_FLIPS)
+            # Likely states that lie far from each other still share the values of many units.
+            between = (centres + centres.roll(1, 0) + centres.roll(2, 0)) / 3
+        centres = torch.cat([near, far, between, old.centres[::4]])
         proposal = Proposal(old.law, centres, old.size)
-        return Fitted(proposal, Pool.drawn(proposal, self.n, generator), self.n)
+        states = distinct(torch.cat([sure, proposal.draw(self.n, generator)]))
+        log_chances = pad(proposal.log_chances(states[len(sure) :], self.n), (len(sure), 0))
+        return Cover(proposal, self.n, states, log_chances, len(sure))
+
+    def log_chances_of(self, states: Tensor) -> Tensor:
+        is_sure = torch.isin(_keys(states), _keys(self.states[: self.n_sure]))
+        return self.proposal.log_chances(states, self.n).masked_fill(is_sure, 0)
+
+
+def neighbours(states: Tensor) -> Tensor:
+    """Flip each unit in turn: ``(n, units) -> (units, n, units)``."""
+    flips = torch.eye(states.shape[1], dtype=states.dtype, device=states.device)
+    return (states - flips[:, None]).abs()
+
+
+def _spread(centres: Tensor, n_flips: int) -> Tensor:
+    return centres + (0.5 - centres) * min(1, 2 * n_flips / centres.shape[1])
 
 
 def _peaks(view: View, law: Marginal, size: int, generator: torch.Generator | None) -> Tensor:
@@ -134,17 +185,17 @@ def _peaks(view: View, law: Marginal, size: int, generator: torch.Generator | No
     each = law.size * (view.enumeration_cost + _VALUE_COST * view.given().n_units)
     n, device = min(int(_CLIMBING / each), _MOST_CLIMBERS), view.given().device
     states = uniform((n * (n >= _LEAST_CLIMBERS), law.size), device, generator).round()
-    flips, peaks, heights = torch.eye(law.size).to(states), [states[:0]], [states[:0, 0]]
+    peaks, heights = [states[:0]], [states[:0, 0]]
     for left in reversed(range(_MOST_CLIMBS if len(states) else 0)):
         options = torch.cat([states[None], law.settled(states).round()[None]])
-        options = torch.cat([options, (states - flips[:, None]).abs()])
+        options = torch.cat([options, neighbours(states)])
         masses = torch.cat([*map(law.log_mass, options.flatten(0, 1).split(size))])
         height, best = masses.view(len(options), -1).max(0)
         states = options[best, torch.arange(len(states), device=device)]
         has_ended = (best == 0) | (not left)
         peaks.append(states[has_ended])
         heights.append(height[has_ended])
-        if not len(states := distinct(states[~has_ended], generator)):
+        if not len(states := distinct(states[~has_ended])):
             break
     return torch.cat(peaks)[torch.cat(heights).argsort(descending=True)[: _CENTRES // 4]]
 
@@ -157,7 +208,7 @@ def fit(view: View, hidden: Tensor, generator: torch.Generator | None) -> Fitted
     size = max(1, _ELEMENTS // n_units)
 
     def settled(states: Tensor) -> Tensor:
-        return torch.cat([*map(law.settled, distinct(states, generator).split(size))])
+        return torch.cat([*map(law.settled, distinct(states).split(size))])
 
     def refitted(pool: Pool) -> Proposal:
         # Half of the centres look beyond the likely states, and the first ones keep every mode.
@@ -166,11 +217,8 @@ def fit(view: View, hidden: Tensor, generator: torch.Generator | None) -> Fitted
         likely = torch.cat([*map(law.settled, likely.split(size))])
         return Proposal(law, torch.cat([likely, settled(rare), mean, first]), size)
 
-    hidden = hidden.double()
-    is_new = ~(torch.cdist(hidden, hidden, p=1) == 0).tril(-1).any(1)
-    first = settled(
-        torch.cat([hidden[is_new][: _CENTRES // 4], _peaks(view, law, size, generator)])
-    )
+    best = distinct(hidden.double())[: _CENTRES // 4]
+    first = settled(torch.cat([best, _peaks(view, law, size, generator)]))
     pool = Pool.drawn(Proposal(law, first, size), _PROBE_DRAWS, generator)
     pool = Pool.drawn(refitted(pool), _PROBE_DRAWS, generator)
     # A pool that is still finding likelier states is uneven too, but it draws some twice.

@@ -26,7 +26,7 @@ _LEAST_LAG, _MOST_LAG, _STEPS_A_LAG = 3, 25, 1000
 
 # Each row's chains start from this many samples of the model, and at most this many of its modes.
 # In a model of less than this cost, a mode gets several.
-TYPICAL, _MOST_LANDMARKS, _CHEAP = 8, 28, 2**17
+TYPICAL, _MOST_LANDMARKS, CHEAP = 8, 28, 2**17
 
 # Many short runs do better than a long one, if a trial of this many steps and chains is easy.
 _SHORT, _MANY = 250, 24
@@ -169,7 +169,7 @@ def landmarks(view: View, population: Population, generator: torch.Generator | N
     best = merits[:, None].where(members.any(1), -torch.inf).amax(0)
     means = means[best.argsort(descending=True)[:_MOST_LANDMARKS]]
     # A mode that chains soon leave would be lost with its only one.
-    repeats = _MOST_LANDMARKS // len(means) if view.given().cost < _CHEAP else 1
+    repeats = _MOST_LANDMARKS // len(means) if view.given().cost < CHEAP else 1
     typical = hidden[annealing.picks(weights, TYPICAL, generator), -1]
     return torch.cat([typical, means.repeat(min(repeats, 4), 1)])
 
