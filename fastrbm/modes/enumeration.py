@@ -1,7 +1,7 @@
 """Sums over every hidden state, which take the place of annealing in a small model."""
 
 from collections.abc import Iterator
-from typing import NamedTuple, TypeGuard
+from typing import NamedTuple, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +16,8 @@ MODEL_COST, ROW_COST = 2**27, 2**20
 _STATES_A_SAMPLE, _MOST_UNITS = 128, 24
 
 CHUNK = 2**12
+
+_Kind = TypeVar("_Kind", bound=Conditional)
 
 
 def bits(states: Tensor, n_units: int) -> Tensor:
@@ -70,6 +72,10 @@ class Table(NamedTuple):
         if states is None:
             (states,) = every_state(conditional.n_enumerated, 2**conditional.n_enumerated)
         return cls(states.to(conditional.device), *conditional.given_hidden(states))
+
+
+def parts(conditional: _Kind, size: int) -> Iterator[_Kind]:
+    return (conditional.take(slice(i, i + size)) for i in range(0, conditional.n_rows, size))
 
 
 def rows_at_a_time(conditional: Enumerable, n_states: int) -> int:

@@ -11,7 +11,6 @@ from typing import Self
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from fastrbm._arguments import uniform
 from fastrbm._backends.jumps import Marginal, blurred, log_components
@@ -42,14 +41,11 @@ _LEAST_CLIMBERS, _MOST_CLIMBERS, _MOST_CLIMBS, _CLIMBING, _VALUE_COST = 16, 512,
 # A pool is used if it is as good as this many independent samples.
 SAMPLES = 1000
 
-# Draws around a sure state have about these numbers of further flips, as it is of no use itself.
-_NEAR_FLIPS, _FAR_FLIPS = 1, 3
-
 # Work is divided so that its largest tensor has about this many elements.
 _ELEMENTS = 2**20
 
 
-def _keys(states: Tensor) -> Tensor:
+def keys(states: Tensor) -> Tensor:
     """Whole rows are slow to compare, so these sums of random whole numbers stand for them."""
     numbers = uniform(states.shape[1:], states.device, seeded(0, states.device))
     return states @ numbers.mul_(2**53 / states.shape[1]).floor_()
@@ -57,8 +53,8 @@ def _keys(states: Tensor) -> Tensor:
 
 def distinct(states: Tensor) -> Tensor:
     """Return the first of each kind, in their order."""
-    keys, order = _keys(states).sort(stable=True)
-    return states[order[keys.diff(prepend=keys[:1] - 1) > 0].sort().values]
+    sums, order = keys(states).sort(stable=True)
+    return states[order[sums.diff(prepend=sums[:1] - 1) > 0].sort().values]
 
 
 @dataclass(frozen=True)
@@ -128,53 +124,11 @@ class Fitted:
     pool: Pool
     n: int
 
-    @property
-    def cover(self) -> "Cover":
-        return Cover(self.proposal, self.n, self.pool.states, self.pool.log_chances, 0)
-
-
-@dataclass(frozen=True)
-class Cover:
-    """The states of a sum: ``n_sure`` that were chosen, and then the others among ``n`` draws."""
-
-    proposal: Proposal
-    n: int
-    states: Tensor
-    log_chances: Tensor
-    n_sure: int
-
-    def around(
-        self, sure: Tensor, centres: Tensor, is_rugged: bool, generator: torch.Generator | None
-    ) -> "Cover":
-        """Draw anew around these centres, and a few of its own. The sure states add no noise.
-
-        A sum `is_rugged` if single states hold much of it. Those that it lacks then lie apart.
-        """
-        old, sure = self.proposal, distinct(sure)
-        near, far, between = centres, old.law.settled(centres), centres[:0]
-        if is_rugged:
-            near, far = _spread(near, _NEAR_FLIPS), _spread(far, _FAR_FLIPS)
-            # Likely states that lie far from each other still share the values of many units.
-            between = (centres + centres.roll(1, 0) + centres.roll(2, 0)) / 3
-        centres = torch.cat([near, far, between, old.centres[::4]])
-        proposal = Proposal(old.law, centres, old.size)
-        states = distinct(torch.cat([sure, proposal.draw(self.n, generator)]))
-        log_chances = pad(proposal.log_chances(states[len(sure) :], self.n), (len(sure), 0))
-        return Cover(proposal, self.n, states, log_chances, len(sure))
-
-    def log_chances_of(self, states: Tensor) -> Tensor:
-        is_sure = torch.isin(_keys(states), _keys(self.states[: self.n_sure]))
-        return self.proposal.log_chances(states, self.n).masked_fill(is_sure, 0)
-
 
 def neighbours(states: Tensor) -> Tensor:
     """Flip each unit in turn: ``(n, units) -> (units, n, units)``."""
     flips = torch.eye(states.shape[1], dtype=states.dtype, device=states.device)
     return (states - flips[:, None]).abs()
-
-
-def _spread(centres: Tensor, n_flips: int) -> Tensor:
-    return centres + (0.5 - centres) * min(1, 2 * n_flips / centres.shape[1])
 
 
 def _peaks(view: View, law: Marginal, size: int, generator: torch.Generator | None) -> Tensor:

@@ -32,3 +32,13 @@ def test_a_few_observed_values_give_the_means_of_enumeration(
     monkeypatch.setattr(enumeration, "ROW_COST", 0)
     errors = (model.impute(gappy) - exact) / (1 if kind == "RBM" else rows.std(0))
     assert 0 < errors.abs().max() < 0.03
+
+
+def test_a_rare_far_mode_counts_in_a_mean_over_very_many_states():
+    """The first unit is on once in 200 times, and moves the first column by 200 of its spreads."""
+    model = fastrbm.GaussianRBM(3, 40).requires_grad_(False)
+    model.weight.normal_(0, 0.2)[0] = 0
+    model.weight[:, 0] = torch.tensor([200.0, 0, 0])
+    model.hidden_bias[0] = math.log(1 / 199) - 200**2 / 2
+    rows = torch.tensor([[math.nan, 0.0, math.nan], [math.nan, 1.0, -1.0]])
+    assert (model.impute(rows)[:, 0] - 1).abs().max() < 0.03 * 200 * math.sqrt(0.005)
