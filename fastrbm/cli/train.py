@@ -5,13 +5,15 @@ import os
 import re
 from dataclasses import asdict, replace
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 import fastrbm
+from fastrbm._domains import Domain
 from fastrbm.cli import building, outputs
 from fastrbm.cli import options as shared
 from fastrbm.cli.options import finite, note, positive, whole
@@ -22,8 +24,11 @@ from fastrbm.io.source import Source, listed
 from fastrbm.io.writing import SUFFIXES
 from fastrbm.models.dbm import DeepModel
 from fastrbm.storage import atomic, files, kinds
-from fastrbm.training import sources
+from fastrbm.training import holdout, sources
 from fastrbm.training.checkpoints import Labelled
+
+# This key of a checkpoint's metadata says that copies of a row are held out together.
+_BY_COPIES = "split_by_copies"
 
 _IDENTIFIER = re.compile(r"(?i:(.*[\W_])?(id|index)|Unnamed: \d+)|.*[a-z](ID|Id)")
 
@@ -115,6 +120,23 @@ def _for_fit(name: str, rows: Rows) -> sources.Source:
     return sources.Source(name, len(rows.columns), False, len(rows), fetch)
 
 
+def _held(options: argparse.Namespace, rows: Rows, domain: Domain | None) -> NDArray[np.bool_]:
+    """Pick a random share of the rows. Given their domain, copies stay on one side."""
+    ranks = np.random.default_rng(options.seed).permutation(len(rows)).argsort()
+    if domain is not None:
+        ranks = ranks[holdout.leaders(_for_fit("data", rows), domain)]
+    last = np.sort(ranks)[max(1, round(options.validation * len(rows))) - 1]
+    if last == ranks.max():
+        raise ValueError(f"--validation {options.validation} leaves no row to train on.")
+    return cast(NDArray[np.bool_], ranks <= last)
+
+
+def _splits_by_copies(checkpoint: str | None) -> bool:
+    """A run that release 0.1 began goes on with the rows that it had."""
+    paths = [checkpoint, f"{checkpoint}.layer0"] if checkpoint else []
+    return all(files.load_metadata(x).get(_BY_COPIES) for x in paths if os.path.exists(x))
+
+
 def _picture_format(path: str) -> str:
     """Find out before training that the curves can be drawn."""
     if (suffix := os.path.splitext(path)[1].lower()) not in (".png", ".pdf", ".svg"):
@@ -193,14 +215,12 @@ def run(options: argparse.Namespace) -> None:
     if options.trajectory:
         sampler = replace(sampler, trajectory=saved.trajectory(options.trajectory))
     model, weights, held_out = saved.model, _weights(source, weighing), None
+    by_copies = _splits_by_copies(options.checkpoint)
     if isinstance(options.validation, str):
         held_out = saved.rows(options, shared.read(options, options.validation))
     elif options.validation:
-        order = np.random.default_rng(options.seed).permutation(len(rows))
-        n_held = max(1, round(options.validation * len(rows)))
-        if n_held == len(rows):
-            raise ValueError(f"--validation {options.validation} leaves no row to train on.")
-        held, used = np.sort(order[:n_held]), np.sort(order[n_held:])
+        is_held = _held(options, rows, model.base.domain if by_copies else None)
+        held, used = np.flatnonzero(is_held), np.flatnonzero(~is_held)
         rows, held_out = rows.only(used), rows.only(held)
         weights = None if weights is None else weights[used]
     if options.similarity:
@@ -208,7 +228,8 @@ def run(options: argparse.Namespace) -> None:
     note(options, f"training {describe(model.base)} on {len(rows):,} rows")
     metadata, checkpoint = saved.metadata(options, options.output), None
     if path := options.checkpoint:
-        checkpoint = Labelled(path, {"--seed": options.seed}, saved.metadata(options, path))
+        known = saved.metadata(options, path) | {_BY_COPIES: by_copies}
+        checkpoint = Labelled(path, {"--seed": options.seed}, known)
         # A search writes its file before any layer's, so a layer's alone is of a run of 30 epochs,
         # as release 0.1 made by default.
         if not (options.epochs or os.path.exists(path)) and os.path.exists(f"{path}.layer0"):

@@ -52,11 +52,7 @@ def split(source: Source, domain: Domain, ranks: Ranks) -> tuple[Source, Source]
     if source.sequential and min(ranks.gather(len(counts))) < _FEW_SEQUENCES:
         return _by_time(source, used)
 
-    # Copies of a row have one key, and so stay together, unless it recurs of its own accord: then
-    # new data will hold it too, and a part without it would not be like the whole.
-    n_states = max(domain.categories, 2) ** source.n_columns if domain.discrete else math.inf
-    is_crowded = not source.sequential and (len(counts) < _FEW_ROWS or n_states <= 10 * len(used))
-    recurs = (is_crowded | (counts > 4 * np.median(counts)))[groups]
+    recurs = _recurs(source, domain, counts)[groups]
     keys = orders.mixed(hashes[used] + used.astype(np.uint64) * recurs)
 
     n = n_rows * len(used) / len(hashes)
@@ -68,6 +64,25 @@ def split(source: Source, domain: Domain, ranks: Ranks) -> tuple[Source, Source]
     if any(ranks.gather(bool((~held).sum() < ranks.size))):
         return source, source
     return _part(source, used[~held]), _part(source, used[held])
+
+
+def leaders(source: Source, domain: Domain) -> np.ndarray:
+    """Return for each row the one whose side of a split it must take: its first copy, or itself."""
+    hashes = np.concatenate([_hashes(x) for x in source.pieces()])
+    _, firsts, groups, counts = np.unique(hashes, True, True, True)
+    return np.where(_recurs(source, domain, counts)[groups], np.arange(len(hashes)), firsts[groups])
+
+
+def _recurs(source: Source, domain: Domain, counts: np.ndarray) -> np.ndarray:
+    """Copies of a row stay together, unless it recurs of its own accord.
+
+    New data will then hold it too, and a part without it would not be like the whole.
+    """
+    n_states = max(domain.categories, 2) ** source.n_columns if domain.discrete else math.inf
+    is_crowded = len(counts) < _FEW_ROWS or n_states <= 10 * int(counts.sum())
+    return cast(
+        np.ndarray, (is_crowded and not source.sequential) | (counts > 4 * np.median(counts))
+    )
 
 
 def _hashes(piece: Items) -> np.ndarray:
