@@ -1,6 +1,7 @@
 """Time the default `sample` and `impute` beside the plain Gibbs sweeps that they improve on."""
 
 import argparse
+import copy
 import math
 import time
 from collections.abc import Callable
@@ -30,11 +31,17 @@ def swept(model: fastrbm.RBM, n: int) -> object:
     return sampler.step(model, sampler.init(model, n))
 
 
+def afresh(model: fastrbm.RBM, n: int) -> object:
+    """A copy has to search for its modes again."""
+    return copy.deepcopy(model).sample(n)
+
+
 def row(name: str, model: fastrbm.RBM, rows: torch.Tensor) -> str:
     cells = [name]
     for n in (1, 100, 1000, 4000):
-        ours, plain = seconds(partial(model.sample, n), partial(swept, model, n))
-        cells.append(f"{ours:.2f} s, {ours / plain:.1f}x")
+        calls = partial(afresh, model, n), partial(model.sample, n), partial(swept, model, n)
+        first, later, plain = seconds(*calls)
+        cells.append(f"{first:.2f} s, {first / plain:.1f}x; {later / plain:.1f}x")
     half = torch.arange(model.n_visible) < model.n_visible // 2
     for mean_field in (False, True):
         fill = partial(model.impute, rows, half, mean_field=mean_field)

@@ -13,12 +13,21 @@ from torch import Tensor
 
 from fastrbm import _memory
 from fastrbm._arguments import uniform
+from fastrbm._transfers import send
 from fastrbm.modes.grouping import Modes
 from fastrbm.views.protocol import Conditional, Path, State
 
 # The power in the schedule from the modes' own bases, and the most that a chain counts for in a
 # sample or a mean, against the mean weight.
 _HURRY, _MOST_WEIGHT = 0.7, 8
+
+
+class Form(NamedTuple):
+    """What the host must know of a `Plan`."""
+
+    n_bases: int  # The most that any row uses
+    is_broad: bool  # Whether the broad base has most of the chains
+    is_only_broad: bool
 
 
 class Plan(NamedTuple):
@@ -31,11 +40,6 @@ class Plan(NamedTuple):
     def take(self, rows: Tensor | slice) -> "Plan":
         return Plan(self.modes.take(rows), self.shares[:, rows], self.claims[:, rows])
 
-    @property
-    def n_bases(self) -> int:
-        """The most that any row uses."""
-        return int((self.shares > 0).sum(0).max())
-
     def labels(self, n_chains: int) -> Tensor:
         """Return the base of ``(n_chains, rows)``: one each, and the rest by their shares."""
         used, sums = (self.shares > 0).cumsum(0), self.shares.cumsum(0)
@@ -43,28 +47,23 @@ class Plan(NamedTuple):
         chains = torch.arange(n_chains, device=ends.device).expand(ends.shape[1], -1)
         return torch.searchsorted(ends.T.contiguous(), chains.contiguous(), right=True).T
 
-    def totals(self, labels: Tensor, values: Tensor) -> Tensor:
-        """Sum ``(..., rows)`` values by their labels, to ``(bases, rows)``."""
-        labels, values = (x.flatten(0, -2) for x in torch.broadcast_tensors(labels, values))
-        return torch.zeros_like(self.shares).scatter_add_(0, labels, values.double())
-
     def factors(self, labels: Tensor) -> Tensor:
         """Return what the weight is multiplied by, as `claims`, if the chains have these bases."""
-        fractions = self.totals(labels, torch.ones_like(labels)) / len(labels)
+        fractions = totals(labels, torch.ones_like(labels), len(self.shares)) / len(labels)
         return self.claims / (fractions[..., None] * self.claims).sum(0)
 
-    @property
-    def is_broad(self) -> bool:
-        """Whether the broad base has most of the chains."""
-        return bool((self.shares[-1] / self.shares.sum(0)).mean() > 0.5)
+    def form(self) -> Form:
+        """It waits for the device, so ask once."""
+        used, broad = self.shares > 0, (self.shares[-1] / self.shares.sum(0)).mean() > 0.5
+        n_bases, is_broad, has_own = torch.stack(
+            [used.sum(0).max(), broad, used[:-1].any()]
+        ).tolist()
+        return Form(n_bases, bool(is_broad), not has_own)
 
-    def schedule(self, n_steps: int) -> Tensor:
-        return schedule(n_steps, lingering=self.is_broad)
-
-    def path(self, conditional: Conditional, labels: Tensor) -> Path:
-        labels = labels if self.n_bases > 1 else labels[:1]
+    def path(self, conditional: Conditional, labels: Tensor, form: Form) -> Path:
+        labels = labels if form.n_bases > 1 else labels[:1]
         return conditional.path(
-            self.modes.moments.take_along_dim(labels[..., None], 0), not self.shares[:-1].any()
+            self.modes.moments.take_along_dim(labels[..., None], 0), form.is_only_broad
         )
 
 
@@ -77,7 +76,13 @@ class Weighted(NamedTuple):
     factors: Tensor  # Which the weights include
 
 
-def schedule(n_steps: int, *, lingering: bool = True) -> Tensor:
+def totals(labels: Tensor, values: Tensor, n_bases: int) -> Tensor:
+    """Sum ``(chains, rows)`` values by their labels, to ``(bases, rows)``."""
+    sums = values.new_zeros(n_bases, labels.shape[1], dtype=torch.float64)
+    return sums.scatter_add_(0, labels, values.double())
+
+
+def schedule(n_steps: int, device: torch.device, *, lingering: bool = True) -> Tensor:
     """Return ``n_steps + 1`` inverse temperatures from 0 to 1.
 
     From the broad base they linger near 1, where a trained model's modes part and its chains slow
@@ -85,7 +90,7 @@ def schedule(n_steps: int, *, lingering: bool = True) -> Tensor:
     """
     _memory.require(32 * n_steps, torch.device("cpu"), f"{n_steps:,} steps", "Lower n_steps.")
     left = torch.linspace(1, 0, n_steps + 1, dtype=torch.float64, device="cpu")
-    return 1 - left ** (2 if lingering else _HURRY)
+    return send(1 - left ** (2 if lingering else _HURRY), device)
 
 
 def run(
@@ -98,13 +103,14 @@ def run(
     own: slice = slice(None),
 ) -> Weighted:
     """Anneal this many rounds of this many chains, or their ``own`` ones. ``like`` is any state."""
-    every = plan.labels(shape[1])
+    every, form = plan.labels(shape[1]), plan.form()
     labels = every[own]
-    path, batch = plan.path(conditional, labels), (shape[0], *labels.shape)
+    path, batch = plan.path(conditional, labels, form), (shape[0], *labels.shape)
     start = tuple(x[0].expand(*batch, -1) for x in like)
-    state, log_weights = path.anneal(start, plan.schedule(n_steps), generator)
+    betas = schedule(n_steps, conditional.device, lingering=form.is_broad)
+    state, log_weights = path.anneal(start, betas, generator)
     factors = torch.ones_like(log_weights)
-    if plan.n_bases > 1:
+    if form.n_bases > 1:
         rows = torch.arange(labels.shape[1], device=labels.device)
         factors = plan.factors(every)[labels, rows, plan.modes.of(conditional.inputs(state))]
     return Weighted(state, log_weights + path.base_log_z + factors.log(), labels, factors)

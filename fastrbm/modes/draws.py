@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from fastrbm._backends.choice import without_autocast
-from fastrbm.modes import annealing, enumeration, rows, search
+from fastrbm.modes import annealing, cache, enumeration, rows, search
+from fastrbm.modes.grouping import MOST_MODES
+from fastrbm.modes.pool import Pool
 from fastrbm.views.protocol import Conditional, State, View
 
 # A model's chains are annealed for this many steps. After resampling they take this many sweeps,
@@ -31,17 +33,26 @@ def of_model(view: View, n: int, generator: torch.Generator | None) -> State:
     with without_autocast(like[0].device):
         if enumeration.suits_model(view, n):
             return enumeration.draws_of_model(view, n, generator)
-        population = search.explore(view, None, _STEPS, generator)
-        if fitted := population.good_pool:
-            state = view.start_from_odd(fitted.pool.sample(n, generator), generator)
+        explored = cache.kept(view, "samples", partial(_explored, view))
+        if isinstance(explored, Pool):
+            state = view.start_from_odd(explored.sample(n, generator), generator)
             return view.sweep(state, _SWEEPS // 4, generator)
         rounds = math.ceil(n / _MOST_CHAINS)
         n_chains = max(math.ceil(n / rounds), _LEAST_CHAINS)
-        found = search.of_model(view, population, _STEPS, n_chains * 3 // 4, generator)
+        most = MOST_MODES if n_chains * 3 // 4 >= MOST_MODES else _LEAST_CHAINS * 3 // 4
+        plan = cache.kept(
+            view, most, lambda x: search.of_model(view, explored, _STEPS, most, x)[1:]
+        )
+        found = search.Found(view.given(), *plan)
         shape = max(rounds, _STEPS // found.n_steps), n_chains
         state = _resampled(annealing.run(*found[:3], shape, found.n_steps, generator), n, generator)
         state = found.conditional.sweep(state, _SWEEPS, generator)
     return tuple(x[:, 0].to(y) for x, y in zip(state, like, strict=True))
+
+
+def _explored(view: View, generator: torch.Generator) -> Pool | search.Population:
+    population = search.explore(view, None, _STEPS, generator, pool_suffices=True)
+    return fitted.pool if (fitted := population.good_pool) else population
 
 
 def _resampled(run: annealing.Weighted, n: int, generator: torch.Generator | None) -> State:

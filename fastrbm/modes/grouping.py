@@ -11,9 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from fastrbm.views.protocol import Conditional, State
+from fastrbm.views.protocol import Conditional, State, joined
 
 _SNAPSHOTS, _MOST_CELLS, _LLOYD_STEPS = 8, 64, 2
+
+# With the one that covers them all
+MOST_MODES = _MOST_CELLS + 1
 
 # Cells are merged until a chain stays in its mode, from one snapshot to the next, with this chance.
 _STAYING = 0.8
@@ -74,8 +77,10 @@ def watch(
     state, seen = conditional.sweep(state, lag, generator), []
     for _ in range(_SNAPSHOTS):
         state = conditional.sweep(state, lag, generator)
-        seen.append((*conditional.statistics(state), hidden_of(state)))
-    return Trace(state, *(torch.stack(x, 2) for x in zip(*seen, strict=True)))
+        seen.append(state)
+    every = joined(seen)
+    found = *conditional.statistics(every), hidden_of(every)
+    return Trace(state, *(x.unflatten(0, (_SNAPSHOTS, -1)).movedim(0, 2) for x in found))
 
 
 def group(trace: Trace, weights: Tensor, merits: Tensor | None = None) -> Modes:
@@ -133,16 +138,15 @@ def _seeds(points: Tensor, merits: Tensor | None) -> Tensor:
         torch.arange(n_rows, device=points.device),
     )
     gaps, seeds = torch.full_like(distances[:, 0], torch.inf), []
+    # Any point that lacks a cell then ranks above all the others, which rank by their gaps.
+    ranks = (
+        None if merits is None else _APART * n_inputs * (2 + merits.argsort().argsort().repeat(2))
+    )
     for i in range(min(_MOST_CELLS, n_chains)):
-        picks = gaps.argmax(1)
-        if merits is not None and i % 2 == 0:
-            lacking = gaps > _APART * n_inputs
-            picks = (
-                merits.repeat(2).where(lacking, -torch.inf).argmax(1).where(lacking.any(), picks)
-            )
-        seeds.append(points[rows, picks])
-        gaps = gaps.minimum(distances[rows, picks])
-    return torch.stack(seeds)
+        wants = gaps if ranks is None or i % 2 else ranks.where(gaps > _APART * n_inputs, gaps)
+        seeds.append(wants.argmax(1))
+        gaps = gaps.minimum(distances[rows, seeds[-1]])
+    return points[rows, torch.stack(seeds)]
 
 
 def _merged(counts: Tensor, nearness: Tensor) -> Tensor:

@@ -83,9 +83,10 @@ def trial(
     sizes, conditional = modes.sizes[:, rows], conditional.take(rows)
     broad, like = plan.take(rows), tuple(x[:1, rows] for x in like)
     own = broad._replace(shares=(sizes > 0).double() - broad.shares)
-    each = min(max(2 * n_chains // (3 * own.n_bases), _LEAST_CHAINS), _MOST_CHAINS)
+    n_bases = own.form().n_bases
+    each = min(max(2 * n_chains // (3 * n_bases), _LEAST_CHAINS), _MOST_CHAINS)
     runs = []
-    for bases, n in ((own, each * own.n_bases), (broad, each * (own.n_bases + 1) // 2)):
+    for bases, n in ((own, each * n_bases), (broad, each * (n_bases + 1) // 2)):
         run = annealing.run(conditional, bases, like, (1, n), n_steps, generator)
         runs.append(
             (run.labels, bases.modes.of(conditional.inputs(run.state))[0], run.log_weights[0])

@@ -28,6 +28,9 @@ _COST = 2**31
 # A first one of this many draws must be as good as this many samples, or the mixture cannot fit.
 _PROBE_DRAWS, _PROBE_SAMPLES = 512, 8
 
+# A probe can pass by luck. So a later pool must be as good as this many, or raise log Z this much.
+_ROUND_SAMPLES, _RISING = 24, 1.0
+
 # The mixture has about this many centres, and this share of them is the mean of the model.
 _CENTRES, _BROAD = 768, 0.1
 
@@ -51,10 +54,21 @@ def keys(states: Tensor) -> Tensor:
     return states @ numbers.mul_(2**53 / states.shape[1]).floor_()
 
 
+def _are_first(states: Tensor) -> Tensor:
+    sums, order = keys(states).sort(stable=True)
+    is_new = sums.diff(prepend=sums[:1] - 1) > 0
+    return torch.empty_like(is_new).scatter_(0, order, is_new)
+
+
 def distinct(states: Tensor) -> Tensor:
     """Return the first of each kind, in their order."""
-    sums, order = keys(states).sort(stable=True)
-    return states[order[sums.diff(prepend=sums[:1] - 1) > 0].sort().values]
+    return states[_are_first(states)]
+
+
+def _log_sums(logs: Tensor) -> Tensor:
+    """As ``logsumexp(1)``. Float32 will do for the ratios, which are slow if they underflow."""
+    top = logs.amax(1)
+    return logs.sub_(top[:, None]).float().clamp_(min=-50).exp_().sum(1).log_() + top
 
 
 @dataclass(frozen=True)
@@ -65,13 +79,18 @@ class Proposal:
     centres: Tensor
     size: int
 
+    @classmethod
+    def of(cls, view: View, centres: Tensor) -> Self:
+        size = max(1, _ELEMENTS // view.given().n_units)
+        return cls(_jumps.marginal(*view.for_jumps()), centres, size)
+
     def draw(self, n: int, generator: torch.Generator | None) -> Tensor:
         draws = uniform((n, 1 + self.law.size), self.centres.device, generator)
         return blurred(self.centres)[(draws[:, 0] * len(self.centres)).long()].gt_(draws[:, 1:])
 
     def log_prob(self, states: Tensor) -> Tensor:
         centres, parts = blurred(self.centres), states.split(_ELEMENTS // len(self.centres))
-        sums = torch.cat([log_components(x, centres).logsumexp(1) for x in parts])
+        sums = torch.cat([_log_sums(log_components(x, centres)) for x in parts])
         return sums - math.log(len(centres))
 
     def log_mass(self, states: Tensor) -> Tensor:
@@ -118,9 +137,9 @@ class Pool:
 
 @dataclass(frozen=True)
 class Fitted:
-    """A proposal, and a pool of ``n`` draws from it."""
+    """The centres of a proposal, and a pool of ``n`` draws from it."""
 
-    proposal: Proposal
+    centres: Tensor
     pool: Pool
     n: int
 
@@ -147,19 +166,26 @@ def _peaks(view: View, law: Marginal, size: int, generator: torch.Generator | No
         height, best = masses.view(len(options), -1).max(0)
         states = options[best, torch.arange(len(states), device=device)]
         has_ended = (best == 0) | (not left)
-        peaks.append(states[has_ended])
-        heights.append(height[has_ended])
-        if not len(states := distinct(states[~has_ended])):
+        peaks.append(states)
+        heights.append(height.where(has_ended, -torch.inf))
+        if not len(states := states[~has_ended & _are_first(states)]):
             break
-    return torch.cat(peaks)[torch.cat(heights).argsort(descending=True)[: _CENTRES // 4]]
+    best_first = torch.cat(heights).sort(descending=True)
+    ended = best_first.indices[best_first.values > -torch.inf]
+    return torch.cat(peaks)[ended[: _CENTRES // 4]]
+
+
+def _is_promising(pool: Pool, n_draws: int, n_samples: int) -> bool:
+    """A pool that is still finding likelier states is uneven too, but it draws some twice."""
+    return len(pool.states) < n_draws - _PROBE_SAMPLES or pool.has(n_samples)
 
 
 def fit(view: View, hidden: Tensor, generator: torch.Generator | None) -> Fitted | None:
     """Start from these hidden states, the best first. Return None if no pool suits the model."""
     if not view.enumeration_cost * _LEAST_DRAWS <= _COST:
         return None
-    law, n_units = _jumps.marginal(*view.for_jumps()), view.given().n_units
-    size = max(1, _ELEMENTS // n_units)
+    start, n_units = Proposal.of(view, hidden.double()), view.given().n_units
+    law, size = start.law, start.size
 
     def settled(states: Tensor) -> Tensor:
         return torch.cat([*map(law.settled, distinct(states).split(size))])
@@ -171,18 +197,20 @@ def fit(view: View, hidden: Tensor, generator: torch.Generator | None) -> Fitted
         likely = torch.cat([*map(law.settled, likely.split(size))])
         return Proposal(law, torch.cat([likely, settled(rare), mean, first]), size)
 
-    best = distinct(hidden.double())[: _CENTRES // 4]
+    best = distinct(start.centres)[: _CENTRES // 4]
     first = settled(torch.cat([best, _peaks(view, law, size, generator)]))
     pool = Pool.drawn(Proposal(law, first, size), _PROBE_DRAWS, generator)
     pool = Pool.drawn(refitted(pool), _PROBE_DRAWS, generator)
-    # A pool that is still finding likelier states is uneven too, but it draws some twice.
-    if not (pool.has(_PROBE_SAMPLES) or len(pool.states) < _PROBE_DRAWS - _PROBE_SAMPLES):
+    if not _is_promising(pool, _PROBE_DRAWS, _PROBE_SAMPLES):
         return None
     calm = 0
     for _ in range(_MOST_ROUNDS):
         last, pool = pool, Pool.drawn(refitted(pool), _LEAST_DRAWS, generator)
-        calm = calm + 1 if abs(pool.log_z - last.log_z) < _SETTLED else 0
+        gain = pool.log_z - last.log_z
+        if gain < _RISING and not _is_promising(pool, _LEAST_DRAWS, _ROUND_SAMPLES):
+            return None
+        calm = calm + 1 if abs(gain) < _SETTLED else 0
         if calm == 2:
             break
     proposal, n = refitted(pool), min(max(_VALUES // n_units, _LEAST_DRAWS), _MOST_DRAWS)
-    return Fitted(proposal, Pool.drawn(proposal, n, generator), n)
+    return Fitted(proposal.centres, Pool.drawn(proposal, n, generator), n)

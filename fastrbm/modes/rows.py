@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastrbm._backends.choice import without_autocast
-from fastrbm.modes import enumeration, search, sums
+from fastrbm.modes import cache, enumeration, pool, search, sums
 from fastrbm.modes.enumeration import Table, parts
 from fastrbm.views.protocol import Conditional, Enumerable, State, View
 
@@ -38,12 +38,16 @@ def each(
             return torch.cat([summed(x, Table.of(x)) for x in parts(conditional, size)])
         if view.is_shifted:
             return _anneal(annealed, cast(Tensor, view.modes), generator, conditional)
-        population = search.explore(view, None, 0, generator)
-        landmarks, fitted = search.landmarks(view, population, generator), population.fitted
+        landmarks, fitted = cache.kept(view, "rows", partial(_prepared, view))
         anneal = partial(_anneal, annealed, landmarks, generator)
         if fitted and isinstance(conditional, Enumerable) and sums.suits(conditional, fitted):
             return sums.of_rows(view, conditional, fitted, landmarks, summed, anneal, generator)
         return anneal(conditional)
+
+
+def _prepared(view: View, generator: torch.Generator) -> tuple[Tensor, pool.Fitted | None]:
+    population = search.explore(view, None, 0, generator)
+    return search.landmarks(view, population, generator), population.fitted
 
 
 def _anneal(
@@ -58,6 +62,6 @@ def found(
 ) -> tuple[search.Found, int, int]:
     """Return a plan for half the steps, the chains of a round, and the most rounds."""
     result = search.of_rows(conditional, start, (steps + 1) // 2, _MOST_BASES, generator)
-    n_chains = max(_LEAST_CHAINS, 2 * result.plan.n_bases)
+    n_chains = max(_LEAST_CHAINS, 2 * result.plan.form().n_bases)
     most = min(_EFFORT // (steps * conditional.cost), _MOST_CHAINS)
     return result, n_chains, max(1, most // n_chains)

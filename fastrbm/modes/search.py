@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from fastrbm._arguments import uniform
+from fastrbm._transfers import send
 from fastrbm.modes import annealing, grouping, pilot, pool
 from fastrbm.modes.annealing import Plan
 from fastrbm.views.protocol import Conditional, State, View, joined
@@ -66,20 +67,29 @@ class Population(NamedTuple):
 
 
 def explore(
-    view: View, rows: Tensor | None, n_steps: int, generator: torch.Generator | None
+    view: View,
+    rows: Tensor | None,
+    n_steps: int,
+    generator: torch.Generator | None,
+    pool_suffices: bool = False,
 ) -> Population:
-    """Look for modes, for a run of ``n_steps``. Also search at ``rows``."""
+    """Look for modes, for a run of ``n_steps``. Also search at ``rows``.
+
+    If a good ``pool_suffices``, the chains are not brought to the further modes that it shows.
+    """
     conditional, trusted = view.given(), []
     lag = _lag(conditional, n_steps)
     if view.modes is not None:
-        trusted.append(conditional.from_hidden(view.modes[:, None], generator))
+        trusted.append(
+            conditional.from_hidden(send(view.modes, conditional.device)[:, None], generator)
+        )
     if rows is not None:
         order = uniform((len(rows),), rows.device, generator).argsort()[:_CHAINS]
         trusted.append(conditional.start(rows[order, None]))
     annealed = view.random_start(_CHAINS // 3 if trusted else _CHAINS, generator)
     annealed = conditional.start(annealed[0][:, None])
     path = conditional.path(conditional.statistics(annealed)[1].mean(0, keepdim=True))
-    annealed, _ = path.anneal(annealed, annealing.schedule(30 * lag), generator)
+    annealed, _ = path.anneal(annealed, annealing.schedule(30 * lag, conditional.device), generator)
     n_scouts = min(max(_EFFORT // conditional.cost, _CHAINS), _MOST_SCOUTS)
     scouts = view.sweep(view.scattered_start(n_scouts, generator), 8, generator)
     scouts = conditional.start(scouts[0][:, None])
@@ -87,13 +97,15 @@ def explore(
     def watched(state: State, n_trusted: int) -> tuple[Population, Tensor]:
         trace = grouping.watch(conditional, state, lag, generator)
         path = conditional.path(trace.moments.mean(2))
-        merits = path.anneal(trace.state, annealing.schedule(_MERIT_STEPS), generator)[1]
+        betas = annealing.schedule(_MERIT_STEPS, conditional.device)
+        merits = path.anneal(trace.state, betas, generator)[1]
         merits = (merits + path.base_log_z)[:, 0]
         kept = merits > (merits.max() - _HOPELESS).minimum(merits[:n_trusted].quantile(0.1))
         weights = (merits - merits[:n_trusted].median()).exp().clamp(_LEAST_WEIGHT, 1)
         weights *= _CHAINS / n_scouts
         kept[:n_trusted], weights[:n_trusted] = True, 1
-        found = trace.take(kept), weights[kept], merits[kept]
+        chains = kept.nonzero()[:, 0]
+        found = trace.take(chains), weights[chains], merits[chains]
         best_first = trace.hidden[merits.argsort(descending=True), 0, -1]
         return Population(*found, grouping.group(*found), None), best_first
 
@@ -103,6 +115,8 @@ def explore(
         return population
     if (fitted := pool.fit(view, hidden, generator)) is None:
         return population
+    if pool_suffices and fitted.pool.has(pool.SAMPLES):
+        return population._replace(fitted=fitted)
     # The pool climbs where chains cannot, so it may have found modes that they lack.
     drawn = torch.cat([fitted.pool.sample(_CHAINS, generator, power) for power in (1, 0.3)])
     state = joined([conditional.from_hidden(drawn[:, None], generator), population.trace.state])
@@ -133,7 +147,7 @@ def _found(
         return pilot.trial(*given, is_long)
 
     trial = tried(n_steps // 8, True) if is_entangled and n_steps // 8 >= _SHORT else None
-    if n_chains >= _MANY and not (trial and trial.plan.is_broad):
+    if n_chains >= _MANY and not (trial and trial.plan.form().is_broad):
         brief = tried(short := min(n_steps, _SHORT))
         if brief.is_easy:
             n_steps //= n_steps // short

@@ -95,7 +95,12 @@ def of_rows(
         hidden = fitted.pool.sample(_SPREAD_SAMPLES, generator)
         unit = view.start_from_odd(hidden, generator)[0].std(0)
     job = _Job(summed, annealed, landmarks[:1], unit, generator)
-    cover = Cover(fitted.proposal, fitted.n, fitted.pool.states, fitted.pool.log_chances)
+    cover = Cover(
+        pool.Proposal.of(view, fitted.centres),
+        fitted.n,
+        fitted.pool.states,
+        fitted.pool.log_chances,
+    )
     size = min(enumeration.rows_at_a_time(rows, len(cover.states)), _POOL_ROWS)
     return torch.cat([job.sum(x, cover, 0) for x in enumeration.parts(rows, size)])
 

@@ -10,7 +10,8 @@ from fastrbm._arguments import uniform
 from fastrbm._ranks import ALONE, Ranks
 from fastrbm._torch import tree_map_only
 from fastrbm.modes import annealing
-from fastrbm.modes.grouping import hidden_of
+from fastrbm.modes.grouping import MOST_MODES, hidden_of
+from fastrbm.modes.pool import Proposal
 from fastrbm.modes.search import Found, Population
 from fastrbm.views.protocol import State, View
 
@@ -59,9 +60,10 @@ def both_ways(
     conditional, device = found.conditional, found.conditional.device
     shared = tree_map_only(Tensor, lambda x: x.to(device), ranks.first(lambda: found[1:]))
     found, own = Found(conditional, *shared), slice(ranks.rank, None, ranks.size)
-    every = found.plan.labels(n_chains)
-    labels, path = every[own], found.plan.path(conditional, every[own])
-    bases, betas = path.base_log_z.expand(labels.shape), found.plan.schedule(found.n_steps).flip(0)
+    every, form = found.plan.labels(n_chains), found.plan.form()
+    labels, path = every[own], found.plan.path(conditional, every[own], form)
+    bases = path.base_log_z.expand(labels.shape)
+    betas = annealing.schedule(found.n_steps, device, lingering=form.is_broad).flip(0)
     factors = found.plan.factors(every)
 
     def runs(rounds: int) -> Tensor:
@@ -70,7 +72,7 @@ def both_ways(
         results = [run.log_weights, run.factors]
         if reverse:
             start, factor = _starts(found, factors, labels.expand(rounds, -1, -1), generator)
-            if found.plan.n_bases == 1:  # Its chains may go anywhere, so they can settle further.
+            if form.n_bases == 1:  # Its chains may go anywhere, so they can settle further.
                 start = conditional.sweep(start, found.n_steps // 10 + 1, generator)
             results += [bases - path.anneal(start, betas, generator)[1], factor]
         return torch.stack(results)
@@ -107,7 +109,7 @@ def of_pool(
         n_modes = int((population.modes.sizes[:-1] > _SIZEABLE).sum())
         if not (fitted := population.good_pool) or n_modes < _MANY:
             return None
-        proposal, each = fitted.proposal, math.ceil(fitted.n / n_chains)
+        proposal, each = Proposal.of(view, fitted.centres), math.ceil(fitted.n / n_chains)
 
         def weighed(states: Tensor) -> Tensor:
             return proposal.log_mass(states) - proposal.log_prob(states)
@@ -134,8 +136,7 @@ def of_pool(
 
 def _of_base(labels: Tensor, values: Tensor) -> Tensor:
     """Return for each chain the sum over those with its base."""
-    sums = values.new_zeros(int(labels.max()) + 1, labels.shape[1], dtype=torch.float64)
-    return sums.scatter_add_(0, labels, values.double()).gather(0, labels)
+    return annealing.totals(labels, values, MOST_MODES).gather(0, labels)
 
 
 def _forward(labels: Tensor, log_weights: Tensor) -> Tensor:
