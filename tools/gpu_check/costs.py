@@ -6,9 +6,12 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
+import torch
 from torch.profiler import ProfilerActivity, profile
 
 from bench.jobs import Place
+from bench.training import Training
+from fastrbm._backends import faults
 from gpu_check.findings import await_turn, finding, needs_gpu
 from gpu_check.kernels import forced
 from gpu_check.timed import DEFAULT_FIT, TIMED, rbm
@@ -19,8 +22,9 @@ _MOST_LAUNCHES, _MOST_MICROSECONDS = 15, 25
 def profiled(device: str, call: Callable[[], object]) -> dict[str, Counter[str]]:
     """Count by name what the host and the device do in a call, and the device's microseconds."""
     activity = ProfilerActivity.CPU if device == "cpu" else ProfilerActivity.CUDA
-    with profile(activities=[activity]) as profiler:
+    with profile(activities=[activity], acc_events=True) as profiler:
         call()
+        faults.wait(torch.device(device))
     totals: dict[str, Counter[str]] = {name: Counter() for name in ("host", "device", "busy")}
     for event in profiler.events():
         side = "host" if event.device_type.name == "CPU" else "device"
@@ -30,36 +34,36 @@ def profiled(device: str, call: Callable[[], object]) -> dict[str, Counter[str]]
     return totals
 
 
-def launches(device: str) -> None:
+def step_profile(device: str, training: Training) -> dict[str, dict[str, float]]:
     """Profile two runs of `fit`. What the longer adds is one epoch, with no set-up or capture."""
-    training = TIMED[DEFAULT_FIT].at(Place(device), 2 if device == "cpu" else 64)
+    short, long = (profiled(device, partial(training.fit, epochs)) for epochs in (1, 2))
+    return {
+        side: {name: x / training.steps for name, x in (long[side] - short[side]).most_common()}
+        for side in long
+    }
+
+
+def launches(device: str) -> None:
+    training = TIMED[DEFAULT_FIT].at(Place(device), 2 if device == "cpu" else 32)
     with finding("a first epoch", unless_passed=True):
         training.started()
     await_turn(device)
-    with finding("a tuned epoch", unless_passed=True):
-        training.fit(1)
-    for graph in (False, True):
-        with finding(f"graph={graph}") as figures:
-            short, long = (profiled(device, partial(training.fit, n, graph=graph)) for n in (2, 3))
-            each = {
-                side: {
-                    name: x / training.steps for name, x in (long[side] - short[side]).most_common()
-                }
-                for side in long
-            }
-            kernels, busy = (sum(each[side].values()) for side in ("device", "busy"))
-            issued, waits = (
-                sum(x for name, x in each["host"].items() if any(word in name for word in words))
-                for words in (("Launch", "Memcpy", "Memset"), ("Synchronize",))
-            )
-            figures |= {f"{side}_by_name": x for side, x in each.items()}
-            figures["says"] = (
-                f"with graph={graph}, a step is {kernels:.1f} kernels and copies (the goal is "
-                f"{_MOST_LAUNCHES}), which work for {busy:.0f} µs. The host launches "
-                f"{issued:.1f} times and waits {waits:.2f} times"
-            )
-            needs_gpu(device)
-            assert kernels > 0, "the profiler saw no kernel"
+    with finding("launches") as figures:
+        training.fit(1)  # This chooses the kernels.
+        each = step_profile(device, training)
+        kernels, busy = (sum(each[side].values()) for side in ("device", "busy"))
+        issued, waits = (
+            sum(x for name, x in each["host"].items() if any(word in name for word in words))
+            for words in (("Launch", "Memcpy", "Memset"), ("Synchronize",))
+        )
+        figures |= {f"{side}_by_name": x for side, x in each.items()}
+        figures["says"] = (
+            f"a step is {kernels:.1f} kernels and copies (the goal is {_MOST_LAUNCHES}), "
+            f"which work for {busy:.0f} µs. The host launches {issued:.1f} times and waits "
+            f"{waits:.2f} times"
+        )
+        needs_gpu(device)
+        assert kernels > 0, "the profiler saw no kernel"
 
 
 def host(device: str) -> None:

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache, partial
 from itertools import pairwise
 from typing import Any
@@ -16,13 +16,13 @@ from bench.jobs import Job, Place, Run, Style
 from bench.training import Training
 from fastrbm._backends import choice
 from fastrbm.benchmark.timing import BASELINE, Rival, summarise, take_turns
-from gpu_check.costs import profiled
+from gpu_check.costs import profiled, step_profile
 from gpu_check.findings import await_turn, finding, needs_gpu
 from gpu_check.graphs import captured
 from gpu_check.kernels import forced
 from gpu_check.timed import DEFAULT_FIT, TIMED, Timed
 
-OWN, COMPILED = "fastrbm", "compiled float32"
+OWN, GRAPH, COMPILED = "fastrbm", "fastrbm graph", "compiled float32"
 
 # How many times as fast as each rival a default step of `fit` aims to be.
 _GOALS = {COMPILED: 3, BASELINE: 10}
@@ -70,21 +70,22 @@ def epoch_seconds(history: fastrbm.History) -> float:
 
 
 def _training_makers(training: Training) -> Makers:
-    def own(**options: Any) -> Rival:
-        return lambda: epoch_seconds(training.fit(4, **options))
-
-    return {OWN: own, "fastrbm eager": partial(own, graph=False)}
+    return {OWN: lambda: lambda: epoch_seconds(training.fit(4))}
 
 
 def _job_makers(device: str, timed: Timed, job: Job, halved: Callable[[], Job]) -> Makers:
     makers: Makers = {OWN: lambda: job.own}
-    if timed.compared:  # Only an op can be captured: `ais` reads its result back.
-        makers["fastrbm graph"] = lambda: captured(device, job.own)
+    # Only an op can be captured: `ais` reads its result back.
+    graphed = partial(captured, device) if timed.compared else lambda run: run
+    if timed.compared:
+        makers[GRAPH] = lambda: graphed(job.own)
     if timed.halves:
-        makers["fastrbm bfloat16"] = lambda: halved().own
+        makers["fastrbm bfloat16"] = lambda: graphed(halved().own)
     if timed.each_backend and device != "cpu":
         for name in ("triton", "cuda"):
-            makers[f"fastrbm {name}"] = partial(_within, partial(forced, name), makers[OWN])
+            makers[f"fastrbm {name}"] = partial(
+                _within, partial(forced, name), lambda: graphed(job.own)
+            )
     return makers | {name: partial(captured, device, x) for name, x in job.yardsticks.items()}
 
 
@@ -104,7 +105,6 @@ def _makers(device: str, timed: Timed) -> Makers:
         makers = _job_makers(device, timed, job, halved)
         in_halves = partial(_plain_of, halved, style)
     return makers | {
-        "fastrbm TF32": partial(_within, _tf32, makers[OWN]),
         BASELINE: partial(job.plain, Style()),
         COMPILED: partial(job.plain, style),
         "compiled TF32": partial(_within, _tf32, partial(job.plain, style)),
@@ -159,7 +159,7 @@ def time(device: str, name: str) -> None:
     await_turn(device)
     rivals |= _made({x: makers[x] for x in rivals if x.startswith(OWN)})
     with finding("timing") as figures:
-        turns = take_turns(rivals, 1 if device == "cpu" else 9, seconds=2)
+        turns = take_turns(rivals, 1 if device == "cpu" else 9, seconds=1)
         own, *others = summarise(turns, OWN)
         ratios = {x.name: 1 / x.speedup for x in others}
         listed = ", ".join(f"{rival} {ratio:.2f}" for rival, ratio in ratios.items())
@@ -175,6 +175,15 @@ def time(device: str, name: str) -> None:
             "timings": timings,
             "turns": turns,
             "choices": [f"{call}: {x}" for call, x in choice.dispatchers()[0].choices.items()],
-            "busy_microseconds": dict(profiled(device, rivals[OWN])["busy"].most_common(40)),
         }
+        needs_gpu(device)
+    # The profiler comes last, as it leaves launches slower.
+    with finding("profile") as figures:
+        if isinstance(job, Training):
+            figures["busy_by_name"] = step_profile(
+                device, replace(job, data=job.data[: 8 * job.batch_size])
+            )["busy"]
+        else:
+            busy = profiled(device, rivals[OWN])["busy"].most_common()
+            figures["busy_by_name"] = {name: x / steps for name, x in busy}
         needs_gpu(device)
