@@ -11,8 +11,6 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import cublas_on_cpu
-
 # The shared memory that a block can have on an A100 and on an H100.
 SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}
 
@@ -62,7 +60,6 @@ class NullDriver:
         driver.get_current_stream = lambda device: 0
         driver.get_device_capability = lambda device: divmod(capability, 10)
         triton.runtime.driver.set_active(driver)
-        cublas_on_cpu.install()
 
     @contextmanager
     def checking(self) -> Iterator[list[Any]]:

@@ -41,10 +41,14 @@ SITE_CONFIGURATIONS = {
 ALL_CONFIGURATIONS = CONFIGURATIONS | SITE_CONFIGURATIONS
 
 CUDA_KERNELS = {
-    "sweepsILNS0_4ModeE0": "sweeps<gibbs>",
+    "sweepsILNS0_4ModeE0ELb0": "sweeps<gibbs>",
+    "sweepsILNS0_4ModeE0ELb1": "sweeps<gibbs, plain>",
     "sweepsILNS0_4ModeE1": "sweeps<mean_field>",
-    "sweepsILNS0_4ModeE2": "sweeps<anneal>",
-    **{x: x for x in ("tempered_sweeps", "decide_swaps", "move_rows", "energies", "pack_weights")},
+    "sweepsILNS0_4ModeE2ELb0": "sweeps<anneal>",
+    "sweepsILNS0_4ModeE2ELb1": "sweeps<anneal, plain>",
+    "tempered_sweepsILb0": "tempered_sweeps",
+    "tempered_sweepsILb1": "tempered_sweeps<plain>",
+    **{x: x for x in ("decide_swaps", "move_rows", "energies", "pack_weights")},
     **{x: x for x in ("invert_made", "sum_rows", "site_sweeps", "add_parts")},
 }
 

@@ -7,11 +7,11 @@
 
 namespace fastrbm::cuda {
 
-// The slot that `slot` is paired with in a round, or itself if it sits out.
-__device__ __forceinline__ uint32_t partner_of(uint32_t slot, int64_t round, const Problem& problem,
-                                               const Ladder& ladder) {
+// The slot that `slot` is paired with in a round of this parity, or itself if it sits out.
+__device__ __forceinline__ uint32_t partner_of(uint32_t slot, uint64_t parity,
+                                               const Problem& problem) {
   const uint32_t chains = problem.chains;
-  if (!is_tried(slot / chains, uint64_t(*ladder.parity) + round)) {
+  if (!is_tried(slot / chains, parity)) {
     return slot < chains ? slot : slot - chains;
   }
   return slot < problem.rows - chains ? slot + chains : slot;

@@ -30,8 +30,8 @@ struct Shape {
 };
 
 inline Shape shape_of(const Plan& plan) {
-  return {dim3(unsigned(plan.blocks)), plan.warps * kWarp, plan.shared_bytes,
-          plan.most_shared_bytes, plan.problem.cluster};
+  return {dim3(unsigned(plan.blocks)), plan.problem.groups * plan.warps * kWarp, plan.shared_bytes,
+          plan.most_shared_bytes, plan.problem.team};
 }
 
 // Readies a kernel for a shape, and calls use(the configuration of its launch).
@@ -39,11 +39,15 @@ template <class Kernel, class Use>
 void configure(Kernel* kernel, int device, Shape shape, void* stream, Use use) {
   // The caller has made this torch's current device; a thread may not have its context yet.
   check(cudaSetDevice(device), "choosing the device");
-  if (shape.shared_bytes > 0) {
+  if (shape.shared_bytes > 48 * 1024) {
     // Always the device's limit, so that calls from several threads cannot undercut each other.
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                shape.most_shared_bytes),
           "reserving shared memory");
+  }
+  if (shape.cluster > 8) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
+          "allowing large clusters");
   }
   cudaLaunchAttribute cluster = {};
   cluster.id = cudaLaunchAttributeClusterDimension;

@@ -49,9 +49,12 @@ Problem planned(const AnyPlan& plan, size_t n_layers) {
   return plan.problem;
 }
 
-Problem with_weights(const Plan& plan, Address packed, size_t n_layers) {
-  Problem problem = planned(plan, n_layers);
+Problem with_weights(Problem problem, const Matrices& matrices, Address packed) {
   problem.weights = pointer<Fragment>(packed);
+  for (int i = 0; i + 1 < problem.n_layers; ++i) {
+    const auto& [data, lower_stride, upper_stride] = matrices.at(i);
+    problem.matrices[i] = {pointer<const float>(data), lower_stride, upper_stride};
+  }
   return problem;
 }
 
@@ -60,7 +63,7 @@ Problem with_layers(Problem problem, const Layers& layers, const std::vector<Add
   problem.faults = pointer<int>(faults);
   problem.sums = pointer<double>(sums);
   for (int i = 0; i < problem.n_layers; ++i) {
-    const auto& [tensors, spins, held_ends] = layers[i];
+    const auto& [tensors, spins, held_ends] = layers.at(i);
     const auto& [state, held, location, variance, scale, base_location, base_variance] = tensors;
     Layer& layer = problem.layers[i];
     layer.gap = spins ? 2 : 1;
@@ -73,13 +76,19 @@ Problem with_layers(Problem problem, const Layers& layers, const std::vector<Add
     layer.base_location = operand<float>(base_location);
     layer.base_variance = operand<float>(base_variance);
     layer.out = pointer<float>(outputs.at(i));
+    const auto is_shared = [](const auto& x) { return x.row_stride == 0 && x.period == 0; };
+    if (problem.plain && !(is_shared(layer.location) && is_shared(layer.base_location))) {
+      throw std::invalid_argument("the rows of a plain problem must share their parameters");
+    }
   }
   return problem;
 }
 
-Problem with_tensors(const Plan& plan, Address packed, const Layers& layers,
-                     const std::vector<Address>& outputs, Address faults, Address sums) {
-  return with_layers(with_weights(plan, packed, layers.size()), layers, outputs, faults, sums);
+Problem with_tensors(const Plan& plan, const Matrices& matrices, Address packed,
+                     const Layers& layers, const std::vector<Address>& outputs, Address faults,
+                     Address sums) {
+  const Problem problem = with_weights(planned(plan, layers.size()), matrices, packed);
+  return with_layers(problem, layers, outputs, faults, sums);
 }
 
 Ladder ladder_of(const std::array<Address, 10>& tensors, int64_t rounds, int64_t first_turn,
@@ -189,10 +198,25 @@ PYBIND11_MODULE(_cuda, module) {
       .def_readonly("scratch_values", &SitePlan::scratch_values)
       .def_property_readonly("parts", [](const SitePlan& plan) { return plan.sites.strands; })
       .def("sweep", sweep_with_sites, unlocked);
+  module.attr("MOST_LAYERS") = kMostLayers;
+  module.attr("MOST_GROUPS") = kMostGroups;
+  module.def("score_parts",
+             [](const std::vector<int>& sizes) { return score_parts(outline(1, sizes)); });
+  module.def(
+      "score",
+      [](int device, int rows, const std::vector<int>& sizes, Address stream,
+         const Matrices& matrices, const Layers& layers, const std::vector<Address>& outputs,
+         Address faults, Address sums, Address out) {
+        const Problem problem = with_weights(outline(rows, sizes), matrices, 0);
+        score(device, with_layers(problem, layers, outputs, faults, sums), pointer<float>(out),
+              pointer<void>(stream));
+      },
+      unlocked);
   py::class_<Plan>(module, "Plan", py::module_local())
-      .def(py::init<int, int, const std::vector<int>&, const std::vector<int>&, int, int, int, bool,
-                    int, int>())
+      .def(py::init<int, int, const std::vector<int>&, const std::vector<bool>&, int, bool, int,
+                    int, int, bool>())
       .def_readonly("fits", &Plan::fits)
+      .def_readonly("is_busy", &Plan::is_busy)
       .def_readonly("has_room", &Plan::has_room)
       .def_readonly("holds_weights", &Plan::holds_weights)
       .def_readonly("packed_bytes", &Plan::packed_bytes)
@@ -201,22 +225,18 @@ PYBIND11_MODULE(_cuda, module) {
                              [](const Plan& plan) { return plan.problem.team * plan.warps; })
       .def(
           "pack",
-          [](const Plan& plan, Address stream, Address packed, const Matrices& matrices) {
-            const Problem problem = with_weights(plan, packed, matrices.size() + 1);
-            Weights weights = {};
-            for (size_t i = 0; i < matrices.size(); ++i) {
-              const auto& [data, lower_stride, upper_stride] = matrices[i];
-              weights.matrices[i] = {pointer<const float>(data), lower_stride, upper_stride};
-            }
-            pack(plan, problem, weights, pointer<void>(stream));
+          [](const Plan& plan, Address stream, const Matrices& matrices, Address packed) {
+            pack(plan, with_weights(planned(plan, matrices.size() + 1), matrices, packed),
+                 pointer<void>(stream));
           },
           unlocked)
       .def(
           "sweep",
-          [](const Plan& plan, Address stream, Address packed, const Layers& layers,
-             const std::vector<Address>& outputs, Address faults, int64_t first_step, int steps,
-             Address key, Address betas, Address sums, Address kept) {
-            sweep(plan, with_tensors(plan, packed, layers, outputs, faults, sums),
+          [](const Plan& plan, Address stream, const Matrices& matrices, Address packed,
+             const Layers& layers, const std::vector<Address>& outputs, Address faults,
+             int64_t first_step, int steps, Address key, Address betas, Address sums,
+             Address kept) {
+            sweep(plan, with_tensors(plan, matrices, packed, layers, outputs, faults, sums),
                   {first_step, steps, pointer<const int64_t>(key), pointer<const float>(betas),
                    pointer<float>(kept)},
                   pointer<void>(stream));
@@ -224,20 +244,12 @@ PYBIND11_MODULE(_cuda, module) {
           unlocked)
       .def(
           "temper",
-          [](const Plan& plan, Address stream, Address packed, const Layers& layers,
-             const std::vector<Address>& outputs, Address faults, Address sums,
-             const std::array<Address, 10>& tensors, int64_t rounds, int64_t first_turn,
-             int turns) {
-            temper(plan, with_tensors(plan, packed, layers, outputs, faults, sums),
+          [](const Plan& plan, Address stream, const Matrices& matrices, Address packed,
+             const Layers& layers, const std::vector<Address>& outputs, Address faults,
+             Address sums, const std::array<Address, 10>& tensors, int64_t rounds,
+             int64_t first_turn, int turns) {
+            temper(plan, with_tensors(plan, matrices, packed, layers, outputs, faults, sums),
                    ladder_of(tensors, rounds, first_turn, turns), pointer<void>(stream));
-          },
-          unlocked)
-      .def(
-          "score",
-          [](const Plan& plan, Address stream, Address packed, const Layers& layers,
-             const std::vector<Address>& outputs, Address faults, Address sums, Address out) {
-            score(plan, with_tensors(plan, packed, layers, outputs, faults, sums),
-                  pointer<float>(out), pointer<void>(stream));
           },
           unlocked);
 }

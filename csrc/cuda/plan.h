@@ -9,23 +9,30 @@
 namespace fastrbm::cuda {
 
 struct Plan {
-  // `message_terms` has an entry for each layer. Only sweeps use shared memory and clusters.
-  // `span` teams form a cluster that owns whole ladders. With 0, ladders may lie anywhere.
-  Plan(int device, int rows, const std::vector<int>& sizes, const std::vector<int>& message_terms,
-       int weight_terms, int terms, int team, bool sweeping, int rungs, int span);
+  // `sends_bits` has an entry for each layer. A team takes `groups` times 16 chains. In tempering,
+  // it may own `whole` ladders, and otherwise they lie anywhere.
+  Plan(int device, int rows, const std::vector<int>& sizes, const std::vector<bool>& sends_bits,
+       int terms, bool plain, int team, int groups, int rungs, bool whole);
 
   int device;
   Problem problem = {};  // without its tensors
   int64_t blocks = 0;
-  int warps = 0;
+  int warps = 0;  // for each group
   int shared_bytes = 0, most_shared_bytes = 0;
   int64_t packed_bytes = 0;
   int64_t kept_values = 0;  // what Ladder::kept or Schedule::kept needs
 
   bool fits = false;           // The device can run it.
-  bool has_room = false;       // Every block has work, and all run at once, a processor each.
+  bool is_busy = false;        // It has enough tiles for so large a team.
+  bool has_room = false;       // All the blocks run at once, a processor each.
   bool holds_weights = false;  // No weight is read from global memory after the start.
 };
+
+// Returns a problem with these sizes, without its tensors.
+Problem outline(int rows, const std::vector<int>& sizes);
+
+// The rows of `Problem::sums` that `score` needs.
+int score_parts(const Problem& problem);
 
 // The kind of torch device that the kernels take.
 const char* device_type();
@@ -33,10 +40,10 @@ const char* device_type();
 // Each of these throws std::runtime_error if CUDA reports an error.
 void check_device(int device);
 int resident_clusters(const Plan& plan);  // how many of its clusters can sweep at once
-void pack(const Plan& plan, const Problem& problem, const Weights& weights, void* stream);
+void pack(const Plan& plan, const Problem& problem, void* stream);
 void sweep(const Plan& plan, const Problem& problem, const Schedule& schedule, void* stream);
 void temper(const Plan& plan, const Problem& problem, const Ladder& ladder, void* stream);
-void score(const Plan& plan, const Problem& problem, float* out, void* stream);
+void score(int device, const Problem& problem, float* out, void* stream);
 void gather_rows(int device, const Gathering& job, void* stream);
 void exchange(int device, const Swaps& swaps, const std::vector<Rows>& tensors, void* stream);
 

@@ -8,13 +8,18 @@
 namespace fastrbm::cuda {
 
 constexpr int kMostLayers = 8;  // The problem travels in a launch's 4 KB of parameters.
-constexpr int kMostWarps = 8;
 constexpr int kWarp = 32;
 
-// A warp works on a tile of 16 chains by 16 units: two mma.m16n8k16 side by side. Lane 4g + q holds
+constexpr int kMostTeam = 16;
+
+// A block has this many groups of 16 chains at most, and as many warps as its registers allow.
+constexpr int kMostGroups = 8;
+constexpr int most_warps(bool plain) { return plain ? 16 : 12; }
+
+// A warp works on a tile of 16 chains by 16 units: two mma.m16n8 side by side. Lane 4g + q holds
 // chains g and g + 8 and four units, which are those of one Philox counter, 16 apart. The weights
 // are packed in the same order, so a tile of results is already the left operand of the next
-// product, and passes through shared memory as one 16-byte word for each lane.
+// product.
 constexpr int kChains = 16;
 
 FASTRBM_INLINE int unit_of(int tile, int q, int word) {
@@ -26,9 +31,38 @@ FASTRBM_INLINE int tiles_of(int units) {
   return units / 64 * 4 + (rest < 4 ? rest : 4);
 }
 
-// One lane's eight bfloat16 values of a 16 x 16 matrix.
+// One lane's eight bfloat16 values of a 16 x 16 matrix, or sixteen int8 values of a 16 x 32 one.
 struct alignas(16) Fragment {
   uint32_t pairs[4];
+};
+
+// A tile of bits is two fragments, whose word g has in byte q the values of lane 4g + q: that of
+// (chain, word) in bit 2 word + chain. A chunk of 64 bits meets two steps of three int8 planes.
+constexpr int kBitFragments = 2, kPlanes = 3, kBitChunk = 2 * kPlanes;
+
+// A value for each of a lane's four units.
+struct alignas(16) Words {
+  float of[4];
+};
+
+// What a block keeps of each of its tiles, by q: the steps of the grids from below and from above,
+// and in a plain problem the biases.
+struct Staged {
+  Words steps[2][4], location[4], base_location[4];
+};
+
+// In tempering, where a replica stands, and its own and its partner's inverse temperatures.
+struct Seat {
+  uint32_t slot;
+  float before, after;
+};
+
+// What precedes a group's messages in shared memory.
+struct alignas(16) Header {
+  uint64_t mailboxes[2];  // for the even layers' messages, and for the odd ones'
+  int spoiled[kChains];   // whether a chain has drawn NaN, which a bit cannot carry
+  int fractional;         // whether a layer of bits starts from other values
+  Seat seats[kChains];
 };
 
 // As fastrbm/_backends/values.py numbers them.
@@ -59,24 +93,35 @@ struct Operand {
   }
 };
 
-// The weights from one neighbour into a layer, as [tile][neighbour's tile][term][lane].
+// The weights from one neighbour into a layer, as [tile][chunk][fragment][lane]. A chunk is a tile
+// of a real neighbour, with a fragment for each term, or 64 of its bits. The weights from bits are
+// followed by their grids' steps, as [tile][q][word].
 struct Link {
-  int64_t offset;    // in fragments, into the packed weights
-  int cached_depth;  // how many of the neighbour's tiles have their weights in shared memory
-  int cache_offset;  // in fragments
+  int offset;            // in fragments, into the packed weights; -1 if there is no such link
+  int depth;             // the chunks
+  int16_t width;         // a lane's fragments in each
+  int16_t cached_depth;  // how many of the chunks are in shared memory
+  int cache_offset;      // in fragments
+};
+
+// A weight as the caller gave it.
+struct Matrix {
+  const float* data;
+  int64_t lower_stride, upper_stride;
 };
 
 struct Layer {
   int units, tiles;
-  int first_tile;      // the number of tiles in the layers below
-  int message_terms;   // 1 if it sends only 0, 1 and -1
-  int message_offset;  // in fragments, into shared memory, as [tile][term][lane]
-  Link links[2];       // from below and from above
+  int first_tile;  // the number of tiles in the layers below
+  // In fragments, from its group's header, and from the start of shared memory.
+  int16_t message_offset, staged_offset;
+  Link links[2];  // from below and from above
   Operand<float> state, location, variance, scale, base_location, base_variance;
   Operand<uint8_t> held;
   const int64_t* held_ends;  // null, or how many columns all rows hold at the front and at the back
   float* out;                // contiguous (rows, units)
   float gap;                 // between a unit's two values: 1 for bits, 2 for spins
+  bool sends_bits;           // Otherwise its message is [tile][term][lane].
 
   FASTRBM_INLINE bool gaussian() const { return variance.data != nullptr; }
 };
@@ -84,15 +129,19 @@ struct Layer {
 struct Problem {
   int rows, n_layers, tiles;
   int rungs, chains;  // Their product is `rows`. Only tempering has more than one rung.
-  int weight_terms,
-      terms;            // A product of terms counts if their orders add up to less than `terms`.
-  int team;             // The blocks that share 16 chains. Each takes every team-th tile.
-  int span, span_rows;  // The teams that share whole ladders, and the rows that they take.
-  int cluster;          // The blocks that wait for each other.
+  int terms;          // A product of terms counts if their orders add up to less than this.
+  bool plain;         // All the layers send bits, and all the rows have the same parameters.
+  int team;  // The blocks that share some chains: a cluster. Each takes every team-th tile.
+  int groups, team_rows;  // A team's groups of 16 chains, and the rows that it takes.
+  int group_fragments;    // of shared memory, for a header and the messages
+  int gains_offset;       // in fragments: where tempering has a double for each warp and chain
+  // By parity: the bytes of those layers' messages, and the blocks of a team that read them.
+  int mail_bytes[2], readers[2];
   Fragment* weights;
   int* faults;
   double* sums;  // (team * warps, rows): each warp's share of the log-weights or energies
   Layer layers[kMostLayers];
+  Matrix matrices[kMostLayers - 1];
 };
 
 struct Schedule {
@@ -140,13 +189,6 @@ struct Gathering {
   int sites, categories;
   const int64_t* indices;
   Operand<float> weight;
-};
-
-struct Weights {
-  struct Matrix {
-    const float* data;
-    int64_t lower_stride, upper_stride;
-  } matrices[kMostLayers - 1];
 };
 
 }  // namespace fastrbm::cuda

@@ -1,5 +1,5 @@
 // Float32 products on the bfloat16 tensor cores. A float32 value is the sum of three bfloat16
-// terms, and 0 or 1 needs only the first.
+// terms.
 #pragma once
 
 #include "cuda/tile.h"
@@ -25,13 +25,13 @@ __device__ __forceinline__ Fragment take_term(Values& x) {
 struct Fields {
   float by_order[3][2][4] = {};
 
-  __device__ __forceinline__ void add(const Fragment (&left)[3], int left_terms,
-                                      const Fragment (&right)[3], const Problem& problem) {
+  template <int kTerms>
+  __device__ __forceinline__ void add(const Fragment (&left)[kTerms],
+                                      const Fragment (&right)[kTerms]) {
     FASTRBM_UNROLL
-    for (int i = 0; i < 3; ++i) {
+    for (int i = 0; i < kTerms; ++i) {
       FASTRBM_UNROLL
-      for (int j = 0; i + j < 3; ++j) {
-        if (i >= left_terms || j >= problem.weight_terms || i + j >= problem.terms) continue;
+      for (int j = 0; i + j < kTerms; ++j) {
         mma(by_order[i + j][0], left[i], right[j].pairs[0], right[j].pairs[1]);
         mma(by_order[i + j][1], left[i], right[j].pairs[2], right[j].pairs[3]);
       }
@@ -43,68 +43,80 @@ struct Fields {
     return by_order[0][half][i] + (by_order[1][half][i] + by_order[2][half][i]);
   }
 
-  __device__ __forceinline__ void copy_to(Values& values) const {
+  __device__ __forceinline__ void add_to(Values& values) const {
     FASTRBM_UNROLL
-    for (int i = 0; i < 8; ++i) values[i / 4][i % 4] = at(i / 4, i % 4);
+    for (int i = 0; i < 8; ++i) values[i / 4][i % 4] += at(i / 4, i % 4);
   }
 };
 
-// Reads the `count` terms of tile `tile`, from a lane's place in [tile][term][lane].
-__device__ __forceinline__ void load_terms(Fragment (&terms)[3], const Fragment* from, int tile,
-                                           int count) {
-  FASTRBM_UNROLL
-  for (int i = 0; i < 3; ++i) {
-    if (i < count) terms[i] = from[(int64_t(tile) * count + i) * kWarp];
-  }
-}
-
-// Adds tiles [begin, end) of a message times their weights. The weights of several are asked for
-// before any is used, as too few warps run here to hide the latency of L2.
-__device__ __forceinline__ void add_message(Fields& fields, const Fragment* message, int terms,
-                                            const Fragment* weights, int begin, int end,
-                                            const Problem& problem) {
-  constexpr int kAhead = 4;
-  for (int first = begin; first < end; first += kAhead) {
-    Fragment right[kAhead][3] = {};
-    FASTRBM_UNROLL
-    for (int i = 0; i < kAhead; ++i) {
-      if (first + i < end) load_terms(right[i], weights, first + i, problem.weight_terms);
-    }
-    FASTRBM_UNROLL
-    for (int i = 0; i < kAhead; ++i) {
-      if (first + i >= end) break;
-      Fragment left[3] = {};
-      load_terms(left, message, first + i, terms);
-      fields.add(left, terms, right[i], problem);
-    }
-  }
-}
-
-// Adds what some tiles of layer `source` send from the caller's state, which `sent(row, site)`
-// gives.
-template <bool kGaussian, class Sent>
-__device__ __forceinline__ void add_given(Fields& fields, int source, Span tiles,
-                                          const Fragment* weights, const Problem& problem,
-                                          const Worker& worker, Sent sent) {
+// Adds some tiles of a message times their weights, from a lane's places in [tile][term][lane].
+template <int kTerms>
+__device__ __forceinline__ void add_terms(Fields& fields, const Fragment* message,
+                                          const Fragment* weights, Span tiles) {
+#pragma unroll 2
   for (int tile = tiles.begin; tile < tiles.end; ++tile) {
-    Fragment right[3] = {};
-    load_terms(right, weights, tile, problem.weight_terms);
-    Values x;
-    for_each_site<kGaussian>(problem, source, worker, tile, [&](const auto& row, Site site) {
-      const float value = sent(row, site);
-      x[site.chain][site.word] = site.real ? value : 0.0f;
-    });
-    const Fragment left[3] = {take_term(x), take_term(x), take_term(x)};
-    fields.add(left, 3, right, problem);
+    Fragment left[kTerms], right[kTerms];
+    FASTRBM_UNROLL
+    for (int i = 0; i < kTerms; ++i) {
+      left[i] = message[(tile * kTerms + i) * kWarp];
+      right[i] = weights[(tile * kTerms + i) * kWarp];
+    }
+    fields.add(left, right);
   }
 }
 
-// A lane's place in the packed weights from one side into a tile of layer `index`.
-__device__ __forceinline__ const Fragment* packed_weights(const Problem& problem, int index,
-                                                          int side, int tile, int lane) {
-  const int depth = problem.layers[index - 1 + 2 * side].tiles;
-  return problem.weights + problem.layers[index].links[side].offset +
-         int64_t(tile) * depth * problem.weight_terms * kWarp + lane;
+__device__ __forceinline__ void add_terms(Fields& fields, const Fragment* message,
+                                          const Fragment* weights, Span tiles, int terms) {
+  if (terms == 3) return add_terms<3>(fields, message, weights, tiles);
+  if (terms == 2) return add_terms<2>(fields, message, weights, tiles);
+  add_terms<1>(fields, message, weights, tiles);
+}
+
+// The caller's weights from one side into a lane's two columns of the right operands of a tile.
+class Columns {
+ public:
+  __device__ __forceinline__ Columns(const Problem& problem, int index, int side, int tile)
+      : inputs_(problem.layers[index - 1 + 2 * side].units) {
+    const Matrix& matrix = problem.matrices[index - 1 + side];
+    const int g = threadIdx.x % kWarp / 4;
+    stride_ = side ? matrix.upper_stride : matrix.lower_stride;
+    FASTRBM_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int unit = unit_of(tile, g / 2, 2 * half + g % 2);
+      const int64_t offset = unit * (side ? matrix.lower_stride : matrix.upper_stride);
+      real_[half] = unit < problem.layers[index].units;
+      data_[half] = matrix.data + (real_[half] ? offset : 0);
+    }
+  }
+
+  __device__ __forceinline__ float at(int half, int input) const {
+    const float weight = __ldg(data_[half] + (input < inputs_ ? input : 0) * stride_);
+    return real_[half] && input < inputs_ ? weight : 0.0f;
+  }
+
+  // The terms of those from one of the neighbour's tiles.
+  __device__ __forceinline__ void split(Fragment (&terms)[3], int tile) const {
+    Values x;
+    FASTRBM_UNROLL
+    for (int i = 0; i < 8; ++i) x[i / 4][i % 4] = at(i / 4, unit_of(tile, threadIdx.x % 4, i % 4));
+    FASTRBM_UNROLL
+    for (int i = 0; i < 3; ++i) {
+      terms[i] = {{take_term(x[0][0], x[0][1]), take_term(x[0][2], x[0][3]),
+                   take_term(x[1][0], x[1][1]), take_term(x[1][2], x[1][3])}};
+    }
+  }
+
+ private:
+  const float* data_[2];
+  int64_t stride_;
+  int inputs_;
+  bool real_[2];
+};
+
+// The packed weights of a link into a tile.
+__device__ __forceinline__ Fragment* packed_weights(const Problem& problem, const Link& link,
+                                                    int tile) {
+  return problem.weights + link.offset + int64_t(tile) * link.depth * link.width * kWarp;
 }
 
 }  // namespace fastrbm::cuda

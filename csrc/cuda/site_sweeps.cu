@@ -50,7 +50,9 @@ struct Sweeps {
     const Problem& problem = block.problem;
     Step step = {schedule.key ? key_at(read_key(schedule.key), number, 0) : Key{}, {}, {}, false};
     if (tempers()) {
-      const uint32_t goal = weighs ? partner_of(strand.slot, number, problem, ladder) : strand.slot;
+      const uint32_t goal =
+          weighs ? partner_of(strand.slot, uint64_t(*ladder.parity) + number, problem)
+                 : strand.slot;
       step.before[0] = beta_of(strand.slot, problem, ladder);
       step.after[0] = beta_of(goal, problem, ladder);
     } else if (schedule.betas) {
@@ -101,7 +103,8 @@ struct Sweeps {
   __device__ __forceinline__ void swap_slots(int64_t round) const {
     const Problem& problem = block.problem;
     for_each_replica([&](uint32_t row) {
-      const uint32_t slot = ladder.slots[row], partner = partner_of(slot, round, problem, ladder);
+      const uint32_t slot = ladder.slots[row],
+                     partner = partner_of(slot, uint64_t(*ladder.parity) + round, problem);
       double log_ratio = 0;
       for (int64_t i = 0; i < block.sites.strands; ++i) {
         log_ratio +=

@@ -25,8 +25,8 @@ struct Move {
   Unit before, after;
   float old_tilt, new_tilt;
 
-  __device__ __forceinline__ Move(const Row<kGaussian>& row, Site site, const Step& step,
-                                  float field)
+  template <class AnyRow>
+  __device__ __forceinline__ Move(const AnyRow& row, Site site, const Step& step, float field)
       : before(row.at(site.unit, step.before[site.chain])),
         after(row.at(site.unit, step.after[site.chain])),
         old_tilt(step.before[site.chain] * (before.scale * field)),
@@ -46,9 +46,10 @@ struct Outcome {
   float x, scale, gain;  // the new value, its scale in the next half-sweep, the change of log-mass
 };
 
-template <Mode kMode, bool kGaussian>
-__device__ __forceinline__ Outcome advance(const Row<kGaussian>& row, Site site, const Step& step,
+template <Mode kMode, class AnyRow>
+__device__ __forceinline__ Outcome advance(const AnyRow& row, Site site, const Step& step,
                                            float field, float noise) {
+  constexpr bool kGaussian = AnyRow::kIsGaussian;
   const bool held = row.held(site.unit), odd = row.odd();
   const float given = row.start(site.unit, held);
   if constexpr (kMode == Mode::kAnneal) {

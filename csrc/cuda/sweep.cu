@@ -9,69 +9,93 @@ namespace {
 __device__ __forceinline__ bool is_held(const Problem& problem, const Worker& worker, Tile tile) {
   if (!problem.layers[tile.layer].held.data) return false;
   bool held = true;
-  for_each_site<false>(problem, tile.layer, worker, tile.number,
-                       [&](const auto& row, Site site) { held &= row.held(site.unit); });
+  for_each_site<Row<false>>(problem, tile.layer, worker, tile.number,
+                            [&](const auto& row, Site site) { held &= row.held(site.unit); });
   return __all_sync(0xFFFFFFFF, held);
 }
 
 template <Mode kMode>
-__global__ void __launch_bounds__(kMostWarps* kWarp, 1)
+__device__ __forceinline__ Step step_at(const Problem& problem, const Schedule& schedule, Key key,
+                                        int i) {
+  const int64_t number = schedule.first_step + i;
+  Step step = {key_at(key, number, 0), {}, {}, i == 0};
+  if (kMode == Mode::kAnneal) {
+    step.before[0] = step.before[1] = read_beta(problem, schedule.betas + number);
+    step.after[0] = step.after[1] = read_beta(problem, schedule.betas + number + 1);
+  }
+  return step;
+}
+
+template <Mode kMode, bool kPlain>
+__global__ void __launch_bounds__(most_warps(kPlain) * kWarp, 1)
     sweeps(const __grid_constant__ Problem problem, const __grid_constant__ Schedule schedule) {
-  const Worker worker(problem);
   const Key key = kMode == Mode::kMeanField ? Key{} : read_key(schedule.key);
+  Sweeper<kMode, kPlain> sweeper(problem);
+  const Worker& worker = sweeper.worker;
   double log_weights[2] = {};
-  fill_cache<kMode>(problem, worker);
+  sweeper.start(step_at<kMode>(problem, schedule, key, 0));
+  sweeper.begin();
 
   for (int i = 0; i < schedule.steps; ++i) {
-    const int64_t number = schedule.first_step + i;
-    Step step = {key_at(key, number, 0), {}, {}, i == 0};
-    if (kMode == Mode::kAnneal) {
-      step.before[0] = step.before[1] = read_beta(problem, schedule.betas + number);
-      step.after[0] = step.after[1] = read_beta(problem, schedule.betas + number + 1);
-    }
+    Step step = step_at<kMode>(problem, schedule, key, i);
+    const bool last = i == schedule.steps - 1;
+#pragma unroll 1
     for (int lowest = 1; lowest >= 0; --lowest) {
-      step.final_half = lowest == 0 && i == schedule.steps - 1;
+      step.final_half = lowest == 0 && last;
       for_each_tile(problem, worker, lowest, [&](Tile tile) {
-        Values values = {};
+        Values values = {}, noise = {};
         if constexpr (kMode == Mode::kMeanField) {
           // A held end is read in the first step, and written in the last.
-          const Span free = free_tiles<kMode>(problem.layers[tile.layer]);
-          const bool at_end = tile.number < free.begin || tile.number >= free.end;
-          if (at_end && i > 0 && i < schedule.steps - 1) return;
-          // An odd layer's first fields are what checks the start.
-          if ((lowest == 1 && i == 0) || !is_held(problem, worker, tile)) {
-            gather_means(values, schedule.kept, problem, worker, step, tile);
+          const Span free = sweeper.free_tiles(problem.layers[tile.layer]);
+          if ((tile.number < free.begin || tile.number >= free.end) && i > 0 && !last) return;
+          if (!is_held(problem, worker, tile)) {
+            sweeper.gather_means(values, schedule.kept, step, tile);
           }
         } else {
-          gather<kMode>(values, problem, worker, step, tile);
+          sweeper.draw_noise(noise, step, tile);
+          sweeper.gather(values, step, tile);
         }
-        update<kMode>(values, problem, worker, step, tile, log_weights);
-        if (i == schedule.steps - 1) write_state(values, problem, worker, tile);
+        sweeper.update(values, noise, step, tile, log_weights);
+        if (last) sweeper.write_state(values, tile);
       });
-      sync_team(problem);
+      if (!step.final_half) sweeper.team.end_half();
     }
   }
+  sweeper.team.sync();
+  sweeper.spoil_results();
   if (kMode == Mode::kAnneal) {
+    FASTRBM_UNROLL
+    for (int chain = 0; chain < 2; ++chain) {
+      if (sweeper.spoiled(chain)) log_weights[chain] = NAN;
+    }
     require(is_finite(float(log_weights[0] + log_weights[1])), 0.0f, problem, Fault::kResult, 0);
     worker.give(problem, problem.sums, log_weights, schedule.first_step == 0);
   }
 }
 
+template <Mode kMode>
+auto sampler(const Problem& problem) {
+  return problem.plain ? sweeps<kMode, true> : sweeps<kMode, false>;
+}
+
 }  // namespace
 
 void sweep(const Plan& plan, const Problem& problem, const Schedule& schedule, void* stream) {
-  const auto kernel = !schedule.key    ? sweeps<Mode::kMeanField>
-                      : schedule.betas ? sweeps<Mode::kAnneal>
-                                       : sweeps<Mode::kGibbs>;
+  const auto kernel = !schedule.key    ? sweeps<Mode::kMeanField, false>
+                      : schedule.betas ? sampler<Mode::kAnneal>(problem)
+                                       : sampler<Mode::kGibbs>(problem);
   launch(kernel, plan, stream, problem, schedule);
 }
 
 int resident_clusters(const Plan& plan) {
   // Annealing takes the most registers, and as many as tempering.
-  const auto kernel = sweeps<Mode::kAnneal>;
+  const auto kernel = sampler<Mode::kAnneal>(plan.problem);
   int clusters = 0;
   configure(kernel, plan.device, shape_of(plan), nullptr, [&](const cudaLaunchConfig_t* config) {
-    check(cudaOccupancyMaxActiveClusters(&clusters, kernel, config), "asking about clusters");
+    // A device may refuse a cluster of more than 8.
+    if (cudaOccupancyMaxActiveClusters(&clusters, kernel, config) == cudaSuccess) return;
+    cudaGetLastError();
+    clusters = 0;
   });
   return clusters;
 }

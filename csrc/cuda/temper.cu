@@ -1,8 +1,10 @@
 // Parallel tempering. A replica stays with its lanes, and only its slot moves, as in ladder.h.
 //
 // Swaps need the gains of two replicas. So the work is cut into turns, each of which ends one round
-// with the swaps and the even draws, and takes the next as far as its gains. If a cluster owns
+// with the swaps and the even draws, and takes the next as far as its gains. If a team owns
 // whole ladders, a barrier is enough between turns. Otherwise each turn is a launch.
+#include <type_traits>
+
 #include "cuda/ladder.h"
 #include "cuda/launch.h"
 #include "cuda/sweep.h"
@@ -10,136 +12,202 @@
 namespace fastrbm::cuda {
 namespace {
 
-// In turn, as one block may give the next round's gains before another has read these.
-__device__ __forceinline__ double* gains_of(int64_t round, const Problem& problem,
-                                            const Worker& worker) {
-  return problem.sums + round % 2 * problem.team * worker.warps * problem.rows;
-}
+// Between launches, a slot's top bit says that its replica is spoiled.
+constexpr uint32_t kSpoiled = 1u << 31;
 
-// Of all the lanes that work on a replica, one keeps its records.
-__device__ __forceinline__ bool keeps_records(const Worker& worker, int chain) {
-  return worker.real[chain] && worker.rank == 0 && worker.warp == 0 && worker.lane % 4 == 0;
-}
+template <bool kPlain>
+struct Tempering {
+  Sweeper<Mode::kAnneal, kPlain> sweeper;
+  const Problem& problem;
+  const Ladder& ladder;
+  Key key;
+  uint64_t parity;
 
-// Both replicas of a pair add the same numbers in the same order, and so decide alike.
-__device__ __forceinline__ void swap_slots(const Problem& problem, const Ladder& ladder,
-                                           Worker& worker, int64_t round, Key key) {
-  const double* gains = gains_of(round, problem, worker);
-  FASTRBM_UNROLL
-  for (int chain = 0; chain < 2; ++chain) {
-    const uint32_t slot = worker.slots[chain], partner = partner_of(slot, round, problem, ladder);
-    const int parts = worker.real[chain] ? problem.team * worker.warps : 0;
-    double log_ratio = 0;
-    for (int64_t part = worker.lane % 4; part < parts; part += 4) {
-      log_ratio += gains[part * problem.rows + slot] + gains[part * problem.rows + partner];
-    }
-    log_ratio = sum_of_chain(log_ratio);
-    require(is_finite(float(log_ratio)), 0.0f, problem, Fault::kResult, 0);
-    const uint32_t lower = slot < partner ? slot : partner;
-    if (worker.real[chain] && accepts(log_ratio, key_at(key, 0, problem.n_layers), lower)) {
-      worker.slots[chain] = partner;
-    }
-    if (keeps_records(worker, chain)) {
-      record(problem, ladder, worker.rows[chain], slot, worker.slots[chain],
-             round == ladder.rounds - 1);
-    }
+  __device__ __forceinline__ Tempering(const Problem& given, const Ladder& rungs)
+      : sweeper(given),
+        problem(given),
+        ladder(rungs),
+        key(read_key(rungs.key)),
+        parity(*rungs.parity) {}
+
+  // In each block, the last warp of a group seats its replicas. Lanes i and i + 16 serve replica i.
+  __device__ __forceinline__ bool seats() const { return sweeper.worker.turn(1) == 0; }
+  __device__ __forceinline__ int place() const { return sweeper.worker.lane % kChains; }
+  __device__ __forceinline__ int row() const {
+    return row_in(problem, sweeper.worker.group * kChains + place());
   }
-}
+  __device__ __forceinline__ Seat& seat(int place) const {
+    return sweeper.team.header().seats[place];
+  }
 
-template <bool kGaussian>
-__device__ __forceinline__ void weigh(const Values& fields, const Problem& problem,
-                                      const Worker& worker, const Step& step, Tile tile,
-                                      double (&gains)[2]) {
-  for_each_site<kGaussian>(
-      problem, tile.layer, worker, tile.number, [&](const auto& row, Site site) {
-        const Move<kGaussian> move(row, site, step, fields[site.chain][site.word]);
-        const bool held = row.held(site.unit);
-        const float gain = move.gain(row.start(site.unit, held), held, false);
-        gains[site.chain] += site.real ? gain : 0.0f;
+  __device__ __forceinline__ Seat seat_in(uint32_t slot, int64_t round) const {
+    const uint32_t partner = partner_of(slot, parity + round, problem);
+    return {slot, beta_of(slot, problem, ladder), beta_of(partner, problem, ladder)};
+  }
+
+  // (slots, team) of them. In turn, as one block may give the next before another has read these.
+  __device__ __forceinline__ double* gains_of(int64_t round, uint32_t slot) const {
+    return problem.sums + (round % 2 * problem.rows + slot) * problem.team;
+  }
+
+  __device__ __forceinline__ void take_seats() {
+    if (seats() && sweeper.worker.lane < kChains) {
+      const int own = row();
+      const bool resumes = ladder.first_turn > 0;
+      const uint32_t slot = own < 0 ? problem.rows - 1 : resumes ? ladder.slots[own] : own;
+      seat(place()) = seat_in(slot & ~kSpoiled, 0);
+      if (slot & kSpoiled) sweeper.team.header().spoiled[place()] = 1;
+      if (!resumes && own >= 0 && sweeper.worker.rank == 0) start_records(problem, ladder, own);
+    }
+    __syncthreads();
+  }
+
+  __device__ __forceinline__ void leave_seats() const {
+    if (!seats() || sweeper.worker.lane >= kChains || sweeper.worker.rank > 0 || row() < 0) return;
+    const uint32_t mark = sweeper.team.header().spoiled[place()] ? kSpoiled : 0;
+    ladder.slots[row()] = seat(place()).slot | mark;
+  }
+
+  // The step from each replica's rung to its partner's, or else to its own.
+  __device__ __forceinline__ Step step_of(int64_t round, bool stays) {
+    Step step = {key_at(key, round, 0), {}, {}, round == 0 && !stays};
+    FASTRBM_UNROLL
+    for (int chain = 0; chain < 2; ++chain) {
+      const Seat own = seat(sweeper.worker.lane / 4 + 8 * chain);
+      sweeper.worker.slots[chain] = own.slot;
+      step.before[chain] = own.before;
+      step.after[chain] = stays ? own.before : own.after;
+    }
+    return step;
+  }
+
+  __device__ __forceinline__ void weigh(const Values& fields, const Step& step, Tile tile,
+                                        double (&gains)[2]) const {
+    sweeper.for_each_value(tile, [&](const auto& row, Site site) {
+      const Move<std::decay_t<decltype(row)>::kIsGaussian> move(row, site, step,
+                                                                fields[site.chain][site.word]);
+      const bool held = row.held(site.unit);
+      const float gain = move.gain(row.start(site.unit, held), held, false);
+      gains[site.chain] += site.real ? gain : 0.0f;
+    });
+  }
+
+  // Adds up the block's share of each replica's gain, and waits for the team.
+  __device__ __forceinline__ void give(const double (&gains)[2], int64_t round) const {
+    const Worker& worker = sweeper.worker;
+    double* parts = reinterpret_cast<double*>(shared_memory() + problem.gains_offset) +
+                    worker.group * worker.warps * kChains;
+    FASTRBM_UNROLL
+    for (int chain = 0; chain < 2; ++chain) {
+      const double sum = sum_of_chain(gains[chain]);
+      if (worker.lane % 4 == 0) parts[worker.warp * kChains + worker.lane / 4 + 8 * chain] = sum;
+    }
+    __syncthreads();
+    if (seats() && worker.lane < kChains && row() >= 0) {
+      double sum = 0;
+      for (int warp = 0; warp < worker.warps; ++warp) sum += parts[warp * kChains + place()];
+      gains_of(round, seat(place()).slot)[worker.rank] = sum;
+    }
+    sweeper.team.sync();
+  }
+
+  // Draws the odd layers and gives the gains. It keeps the even layers' fields, and in the last
+  // round the odd draws, as their slots are not yet known.
+  __device__ __forceinline__ void begin_round(int64_t round) {
+    const Step step = step_of(round, false);
+    double gains[2] = {};
+#pragma unroll 1
+    for (int lowest = 1; lowest >= 0; --lowest) {
+      for_each_tile(problem, sweeper.worker, lowest, [&](Tile tile) {
+        Values values, noise = {};
+        if (lowest == 1) sweeper.draw_noise(noise, step, tile);
+        sweeper.gather(values, step, tile);
+        if (lowest == 1) sweeper.update(values, noise, step, tile, gains);
+        if (lowest == 0 || round == ladder.rounds - 1) sweeper.keep(values, ladder.kept, tile);
+        if (lowest == 0) weigh(values, step, tile, gains);
       });
-}
+      if (lowest == 1) sweeper.team.end_half();
+    }
+    give(gains, round);
+  }
 
-// Draws the odd layers and gives the gains. It keeps the even layers' fields, and in the last round
-// the odd draws, as their slots are not yet known.
-__device__ __forceinline__ void begin_round(const Problem& problem, const Ladder& ladder,
-                                            const Worker& worker, int64_t round) {
-  Step step = {key_at(read_key(ladder.key), round, 0), {}, {}, round == 0};
-  FASTRBM_UNROLL
-  for (int chain = 0; chain < 2; ++chain) {
-    const uint32_t slot = worker.slots[chain];
-    step.before[chain] = beta_of(slot, problem, ladder);
-    step.after[chain] = beta_of(partner_of(slot, round, problem, ladder), problem, ladder);
+  // One lane gets ready to stay and the other to move, so that no load waits for the decision. Both
+  // replicas of a pair add the same numbers in the same order, and so decide alike.
+  __device__ __forceinline__ void swap_seats(int64_t round) const {
+    const Worker& worker = sweeper.worker;
+    uint32_t from = 0, to = 0;
+    bool wins = false;
+    if (seats()) {
+      from = seat(place()).slot;
+      const uint32_t partner = partner_of(from, parity + round, problem);
+      const bool moves = worker.lane >= kChains, real = row() >= 0;
+      to = moves ? partner : from;
+      const double* gains = gains_of(round, to);
+      double parts[kMostTeam], log_ratio = 0;
+      FASTRBM_UNROLL
+      for (int i = 0; i < kMostTeam; ++i) parts[i] = real && i < problem.team ? gains[i] : 0;
+      const Seat next = seat_in(to, round + 1);
+      const double bar =
+          least_log_ratio(key_at(key, round, problem.n_layers), from < partner ? from : partner);
+      FASTRBM_UNROLL
+      for (int i = 0; i < kMostTeam; ++i) log_ratio += parts[i];
+      log_ratio += __shfl_xor_sync(0xFFFFFFFF, log_ratio, kChains);
+      require(is_finite(float(log_ratio)), 0.0f, problem, Fault::kResult, 0);
+      wins = real && moves == (bar < log_ratio);
+      __syncwarp();
+      if (wins) seat(place()) = next;
+    }
+    __syncthreads();
+    if (wins && worker.rank == 0)
+      record(problem, ladder, row(), from, to, round == ladder.rounds - 1);
   }
-  double gains[2] = {};
-  for (int lowest = 1; lowest >= 0; --lowest) {
-    for_each_tile(problem, worker, lowest, [&](Tile tile) {
-      Values values;
-      gather<Mode::kAnneal>(values, problem, worker, step, tile);
-      if (lowest == 1) {
-        update<Mode::kAnneal>(values, problem, worker, step, tile, gains);
-        if (round < ladder.rounds - 1) return;
-      } else if (problem.layers[tile.layer].gaussian()) {
-        weigh<true>(values, problem, worker, step, tile, gains);
-      } else {
-        weigh<false>(values, problem, worker, step, tile, gains);
-      }
-      for_each_kept(values, ladder.kept, problem, worker, tile,
-                    [](float x, float& kept) { kept = x; });
-    });
-    if (lowest == 0) worker.give(problem, gains_of(round, problem, worker), gains, true);
-    sync_team(problem);
-  }
-}
 
-__device__ __forceinline__ void end_round(const Problem& problem, const Ladder& ladder,
-                                          Worker& worker, int64_t round) {
-  Step step = {key_at(read_key(ladder.key), round, 0), {}, {}, false};
-  swap_slots(problem, ladder, worker, round, step.key);
-  FASTRBM_UNROLL
-  for (int chain = 0; chain < 2; ++chain) {
-    step.before[chain] = step.after[chain] = beta_of(worker.slots[chain], problem, ladder);
+  __device__ __forceinline__ void end_round(int64_t round) {
+    swap_seats(round);
+    Step step = step_of(round, true);
+    const bool last = step.final_half = round == ladder.rounds - 1;
+#pragma unroll 1
+    for (int lowest = last; lowest >= 0; --lowest) {
+      for_each_tile(problem, sweeper.worker, lowest, [&](Tile tile) {
+        Values values, noise;
+        sweeper.fetch(values, ladder.kept, tile);
+        if (lowest == 0) {
+          double unused[2] = {};
+          sweeper.draw_noise(noise, step, tile);
+          sweeper.update(values, noise, step, tile, unused);
+        }
+        if (last) sweeper.write_state(values, tile);
+      });
+    }
+    if (!last) sweeper.team.end_half();
   }
-  const bool last = round == ladder.rounds - 1;
-  for (int lowest = last; lowest >= 0; --lowest) {
-    for_each_tile(problem, worker, lowest, [&](Tile tile) {
-      Values values;
-      for_each_kept(values, ladder.kept, problem, worker, tile,
-                    [](float& x, float kept) { x = kept; });
-      double unused[2] = {};
-      if (lowest == 0) update<Mode::kAnneal>(values, problem, worker, step, tile, unused);
-      if (last) write_state(values, problem, worker, tile);
-    });
-  }
-  sync_team(problem);
-}
+};
 
-__global__ void __launch_bounds__(kMostWarps* kWarp, 1)
+template <bool kPlain>
+__global__ void __launch_bounds__(most_warps(kPlain) * kWarp, 1)
     tempered_sweeps(const __grid_constant__ Problem problem,
                     const __grid_constant__ Ladder ladder) {
-  Worker worker(problem);
-  FASTRBM_UNROLL
-  for (int chain = 0; chain < 2; ++chain) {
-    const uint32_t row = worker.rows[chain];
-    if (ladder.first_turn > 0 && worker.real[chain]) worker.slots[chain] = ladder.slots[row];
-    if (ladder.first_turn == 0 && keeps_records(worker, chain)) start_records(problem, ladder, row);
-  }
-  fill_cache<Mode::kAnneal>(problem, worker);
-
+  Tempering<kPlain> tempering(problem, ladder);
+  tempering.take_seats();
+  if (ladder.first_turn == 0) tempering.sweeper.start(tempering.step_of(0, false));
+  tempering.sweeper.begin();
   for (int i = 0; i < ladder.turns; ++i) {
     const int64_t turn = ladder.first_turn + i;
-    if (turn > 0) end_round(problem, ladder, worker, turn - 1);
-    if (turn < ladder.rounds) begin_round(problem, ladder, worker, turn);
+    if (turn > 0) tempering.end_round(turn - 1);
+    if (turn < ladder.rounds) tempering.begin_round(turn);
   }
-  FASTRBM_UNROLL
-  for (int chain = 0; chain < 2; ++chain) {
-    if (keeps_records(worker, chain)) ladder.slots[worker.rows[chain]] = worker.slots[chain];
+  if (ladder.first_turn + ladder.turns > ladder.rounds) {
+    tempering.sweeper.spoil_results();
+  } else {
+    tempering.leave_seats();
   }
 }
 
 }  // namespace
 
 void temper(const Plan& plan, const Problem& problem, const Ladder& ladder, void* stream) {
-  launch(tempered_sweeps, plan, stream, problem, ladder);
+  const auto kernel = problem.plain ? tempered_sweeps<true> : tempered_sweeps<false>;
+  launch(kernel, plan, stream, problem, ladder);
 }
 
 }  // namespace fastrbm::cuda

@@ -19,31 +19,40 @@ __device__ __forceinline__ double sum_of_chain(double value) {
   return value + __shfl_xor_sync(0xFFFFFFFF, value, 2);
 }
 
+// The row in one of a team's places, or -1. Rows are dealt out a ladder at a time.
+__device__ __forceinline__ int row_in(const Problem& problem, int place) {
+  const int dealt = blockIdx.x / problem.team * problem.team_rows + place;
+  if (place >= problem.team_rows || dealt >= problem.rows) return -1;
+  return dealt % problem.rungs * problem.chains + dealt / problem.rungs;
+}
+
 struct Worker {
-  int lane, warp, warps;
-  int rank, leader;  // the block's place in its team, and that of the team's first in the cluster
+  int lane, group;
+  int warp, warps;  // among those of its group
+  int rank;         // the block's place in its team
   // A lane reads its inputs from `rows`. Its random numbers and results are those of `slots`, which
   // differ only after a swap. A lane without a row repeats the last, and writes nothing.
   uint32_t rows[2], slots[2];
   bool real[2];
 
+  // Neighbouring warps have different schedulers, so a layer with few tiles still uses them all.
+  // The shuffles tell the compiler that the lanes agree.
   __device__ __forceinline__ explicit Worker(const Problem& problem)
       : lane(threadIdx.x % kWarp),
-        warp(threadIdx.x / kWarp),
-        warps(blockDim.x / kWarp),
-        rank(blockIdx.x % problem.team),
-        leader(blockIdx.x / problem.team % problem.span * problem.team) {
-    const int team = blockIdx.x / problem.team;
+        group(__shfl_sync(0xFFFFFFFF, threadIdx.x / kWarp % problem.groups, 0)),
+        warp(__shfl_sync(0xFFFFFFFF, threadIdx.x / kWarp / problem.groups, 0)),
+        warps(blockDim.x / kWarp / problem.groups),
+        rank(blockIdx.x % problem.team) {
     FASTRBM_UNROLL
     for (int chain = 0; chain < 2; ++chain) {
-      // Rows are dealt out a ladder at a time.
-      const int place = team % problem.span * kChains + lane / 4 + 8 * chain;
-      const int dealt = team / problem.span * problem.span_rows + place;
-      real[chain] = place < problem.span_rows && dealt < problem.rows;
-      const int row = dealt % problem.rungs * problem.chains + dealt / problem.rungs;
+      const int row = row_in(problem, group * kChains + lane / 4 + 8 * chain);
+      real[chain] = row >= 0;
       slots[chain] = rows[chain] = real[chain] ? row : problem.rows - 1;
     }
   }
+
+  // Odd layers are dealt from the last warp, so that a warp often has a half-sweep to get ready in.
+  __device__ __forceinline__ int turn(int parity) const { return parity ? warps - 1 - warp : warp; }
 
   // Adds each chain's sum to this warp's row of the (team * warps, rows) `totals`.
   __device__ __forceinline__ void give(const Problem& problem, double* totals,
@@ -93,20 +102,26 @@ __device__ __forceinline__ Span span_of(int part, Span free, int size) {
 // Bits and spins use the mean as their bias, and the variance as the gap between their values.
 using Unit = GaussianUnit<float>;
 
+__device__ __forceinline__ float between(float base, float end, float beta) {
+  return base + beta * (end - base);
+}
+
 // One chain's row of each of a layer's tensors. The kind of layer is a template argument, so that
 // the work on a tile has no branches and the units' instructions can overlap.
 template <bool kGaussian>
 class Row {
  public:
+  static constexpr bool kIsGaussian = kGaussian;
+
   __device__ __forceinline__ Row(const Problem& problem, int index, uint32_t row)
       : problem_(problem),
         layer_(problem.layers[index]),
         index_(index),
         state_(layer_.state, row),
         location_(layer_.location, row),
+        base_location_(layer_.base_location, row),
         variance_(layer_.variance, row),
         scale_(layer_.scale, row),
-        base_location_(layer_.base_location, row),
         base_variance_(layer_.base_variance, row),
         held_(layer_.held, row) {}
 
@@ -122,7 +137,7 @@ class Row {
   __device__ __forceinline__ Unit at(int unit, float beta) const {
     const Unit end = own(unit);
     const float base = base_location_.read(unit, 0.0f);
-    if (!kGaussian) return {base + beta * (end.mean - base), end.variance, end.scale};
+    if (!kGaussian) return {between(base, end.mean, beta), end.variance, end.scale};
     return tempered(end, base, variance(base_variance_, unit, Fault::kBaseVariance), beta, odd());
   }
 
@@ -156,8 +171,25 @@ class Row {
   const Problem& problem_;
   const Layer& layer_;
   int index_;
-  Line<float> state_, location_, variance_, scale_, base_location_, base_variance_;
+  Line<float> state_, location_, base_location_, variance_, scale_, base_variance_;
   Line<uint8_t> held_;
+};
+
+// A `Row` of a plain problem, in registers. It knows only a lane's four units, as 0 to 3.
+struct PlainRow {
+  static constexpr bool kIsGaussian = false;
+  Words location, base_location;
+  float gap;
+  bool is_odd;
+
+  __device__ __forceinline__ bool odd() const { return is_odd; }
+  __device__ __forceinline__ bool held(int) const { return false; }
+  __device__ __forceinline__ float start(int, bool) const { return 0.0f; }
+  __device__ __forceinline__ Unit own(int word) const { return {location.of[word], gap, 1.0f}; }
+
+  __device__ __forceinline__ Unit at(int word, float beta) const {
+    return {between(base_location.of[word], location.of[word], beta), gap, 1.0f};
+  }
 };
 
 // One of a lane's values of a tile. Beyond the layer's last unit it repeats that, and is not
@@ -168,18 +200,29 @@ struct Site {
 };
 
 // Calls visit(row, site) for each of a lane's eight values.
-template <bool kGaussian, class Visit>
+template <class AnyRow, class Visit>
 __device__ __forceinline__ void for_each_site(const Problem& problem, int index,
                                               const Worker& worker, int tile, Visit visit) {
   const int units = problem.layers[index].units;
   FASTRBM_UNROLL
   for (int chain = 0; chain < 2; ++chain) {
-    const Row<kGaussian> row(problem, index, worker.rows[chain]);
+    const AnyRow row(problem, index, worker.rows[chain]);
     FASTRBM_UNROLL
     for (int word = 0; word < 4; ++word) {
       const int unit = unit_of(tile, worker.lane % 4, word);
       visit(row, Site{chain, word, unit < units ? unit : units - 1, unit < units});
     }
+  }
+}
+
+// The same with the rows that suit the layer.
+template <class Visit>
+__device__ __forceinline__ void for_each_unit(const Problem& problem, int index,
+                                              const Worker& worker, int tile, Visit visit) {
+  if (problem.layers[index].gaussian()) {
+    for_each_site<Row<true>>(problem, index, worker, tile, visit);
+  } else {
+    for_each_site<Row<false>>(problem, index, worker, tile, visit);
   }
 }
 
@@ -195,10 +238,21 @@ __device__ __forceinline__ float potential(const Unit& unit, float x, bool gauss
   return x == 0.0f && unit.mean == -INFINITY ? 0.0f : -unit.mean * x;
 }
 
+__device__ __forceinline__ float exp_of_minus(float x) { return power_of_two(-1.442695041f * x); }
+
+// log(1 + x) for x in [0, 1], good to 2 ulp: the series of 2 atanh(x / (2 + x)).
+__device__ __forceinline__ float log_of_one_plus(float x) {
+  const float ratio = __fdividef(x, 2.0f + x), square = ratio * ratio;
+  float series = 2.0f / 13;
+  FASTRBM_UNROLL
+  for (int power = 11; power > 0; power -= 2) series = fmaf(series, square, 2.0f / power);
+  return ratio * series;
+}
+
 __device__ __forceinline__ float log_partition(const Unit& unit, float tilt, bool gaussian) {
   if (gaussian) return unit.log_tilt(tilt) + 0.5f * (logf(unit.variance) + kLogTwoPi);
   const float field = unit.mean + tilt, off = unit.variance > 1.0f ? -field : 0.0f;
-  return (field < 0.0f ? off : field) + log1pf(expf(-unit.variance * fabsf(field)));
+  return (field < 0.0f ? off : field) + log_of_one_plus(exp_of_minus(unit.variance * fabsf(field)));
 }
 
 __device__ __forceinline__ float expectation(const Unit& unit, float tilt, bool gaussian) {
@@ -211,8 +265,9 @@ __device__ __forceinline__ float expectation(const Unit& unit, float tilt, bool 
 __device__ __forceinline__ float draw(const Unit& unit, float tilt, float noise, bool gaussian) {
   if (gaussian) return unit.expectation(tilt) + sqrtf(unit.variance) * noise;
   const float logit = unit.variance * (unit.mean + tilt);
-  const FiringTest<float> test = firing_test(noise, expf(-logit));
-  return logit != logit ? logit : test.lhs < test.rhs ? 1.0f : 1.0f - unit.variance;
+  const FiringTest<float> test = firing_test(noise, exp_of_minus(logit));
+  const float x = test.lhs < test.rhs ? 1.0f : 1.0f - unit.variance;
+  return logit != logit ? logit : x;
 }
 
 __device__ __forceinline__ Key read_key(const int64_t* key) {
@@ -221,7 +276,7 @@ __device__ __forceinline__ Key read_key(const int64_t* key) {
 
 template <int N>
 __device__ __forceinline__ void encrypt(uint64_t (&counters)[N][4], Key key) {
-  philox(counters, key.seed, [](uint64_t x, uint32_t by) { return uint64_t(uint32_t(x)) * by; });
+  philox(counters, key.seed, [](uint64_t x, uint32_t by) { return wide_product(uint32_t(x), by); });
 }
 
 // Turns the words of two units, 16 apart, into their noise.

@@ -11,26 +11,29 @@ import torch
 from torch import Tensor
 
 from fastrbm._backends import cuda_operands, faults, operands
-from fastrbm._backends.cuda_operands import Layers, address, flat, stream
+from fastrbm._backends.cuda_operands import Layers, Weights, address, flat, stream
 from fastrbm._backends.cuda_sites import SiteSweeps
 from fastrbm._backends.dispatch import KernelError, Variant
 from fastrbm._backends.flows import Autoregression
 from fastrbm._backends.operands import Operand
 from fastrbm._backends.problem import Exchange, Ladder, Problem, Tempered
 from fastrbm._backends.site_energies import SiteEnergies
-from fastrbm._backends.subjects import Subject
+from fastrbm._backends.subjects import Subject, outline
 
 SWEEPS = "gibbs", "anneal", "tempered_gibbs", "mean_field"
 
-# Blocks that share 16 chains and divide the units. More than one needs sm_90's clusters.
-TEAMS = (1, 2, 4, 8)
+# Blocks that share some chains and divide the units. More than one needs sm_90's clusters.
+TEAMS = (1, 2, 4, 8, 16)
 
 # A launch cannot be interrupted, and a display's watchdog ends one that lasts for seconds.
 MOST_STEPS_A_LAUNCH = 4096
 
 # Beyond this many weights times groups of 16 chains, arithmetic outweighs launches, and each group
 # reading all the weights for itself loses to Triton's larger tiles.
-_MOST_WEIGHT_READS = 2**25
+_MOST_WEIGHT_READS = 2**28
+
+# An energy has a block for each 64 units, along an axis that counts in 16 bits.
+_MOST_SCORED_UNITS = 2**21
 
 
 @functools.cache
@@ -83,22 +86,25 @@ SITE_ENERGIES = SiteEnergies("cuda", _gather_rows)
 
 @dataclass(frozen=True)
 class Kernels:
-    """In tempering, a cluster of ``span`` teams owns whole ladders. With 0, a round is a launch."""
+    """A team takes ``groups`` times 16 chains.
+
+    In tempering it owns ``whole`` ladders, or else each round is a launch. The ``plain`` kernels
+    take only problems that are `_is_plain`.
+    """
 
     name = "cuda"
     team: int = 1
-    span: int = 1
+    groups: int = 1
+    whole: bool = True
+    plain: bool = False
 
     def plan(self, op: str, problem: Problem, sizes: Sequence[int] = ()) -> Any:
-        sizes, terms = sizes or problem.sizes(), problem.terms
-        counts = [
-            1 if op != "mean_field" and operands.sends_bits(problem, i) else terms
-            for i in range(len(sizes))
-        ]
-        weight_terms = max([operands.weight_terms(problem, weight) for weight in problem.weights])
-        where = problem.device.index or 0, problem.rows, tuple(sizes), tuple(counts)
-        ladder = (problem.batch[0], self.span) if op == "tempered_gibbs" else (1, 1)
-        return _plan(_load()[0], *where, weight_terms, terms, self.team, op in SWEEPS, *ladder)
+        sizes = tuple(sizes or problem.sizes())
+        bits = [op != "mean_field" and operands.sends_bits(problem, i) for i in range(len(sizes))]
+        model = problem.rows, sizes, tuple(bits), problem.terms, self.plain
+        rungs = problem.batch[0] if op == "tempered_gibbs" else 1
+        division = self.team, self.groups, rungs, self.whole
+        return _plan(_load()[0], problem.device.index or 0, *model, *division)
 
     def gibbs(self, problem: Problem, key: Tensor, steps: int) -> list[Tensor]:
         return _Call(self, "gibbs", problem).sweep(steps, key.contiguous())
@@ -121,7 +127,7 @@ class Kernels:
         tensors = *cuda_operands.ladder_tensors(problem, key, ladder, tallies), kept
         launch, addresses = call.launcher(call.plan.temper, state), list(map(address, tensors))
         # A turn ends one round and begins the next.
-        turns, most = steps + 1, MOST_STEPS_A_LAUNCH if self.span else 1
+        turns, most = steps + 1, MOST_STEPS_A_LAUNCH if self.whole else 1
         for first in range(0, turns, most):
             launch(gains.data_ptr(), addresses, steps, first, min(turns - first, most))
         return Tempered(state, *tallies)
@@ -139,12 +145,11 @@ class Kernels:
         return state, swapped
 
     def energy(self, problem: Problem) -> Tensor:
-        return _Call(self, "energy", problem).score(None)
+        return _score(problem, None)
 
     def free_energy(self, problem: Problem, with_means: bool) -> tuple[Tensor, Tensor]:
-        call = _Call(self, "free_energy", problem)
-        means = problem.empty((*problem.batch, call.sizes[1]) if with_means else (0,))
-        return call.score(means if with_means else None), means
+        means = problem.empty(problem.shapes()[1] if with_means else (0,))
+        return _score(problem, means if with_means else None), means
 
     def made_inverse(self, network: Autoregression) -> Tensor:
         y, weights, biases, degrees, activation = network
@@ -165,9 +170,9 @@ class _Call:
         self.problem, self.sizes, device = problem, problem.sizes(), problem.device
         self.plan, self.faults = kernels.plan(op, problem, self.sizes), faults.slots(device)
         self.packed = problem.empty((self.plan.packed_bytes,), torch.uint8)
-        self.leading = stream(device), self.packed.data_ptr()
-        weights = [x if x.dtype == torch.float32 else x.float() for x in problem.weights]
-        _checked(self.plan.pack, *self.leading, [(x.data_ptr(), *x.stride()) for x in weights])
+        self.weights = Weights(problem)
+        self.leading = stream(device), self.weights.flat, self.packed.data_ptr()
+        _checked(self.plan.pack, *self.leading)
 
     def empty_state(self) -> list[Tensor]:
         return [self.problem.empty((*self.problem.batch, size)) for size in self.sizes]
@@ -198,12 +203,15 @@ class _Call:
             launch(first, count, *map(address, (key, betas, sums, kept)))
         return state
 
-    def score(self, means: Tensor | None) -> Tensor:
-        problem, outputs = self.problem, [None, means, *[None] * (len(self.sizes) - 2)]
-        sums = problem.empty((self.plan.parts, problem.rows), torch.float64)
-        energies = problem.empty(problem.batch)
-        self.launcher(self.plan.score, outputs)(sums.data_ptr(), energies.data_ptr())
-        return energies
+
+def _score(problem: Problem, means: Tensor | None) -> Tensor:
+    native, sizes, device = _load()[0], problem.sizes(), problem.device
+    weights, layers = Weights(problem), Layers(problem, sizes)
+    sums = problem.empty((native.score_parts(sizes), problem.rows), torch.float64)
+    energies, outputs = problem.empty(problem.batch), [0, address(means), *[0] * (len(sizes) - 2)]
+    given = device.index or 0, problem.rows, sizes, stream(device), weights.flat, layers.flat
+    _checked(native.score, *given, outputs, *map(address, (faults.slots(device), sums, energies)))
+    return energies
 
 
 def _inverse_plan(network: Autoregression) -> Any:
@@ -211,12 +219,28 @@ def _inverse_plan(network: Autoregression) -> Any:
     return _load()[0].InversePlan(network.y.device.index or 0, len(network.y), sizes)
 
 
-def _likeliest(op: str, problem: Problem, team: int) -> Kernels:
-    """Return a team's kernels, with the smallest cluster that can own whole ladders, if any."""
-    if op != "tempered_gibbs":
-        return Kernels(team)
-    spanning = (Kernels(team, span) for span in TEAMS)
-    return next((x for x in spanning if x.plan(op, problem).fits), Kernels(team, 0))
+def _is_plain(op: str, problem: Problem) -> bool:
+    """Whether all the layers send bits, and all the rows have the same parameters."""
+    bits = all(operands.sends_bits(problem, i) for i in range(len(problem.layers)))
+    return bits and op != "mean_field" and not outline(problem).by_row
+
+
+def _offers(op: str, problem: Problem) -> dict[Kernels, Any]:
+    """Return the plan of each team that has enough to divide, the likeliest first.
+
+    A team owns whole ladders if it can, and takes the fewest groups that let all teams run at once.
+    """
+    offers, plain = {}, _is_plain(op, problem)
+    groups = range(1, _load()[0].MOST_GROUPS + 1)
+    for team in reversed(TEAMS):
+        for whole in (True, False):
+            each = (Kernels(team, n, whole, plain) for n in groups)
+            fitting = [(x, plan) for x in each if (plan := x.plan(op, problem)).fits]
+            if fitting and fitting[0][1].is_busy:
+                kernels, plan = next((x for x in fitting if x[1].has_room), fitting[-1])
+                offers[kernels] = plan
+                break
+    return dict(sorted(offers.items(), key=lambda offer: not offer[1].has_room))
 
 
 class Family:
@@ -241,16 +265,16 @@ class Family:
             return [Kernels()]
         if problem.has_sites and op not in SWEEPS:
             return [SITE_ENERGIES]
-        groups = -(-problem.rows // 16)
-        weights = sum(lower * upper for lower, upper in pairwise(problem.sizes()))
+        groups, sizes = -(-problem.rows // 16), problem.sizes()
+        weights = sum(lower * upper for lower, upper in pairwise(sizes))
         if not forced and groups * weights > _MOST_WEIGHT_READS:
             return []
         if problem.has_sites:
             return [SITE_SWEEPS] if SITE_SWEEPS.plan(op, problem).fits else []
-        offered = (_likeliest(op, problem, team) for team in reversed(TEAMS))
-        plans = {kernels: kernels.plan(op, problem) for kernels in offered}
-        # A larger team pays only while it has tiles to divide and the GPU has room for it.
-        return [x for x, plan in plans.items() if plan.fits and (x.team == 1 or plan.has_room)]
+        if op in SWEEPS:
+            return [*_offers(op, problem)]
+        fits = len(sizes) <= _load()[0].MOST_LAYERS and sum(sizes) <= _MOST_SCORED_UNITS
+        return [Kernels()] if fits else []
 
     def is_unrivalled(self, op: str, problem: Subject) -> bool:
         if not isinstance(problem, Problem):
@@ -260,8 +284,5 @@ class Family:
             # The energies differ in one small launch. The sweeps do without the tensor cores.
             return op not in SWEEPS
         # With the weights on chip as well, a sweep takes less than one launch does.
-        return (
-            op in SWEEPS
-            and problem.rows <= 4096
-            and _likeliest(op, problem, 1).plan(op, problem).holds_weights
-        )
+        plans = _offers(op, problem).values() if op in SWEEPS else ()
+        return any(plan.holds_weights and plan.has_room for plan in plans)

@@ -33,6 +33,16 @@ def held_ends(problem: Problem) -> list[Tensor | None]:
     return list(map(operands.held_ends, problem.clamp, problem.columns()))
 
 
+class Weights:
+    """A problem's weights as float32. Like `Layers`, it may hold copies."""
+
+    def __init__(self, problem: Problem) -> None:
+        for weight in problem.weights:
+            operands.weight_terms(problem, weight)  # This checks its dtype and its device.
+        self.tensors = problem.widened().weights
+        self.flat = [(x.data_ptr(), *x.stride()) for x in self.tensors]
+
+
 class Layers:
     """A problem's layers. It holds copies, and so must live until its kernel is in the stream."""
 

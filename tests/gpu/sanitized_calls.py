@@ -47,16 +47,16 @@ def compare_with_held_ends(kernels, layer, start, units):
 # Two hidden layers, and a last block with one row.
 compare(cuda.Kernels(), "made_inverse", Autoregression(some, [some] * 3, [], [], 1))
 # A block alone with all its weights on chip, and a team with part of them.
-for team, gpu in ((1, "8,108,166912"), (2, "9,132,40000")):
+for team, gpu in ((1, "8,108,166912"), (2, "9,132,30000")):
     os.environ["EMULATED_GPU"] = gpu
     kernels = cuda.Kernels(team)
-    compare(kernels, "gibbs", plain)
+    compare(replace(kernels, groups=2, plain=True), "gibbs", plain)
     compare(kernels, "anneal", annealed)
     compare(kernels, "energy", deep)
     compare(kernels, "free_energy", plain, True)
-# A ladder that crosses from one team of a cluster to the next, and then a launch for each round.
-compare(cuda.Kernels(2, span=2), "tempered_gibbs", laddered)
-compare(cuda.Kernels(1, span=0), "tempered_gibbs", annealed)
+# A ladder that crosses from one group of a team to the next, and then a launch for each round.
+compare(cuda.Kernels(2, groups=2, plain=True), "tempered_gibbs", laddered)
+compare(cuda.Kernels(1, whole=False), "tempered_gibbs", annealed)
 compare(cuda.Kernels(), "mean_field", deep)
 compare_with_held_ends(cuda.Kernels(2), bits, torch.rand(3, 150), 150)
 compare(cuda.Kernels(), "replica_exchange", exchange)

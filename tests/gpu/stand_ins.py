@@ -3,7 +3,6 @@
 import importlib.util
 import math
 
-import cublas_on_cpu
 import emulated_cuda
 import pytest
 import strict_interpreter
@@ -78,7 +77,7 @@ def gpu_backend(request, device, monkeypatch):
     def spoiling(empty):
         def spoiled(*arguments):
             tensor = empty(*arguments)
-            return tensor.fill_(math.nan if tensor.is_floating_point() else 255)
+            return tensor.fill_(math.nan if tensor.is_floating_point() else 127)
 
         return spoiled
 
@@ -91,7 +90,6 @@ def gpu_backend(request, device, monkeypatch):
             if not importlib.util.find_spec("triton"):
                 unavailable("Triton is not installed")
             strict_interpreter.install(monkeypatch)
-            cublas_on_cpu.install()
         elif device.type == "cpu":
             module = request.getfixturevalue("emulation")
             monkeypatch.setattr(cuda, "_load", lambda: (module, None))

@@ -55,13 +55,15 @@ def share_of(oldest, capability):
     way = 2 * oldest + (capability == 90)
     forms = {way: "full", 3 - way: "plain"}
     share = [(name, forms[i % 4]) for i, name in enumerate(CONFIGURATIONS) if i % 4 in forms]
+    # Only an H100 has room for two of its programs, so it is offered nowhere else.
+    share = [x for x in share if x[0] != "gibbs/paired"] + [("gibbs/paired", "plain")] * (way % 2)
     return [(name, form) for name, form in share if form == "full" or not name.startswith(ONE_FORM)]
 
 
 def assert_fit(share, triton_path, capability):
     rows = resources("triton", capability, "--only", *map("/".join, share), PYTHONPATH=triton_path)
     assert all(row["compiler"].startswith("Triton 3.6") == bool(triton_path) for row in rows)
-    meant = "wgmma.mma_async.sync.aligned.m64" if capability == 90 else "mma.sync.aligned.m16n8k16"
+    meant = "wgmma.mma_async.sync.aligned.m64" if capability == 90 else "mma.sync.aligned.m16n8k"
     for name, form in share:
         op, tile = ALL_CONFIGURATIONS[name]
         own = [row for row in rows if (f"{row['op']}/{row['tile']}", row["form"]) == (name, form)]
@@ -74,9 +76,10 @@ def assert_fit(share, triton_path, capability):
         for row in products:
             # Halves in rows of odd length are not aligned for asynchronous copies.
             assert row["pipelined"] or name.endswith("/halves"), row
-            assert all(x.startswith(meant) and factors in x for x in row["matrix_instructions"]), (
-                row
-            )
+            each = row["matrix_instructions"]
+            assert all(x.startswith(meant) and (factors in x or ".s8.s8" in x) for x in each), row
+        if form == "plain" and op.removeprefix("site_") in ("gibbs", "anneal", "tempered_gibbs"):
+            assert any(".s8.s8" in x for row in products for x in row["matrix_instructions"]), name
 
 
 @each_gpu
@@ -96,7 +99,7 @@ def launched(triton_path, *calls):
 
 def test_tritons_launcher_agrees_with_each_kernel_unless_a_fault_is_planted(triton_path):
     outcomes = launched(triton_path, "gibbs", "free_energy", "stale_kernel", "narrow_step")
-    assert outcomes["gibbs"] == 2 + 2 * 3 and outcomes["free_energy"] == 4 + 5
+    assert outcomes["gibbs"] == 3 + 2 * 3 and outcomes["free_energy"] == 4 + 5
     assert outcomes["stale_kernel"] == "half_sweep was not launched as Triton launches it."
     assert outcomes["narrow_step"].startswith("half_sweep takes parameters of [8, 8, 4")
 
@@ -116,9 +119,11 @@ def test_the_cuda_kernels_spill_nothing_and_use_the_tensor_cores(capability):
     for kernel, row in rows.items():
         assert row["local_bytes"] == 0, row
         if kernel.startswith(("sweeps", "tempered_sweeps", "energies")):
-            assert row["matrix_instructions"] == [
-                "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
-            ]
+            of_terms = ["mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"]
+            of_bits = ["mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32"]
+            only_terms = kernel in ("sweeps<mean_field>", "energies")
+            meant = of_bits if "plain" in kernel else of_terms + of_bits * (not only_terms)
+            assert row["matrix_instructions"] == meant
 
 
 @pytest.mark.parametrize(

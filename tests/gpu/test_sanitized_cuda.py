@@ -15,11 +15,11 @@ BUILDS = {
     "tsan": (["-fsanitize=thread", "-O1", "-g1"], ["-O1", "-DFIBERS_FOR_TSAN"]),
 }
 FAULTS = {
-    "no barrier in a block": ("tsan", "data race", ("sweep.cu", "sync_team(problem);", "")),
-    "no barrier in a cluster": (
+    "no barrier in a block": ("tsan", "data race", ("sweep.cu", "sweeper.team.end_half();", "{}")),
+    "no wait for the mail": (
         "tsan",
         "data race",
-        ("sweep.cu", "sync_team(problem);", "__syncthreads();"),
+        ("sweep.cu", "sweeper.team.end_half();", "__syncthreads();"),
     ),
     "no barrier in a warp": (
         "tsan",
@@ -64,5 +64,5 @@ def test_a_planted_fault_is_caught(request, fault):
     result = run_calls(request, sanitizer, edit)
     assert result.returncode != 0 and report in result.stderr, result.stderr
     # It must be the kernel's own use of memory that is reported, not the emulation's.
-    own = "send|load_terms|fill_cache|find_fields|invert_made|site_updates"
+    own = "deliver|add_terms|Sums::add|start_copy|find_fields|invert_made|site_updates"
     assert re.search(rf"#0 .*({own})", result.stderr), result.stderr

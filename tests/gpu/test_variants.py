@@ -9,7 +9,6 @@ from oracle import assert_identical, key, random_model, random_state
 from stand_ins import Ferry, moved
 from sweep_check import assert_sweep
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastrbm
 from fastrbm import ops
@@ -63,33 +62,7 @@ def test_each_triton_tile(gpu_backend, monkeypatch, op, tile, kinds):
     )
 
 
-def test_cublas_sums_every_product_of_terms_in_float32(on_tile, monkeypatch):
-    """The overloads of ``mm`` and ``addmm`` with an ``out_dtype`` are new in torch."""
-    from fastrbm._backends.triton import sweeps
-
-    seen, multiply = [], sweeps._cublas_fields
-
-    class Noted(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, arguments=(), options=None):
-            seen.append(op.name())
-            return op(*arguments, **options or {})
-
-    def noted(*arguments):
-        with Noted():
-            multiply(*arguments)
-
-    monkeypatch.setattr(sweeps, "_cublas_fields", noted)
-    weight, visible = torch.randn(70, 33), torch.randn(5, 70)
-    layers = ops.Gaussian(0.0, 1.0), ops.Gaussian(0.0, 1.0)
-    with on_tile(tiles.CUBLAS):
-        actual, hidden = ops.gibbs([visible, None], [weight], layers, key=key())
-    noise = ops.gibbs([visible, None], [0 * weight], layers, key=key())[0]
-    exact = hidden.double() @ weight.double().T + noise
-    assert seen == ["aten::mm.dtype_out", *["aten::addmm.dtype_out"] * 5]
-    assert (actual - exact).abs().max() < 1e-6 * exact.abs().max()
-
-
-@pytest.mark.parametrize("shared_bytes", [227 * 1024, 48 * 1024], ids=["on chip", "streamed"])
+@pytest.mark.parametrize("shared_bytes", [227 * 1024, 56 * 1024], ids=["on chip", "streamed"])
 @pytest.mark.parametrize("team", cuda.TEAMS)
 def test_each_cuda_team(gpu_backend, device, monkeypatch, team, shared_bytes):
     if device.type == "cuda" and team > 1 and torch.cuda.get_device_capability() < (9, 0):
@@ -101,11 +74,27 @@ def test_each_cuda_team(gpu_backend, device, monkeypatch, team, shared_bytes):
         agrees(backend, op, random_state(model, rows, fractional=True), model)
 
 
+@pytest.mark.parametrize(("team", "groups"), [(1, 1), (1, 8), (2, 3), (16, 2)])
+def test_the_plain_cuda_kernels(gpu_backend, device, monkeypatch, team, groups):
+    """The last layer has too few tiles for a team, and a small chip streams some of the weights."""
+    if device.type == "cuda" and team > 1 and torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("clusters need compute capability 9.0")
+    monkeypatch.setenv("EMULATED_GPU", f"9,132,{56 * 1024}")
+    monkeypatch.setattr(verification, "disagreement", lambda *arguments: None)
+    monkeypatch.setattr(dispatch, "_passed", set())
+    backend = gpu_backend("cuda", cuda.Kernels(team, groups, plain=True))
+    for kinds, sizes in (("BB", (200, 7)), ("SBS", (150, 130, 5))):
+        model = random_model(kinds, sizes)
+        for op in (op_calls.gibbs, op_calls.anneal, op_calls.tempered_gibbs):
+            rows = 6 if op is op_calls.tempered_gibbs else 19
+            agrees(backend, op, random_state(model, rows), model)
+
+
 @pytest.mark.parametrize(
     ("major", "rungs", "variant"),
-    [(8, 16, (1, 1)), (8, 17, (1, 0)), (9, 17, (2, 2)), (9, 40, (2, 4)), (9, 65, (2, 0))],
+    [(8, 16, (1, 1)), (8, 17, (1, 2)), (9, 40, (2, 3)), (9, 129, (2, 1, False))],
 )
-def test_a_cluster_owns_whole_ladders_where_it_can(
+def test_a_team_owns_whole_ladders_where_it_can(
     gpu_backend, device, monkeypatch, major, rungs, variant
 ):
     if device.type == "cuda":
@@ -139,19 +128,23 @@ def test_before_hopper_a_block_works_alone(gpu_backend, device, monkeypatch):
         monkeypatch.setenv("EMULATED_GPU", f"{major},108,{163 * 1024}")
         agrees(backend := gpu_backend("cuda"), op_calls.gibbs, state, model)
         chosen += backend.choices.values()
-    assert chosen == [cuda.Kernels(1), cuda.Kernels(8)]
+    assert chosen == [cuda.Kernels(1, plain=True), cuda.Kernels(8, plain=True)]
 
 
-@pytest.mark.parametrize(("rows", "team"), [(240, 8), (241, 4), (496, 4), (497, 2)])
-def test_a_team_is_offered_only_if_all_its_clusters_run_at_once(gpu_backend, device, rows, team):
-    """Of the emulation's 132 processors, clusters of 8 reach 120, and clusters of 4 reach 124."""
+@pytest.mark.parametrize(
+    ("rows", "team", "groups"),
+    [(112, 16, 1), (113, 16, 2), (896, 16, 8), (897, 8, 4), (1921, 4, 4)],
+)
+def test_the_likeliest_teams_all_run_at_once(gpu_backend, device, rows, team, groups):
+    """The emulation's 132 processors hold 7 clusters of 16, 15 of 8, or 31 of 4."""
     if device.type == "cuda":
         pytest.skip("needs the emulation")
     gpu_backend("cuda")
     weight = torch.zeros(784, 500)
     layers = [BernoulliUnits(torch.zeros(size)) for size in weight.shape]
     problem = Problem([rows], [torch.zeros(rows, 784), None], [weight], layers, [None] * 2)
-    assert choice.FAMILIES["cuda"].variants("gibbs", problem, False)[0] == cuda.Kernels(team)
+    likeliest = choice.FAMILIES["cuda"].variants("gibbs", problem, False)[0]
+    assert likeliest == cuda.Kernels(team, groups, plain=True)
 
 
 @pytest.mark.parametrize("op", op_calls.SWEEPS)
@@ -167,7 +160,7 @@ def test_a_long_cuda_call_is_the_same_in_several_launches(gpu_backend, monkeypat
 
 @pytest.mark.parametrize("sizes", [(9000, 2), (2,) * 9], ids=["wide", "deep"])
 def test_a_model_that_does_not_fit_on_chip_is_refused(gpu_backend, sizes):
-    model = random_model("B" * len(sizes), sizes)
+    model = random_model("G" + "B" * (len(sizes) - 1), sizes)
     with choice.force(gpu_backend("cuda")), pytest.raises(RuntimeError, match="too large"):
         ops.gibbs(random_state(model, 2), *model)
 

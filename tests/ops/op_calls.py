@@ -26,7 +26,7 @@ def tempered_gibbs(state, model, **options):
     # The base brings the axis of the rungs, so that the other arguments arrive as they are given.
     zero = torch.zeros([1] * (axes + 1), dtype=weight.dtype, device=weight.device)
     base = [
-        ops.Gaussian(zero, 1.0) if isinstance(layer, ops.Gaussian) else ops.Bernoulli(zero)
+        ops.Gaussian(zero, 1.0) if isinstance(layer, ops.Gaussian) else type(layer)(zero)
         for layer in model.layers
     ]
     defaults = {"base": base, "betas": [0.5, 0.75, 1.0], "steps": 2, "key": _key(model)}

@@ -1,10 +1,12 @@
 """Launching one kernel many times."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+import triton
 
 from fastrbm._backends.dispatch import KernelError
 from fastrbm._backends.triton.kernels.terms import INTERPRETED
@@ -38,16 +40,35 @@ class Launch:
             "maxnreg": 255,
         }
         self.compiled: Any = None
+        self.again: tuple[Any, ...] | None = None
 
     def __call__(self, *leading: int) -> None:
-        checked(self.compiled or self._bind, *leading, *self.arguments)
+        if self.compiled is None:
+            return checked(self._bind, *leading, *self.arguments)
+        if self.again is None:
+            self.again = _addresses(self.arguments)
+            self.launch = partial(self.compiled[self.grid], stream=_stream())
+        return checked(self.launch, *leading, *self.again)
 
     def _bind(self, *arguments: Any) -> None:
         if INTERPRETED:
             with np.errstate(all="ignore"):
                 self.kernel[self.grid](*arguments)
         else:
-            self.compiled = self.kernel[self.grid](*arguments, **self.options)[self.grid]
+            self.compiled = self.kernel[self.grid](*arguments, **self.options)
+
+
+def _addresses(argument: Any) -> Any:
+    """Triton would ask the driver about each tensor at each launch."""
+    if isinstance(argument, tuple):
+        return tuple(map(_addresses, argument))
+    return argument.data_ptr() if isinstance(argument, torch.Tensor) else argument
+
+
+def _stream() -> int:
+    driver = triton.runtime.driver.active
+    stream: int = driver.get_current_stream(driver.get_current_device())
+    return stream
 
 
 def over(kernel: Any, count: int, share: int, *arguments: Any) -> Launch:

@@ -3,18 +3,21 @@
 from collections.abc import Callable
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from fastrbm._backends import operands
 from fastrbm._backends.operands import ABSENT, Operand
+from fastrbm._backends.problem import Problem
 from fastrbm._backends.triton import tiles
 from fastrbm._backends.triton.kernels.annealing import Annealing
+from fastrbm._backends.triton.kernels.digits import BitProduct
 from fastrbm._backends.triton.kernels.fields import Part, Sources, form_fields
-from fastrbm._backends.triton.kernels.packing import pack_start
+from fastrbm._backends.triton.kernels.packing import pack_bits, pack_start
 from fastrbm._backends.triton.kernels.sites import Logits, draw_sites
 from fastrbm._backends.triton.kernels.sweeps import Clamp, half_sweep
 from fastrbm._backends.triton.kernels.terms import Planes
-from fastrbm._backends.triton.launch import Launch, checked
+from fastrbm._backends.triton.launch import Launch
 from fastrbm._backends.triton.sites import Sites
 from fastrbm._backends.triton.workspace import Workspace
 from fastrbm._backends.units import CategoricalUnits, categories_of
@@ -23,14 +26,16 @@ from fastrbm._backends.units import CategoricalUnits, categories_of
 Launches = list[Callable[[int], None]]
 
 
-def _cublas_fields(pairs: list[tuple[Tensor, Tensor]], fields: Tensor) -> None:
-    torch.mm(*pairs[0], torch.float32, out=fields)
-    for pair in pairs[1:]:
-        torch.addmm(fields, *pair, torch.float32, out=fields)
+def layers_of_bits(problem: Problem) -> list[int]:
+    """Return the layers that a sampler multiplies as int8. One bfloat16 term costs less."""
+    if problem.weights[0].dtype == torch.bfloat16:
+        return []
+    plain = (i for i, x in enumerate(problem.layers) if not isinstance(x, CategoricalUnits))
+    return [i for i in plain if operands.sends_bits(problem, i)]
 
 
 class Sweeps:
-    """Gibbs sweeps. Categorical layers send their indices, and the others planes."""
+    """Gibbs sweeps. Categorical layers send their indices, and the others bits or planes."""
 
     def __init__(self, space: Workspace, key: Tensor | None, steps: int) -> None:
         problem, layers = space.problem, range(len(space.sizes))
@@ -44,9 +49,13 @@ class Sweeps:
             1 if key is not None and operands.sends_bits(problem, i) else 3 for i in layers
         ]
         drawn = {i: x.indices for i, x in self.sites.items() if key is not None}
+        self.bits = {i: space.bits(i) for i in (() if key is None else layers_of_bits(problem))}
         # An even layer may start from probabilities.
+        self.fractional = {i: space.flag() for i in self.bits if i % 2 == 0}
         self.messages = {
-            i: space.message(i, self.counts[i] if i % 2 else 3) for i in layers if i not in drawn
+            i: space.message(i, self.counts[i] if i % 2 else 3)
+            for i in layers
+            if i not in drawn and i not in self.bits
         }
         self.state = [
             problem.empty(shape) if (x := drawn.get(i)) is None else x
@@ -94,12 +103,7 @@ class Sweeps:
         """Return the launches that update the odd layers, or the even ones."""
         launches: Launches = []
         for index in range(parity, len(self.space.sizes), 2):
-            # Only a kernel can see that a start is binary, and so skip its lower terms.
-            if self.space.tile.cublas and not from_start:
-                launches.append(self._through_cublas(index))
-                sources = Sources(self.fields(index))
-            else:
-                sources = self.sources(index, from_start=from_start)
+            sources = self.sources(index, from_start=from_start)
             launches += self.update(index, sources, self.annealing[index])
         return launches
 
@@ -117,42 +121,51 @@ class Sweeps:
 
     def sources(self, index: int, *, from_start: bool = False) -> Sources:
         space, neighbours = self.space, self.space.neighbours(index)
-        sent = {i: self._sent(i, from_start) for i in neighbours if i not in self.sites}
+        sent = {i: self._sent(i, from_start) for i in neighbours if i in self.messages}
         return Sources(
             parts=tuple(Part(space.product(i, x, index)) for i, x in sent.items()),
             gathers=tuple(self.sites[i].gather(index) for i in neighbours if i in self.sites),
+            bit_parts=tuple(
+                self._bit_product(i, index, from_start) for i in neighbours if i in self.bits
+            ),
         )
 
-    def over_fields(self, index: int, sources: Sources) -> tuple[int, tiles.Tile]:
-        """Return the programs and the tile of a kernel that sums ``sources``."""
-        space = self.space
-        tile = space.tile if sources.parts or not sources.gathers else tiles.for_gathers(space.tile)
-        return space.padded_rows // tile.rows * space.across(index), tile
+    def over_fields(self, index: int, sources: Sources) -> tuple[int, int, tiles.Tile]:
+        """Return the programs of a kernel that sums ``sources``, those in a row, and their tile."""
+        space, tile = self.space, self._tile_of(index)
+        if not (sources.parts or sources.bit_parts):
+            tile = tiles.for_gathers(space.tile) if sources.gathers else space.tile
+        # A narrower tile than the workspace's need not cover all its padding.
+        across = space.across(index)
+        if tile.units < space.tile.units:
+            across = -(-space.sizes[index] // tile.units)
+        return space.padded_rows // tile.rows * across, across, tile
 
     def form(
         self, index: int, sources: Sources, out: Tensor, unwanted: Operand, *, held: bool = False
     ) -> Launch:
         """Return the launch that stores the free parts of ``sources``, or else the held parts."""
-        space, (programs, tile) = self.space, self.over_fields(index, sources)
+        space, (programs, across, tile) = self.space, self.over_fields(index, sources)
         categories = categories_of(space.problem.layers[index])
-        sizes = space.rows, space.sizes[index] // categories, space.across(index), categories
+        sizes = space.rows, space.sizes[index] // categories, across, categories
         arguments = *sizes, space.problem.terms, sources, unwanted, out, held
         return Launch(form_fields, programs, tile, *arguments, *tile[:3])
 
     def update(self, index: int, sources: Sources, annealing: Annealing) -> Launches:
         if index in self.sites:
             return self.update_sites(index, sources, annealing, self.key)
-        space, (programs, tile) = self.space, self.over_fields(index, sources)
+        space, (programs, across, tile) = self.space, self.over_fields(index, sources)
+        message = self.bits.get(index) or self.messages[index]
         launch = Launch(
             half_sweep,
             programs,
             tile,
-            *(self.steps - 1, space.rows, space.sizes[index], space.across(index), index),
+            *(self.steps - 1, space.rows, space.sizes[index], across, index),
             *(space.problem.terms, sources, space.layer(index), self.clamp(index)),
-            *(annealing, self.key, self.messages[index], self.state[index], space.faults),
+            *(annealing, self.key, message, self.state[index], space.faults),
             # Without annealing, one compiled kernel can serve both halves.
             index % 2 == 1 and annealing.betas is not None,
-            *(self.counts[index], *tile.constants),
+            *(0 if index in self.bits else self.counts[index], *tile.constants),
         )
         return [launch]
 
@@ -171,7 +184,9 @@ class Sweeps:
         """Return a categorical layer's logits, and any launch that must form its fields first."""
         fields = self.fields(index)
         logits = Logits(self.space.layer(index), fields, fields.stride(0), ())
-        if not sources.parts and (sources.fields is None or sources.fields is fields):
+        if not (sources.parts or sources.bit_parts) and (
+            sources.fields is None or sources.fields is fields
+        ):
             return [], logits._replace(gathers=sources.gathers)
         return [self.form(index, sources, fields, unwanted)], logits
 
@@ -180,28 +195,41 @@ class Sweeps:
         if sites and sites.indices is not None:
             if index % 2 == 0 or sites.held.data is not None:
                 sites.start()
+        elif index in self.fractional:
+            given, bits = space.operand(space.problem.state[index], index), self.bits[index]
+            arguments = index, given, space.layer(index).kind, bits, self.fractional[index]
+            space.stream(
+                pack_bits, (space.rows, space.sizes[index]), bits, *arguments, space.faults
+            )
         elif index % 2 == 0:
             annealing, planes = self.annealing[index]._replace(sums=None), self.messages[index]
             given = space.operand(space.problem.state[index], index)
-            arguments = index, given, space.layer(index), annealing, planes, space.faults
-            space.stream(pack_start, (space.rows, space.sizes[index]), planes, *arguments)
+            start = index, given, space.layer(index), annealing, planes, space.faults
+            space.stream(pack_start, (space.rows, space.sizes[index]), planes, *start)
 
     def _sent(self, index: int, from_start: bool) -> Planes:
         bits = self.counts[index] == 1 and not from_start
         message = self.messages[index]
         return message._replace(top=self.space.only_first) if bits else message
 
-    def _through_cublas(self, index: int) -> Callable[[int], None]:
-        fields, sources = self.fields(index), self.space.neighbours(index)
-        pairs = [pair for source in sources for pair in self._plane_pairs(source, index)]
-        return lambda step: checked(_cublas_fields, pairs, fields)
+    def _bit_product(self, source: int, target: int, from_start: bool) -> BitProduct:
+        """Every step has the start as an argument, so that one compiled kernel serves them all."""
+        space, bits, tile = self.space, self.bits[source], self._tile_of(target)
+        given = space.problem.state[source] if source in self.fractional else None
+        return BitProduct(
+            bits,
+            space.grid(source, target, bits.length),
+            space.matrix(source, target),
+            space.operand(given, source),
+            self.fractional[source] if from_start else space.only_first,
+            *map(tl.constexpr, (tile.bit_depth, tile.bit_stages)),
+        )
 
-    def _plane_pairs(self, source: int, target: int) -> list[tuple[Tensor, Tensor]]:
-        weight = self.space.weight(min(source, target)).data
-        weight = weight if source < target else weight.mT
-        return [
-            (self.messages[source].data[left], weight[right])
-            for left in reversed(range(self.counts[source]))
-            for right in reversed(range(len(weight)))
-            if left + right < self.space.problem.terms
-        ]
+    def _tile_of(self, index: int) -> tiles.Tile:
+        space, of_bits = self.space, [i in self.bits for i in self.space.neighbours(index)]
+        annealing, layer = self.annealing[index], space.layer(index)
+        by_row = any(x.row_stride is not None for x in (*layer[:3], *annealing.base[:3]))
+        if by_row or self.key is None or space.problem.clamp[index] is not None:
+            return tiles.for_layer(space.tile, 2, of_bits)
+        burden = (self.counts[index] > 1) + (annealing.betas is not None)
+        return tiles.for_layer(space.tile, burden, of_bits)

@@ -63,12 +63,12 @@ class Tempering(Sweeps):
         space, sources, annealing = self.space, self.sources(index), self.annealing[index]
         if index in self.sites:
             return self.update_sites(index, sources, annealing, None)
-        programs, tile = self.over_fields(index, sources)
+        programs, across, tile = self.over_fields(index, sources)
         launch = Launch(
             weigh_fields,
             programs,
             tile,
-            *(space.rows, space.sizes[index], space.across(index), space.problem.terms),
+            *(space.rows, space.sizes[index], across, space.problem.terms),
             *(sources, self.fields(index), space.layer(index), self.clamp(index)),
             *(annealing, *tile.constants),
         )

@@ -1,6 +1,5 @@
 """The tile configurations that ship, and which are worth a trial on a problem."""
 
-from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -12,8 +11,8 @@ from fastrbm._backends.subjects import Outline
 class Tile(NamedTuple):
     """A program computes ``rows`` by ``units`` fields, summing over ``depth`` inputs at a time.
 
-    It then finishes them ``strip`` units at a time. With ``cublas``, torch forms the fields, and
-    the program only draws from them. A value in the pipeline takes ``value_bytes`` at most.
+    It then finishes them ``strip`` units at a time. A value in the pipeline takes ``value_bytes``
+    at most. A product of bits has a depth and stages of its own.
     """
 
     rows: int
@@ -21,9 +20,10 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
-    cublas: bool = False
     strip: int = 16
     value_bytes: int = 2
+    bit_depth: int = 64
+    bit_stages: int = 0
 
     @property
     def padding(self) -> int:
@@ -36,20 +36,25 @@ class Tile(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        """What the pipeline of tiles takes at most."""
-        return self.value_bytes * self.stages * self.depth * (self.rows + self.units)
+        """What the pipeline of tiles takes at most, or for `PAIRED` those of both programs."""
+        of_terms = self.value_bytes * self.stages * self.depth * (self.rows + self.units)
+        of_bits = self.bit_stages * self.bit_depth * (self.rows + 3 * self.units)
+        return 2 * TALL.shared_bytes if self == PAIRED else max(of_terms, of_bits)
 
 
 # Hopper's wgmma needs 64 rows.
-SQUARE = Tile(64, 64, 64, warps=4, stages=4)
+SQUARE = Tile(64, 64, 64, warps=4, stages=4, bit_depth=128, bit_stages=3)
 # Four times the programs, for a few hundred chains. Each uses one Philox word of four.
-NARROW = Tile(64, 16, 64, warps=4, stages=6)
-# 128 x 256 spills registers on sm_80, and so does this when held to two blocks a multiprocessor.
+NARROW = Tile(64, 16, 64, warps=4, stages=6, bit_depth=128, bit_stages=4)
+# These two fill the registers with their sums, of three planes of digits or of one term. A
+# multiprocessor holds two programs, so that one multiplies while the other draws.
+TALL = Tile(128, 64, 64, warps=4, stages=4, bit_stages=5)
+PAIRED = Tile(128, 128, 64, warps=4, stages=3, bit_depth=128)
+# Its sums take half as many registers from each thread, which leaves room for an energy's work.
 LARGE = Tile(128, 128, 64, warps=8, stages=4)
 # These two have more to do for each unit, so each thread takes fewer at once.
 ANNEALING = SQUARE._replace(strip=8)
 BACKWARD = Tile(64, 64, 64, warps=8, stages=4)
-CUBLAS = SQUARE._replace(cublas=True)
 # Swaps have no product. A program decides this many rows, or copies as many words as its tile has.
 STREAMING = Tile(32, 32, 16, warps=4, stages=1)
 # One program gathers among the float64 weights of all the chains, through shared memory.
@@ -60,6 +65,8 @@ MASKED = Tile(64, 64, 16, warps=4, stages=5, value_bytes=7)
 HALVES = Tile(64, 64, 32, warps=4, stages=5, value_bytes=4)
 # This has no registers for the addresses of values that are read singly.
 LARGE_HALVES = Tile(128, 128, 64, warps=8, stages=3, value_bytes=3)
+# A program takes all the weights of some units, ``depth`` at a time.
+DIGITS = Tile(1, 8, 512, warps=8, stages=1)
 # A program takes whole rows, this many units at a time.
 LONG_ROWS = Tile(4, 128, 16, warps=4, stages=1)
 SHORT_ROWS = Tile(32, 16, 32, warps=4, stages=1)
@@ -75,12 +82,12 @@ SITES = Tile(4, 16, 8, warps=4, stages=1)
 _MOST_UNITS = 2**23
 
 SHIPPED = {
-    "gibbs": (SQUARE, NARROW, LARGE, CUBLAS),
+    "gibbs": (SQUARE, NARROW, PAIRED),
     "anneal": (ANNEALING, NARROW),
     "tempered_gibbs": (ANNEALING, NARROW),
     "mean_field": (SQUARE, NARROW),
-    "energy": (SQUARE,),
-    "free_energy": (SQUARE, LARGE),
+    "energy": (SQUARE, NARROW),
+    "free_energy": (SQUARE, NARROW, LARGE),
     "gradients": (BACKWARD,),
     "replica_exchange": (STREAMING,),
     "spike_slab_gibbs": (ANNEALING, NARROW),
@@ -97,7 +104,7 @@ SHIPPED = {
 
 # Those for a model with a categorical layer. Its other ops only gather.
 WITH_SITES = {
-    op: tuple(tile for tile in SHIPPED[op] if tile not in (LARGE, CUBLAS))
+    op: tuple(tile for tile in SHIPPED[op] if tile != PAIRED)
     for op in ("gibbs", "anneal", "tempered_gibbs", "mean_field")
 }
 _WITHOUT_PRODUCT = {SQUARE: GATHERING, ANNEALING: GATHERING, NARROW: NARROW_GATHERING}
@@ -106,6 +113,23 @@ _WITHOUT_PRODUCT = {SQUARE: GATHERING, ANNEALING: GATHERING, NARROW: NARROW_GATH
 def for_gathers(tile: Tile) -> Tile:
     """Return the tile, of the same width, for fields that are only gathered."""
     return _WITHOUT_PRODUCT.get(tile, tile)
+
+
+def for_layer(tile: Tile, burden: int, of_bits: list[bool]) -> Tile:
+    """Return the tile for a layer's draws, given whether each of its neighbours sends bits.
+
+    ``burden`` counts 1 for sending real values, and 1 for annealing. The less it is, the wider a
+    strip fits the registers. It is 2 for means, a clamp, or parameters that differ by row.
+    """
+    if tile == PAIRED and (any(of_bits) or burden != 0):
+        tile = TALL if burden == 0 and len(of_bits) == 1 else SQUARE
+    strip = {0: 64, 1: 16}.get(burden, 0)
+    return tile._replace(strip=min(tile.units, max(tile.strip, strip)))
+
+
+def for_digits(tile: Tile) -> Tile:
+    """Return the tile that packs the digits, beside a shipped tile or else the interpreter's."""
+    return DIGITS if tile.stages > 1 else DIGITS._replace(units=tile.units)
 
 
 def for_sites(tile: Tile, sites: int, categories: int) -> Tile:
@@ -130,16 +154,15 @@ def worth_trying(op: str, shape: Outline, shared_bytes: int) -> list[Tile]:
     if max(sizes) > _MOST_UNITS:
         return []
     square_programs = rows * min(sizes) / (SQUARE.rows * SQUARE.units)
-    multiplications = rows * sum(lower * upper for lower, upper in pairwise(sizes))
     fills_large_tiles = square_programs >= 256 and min(sizes) >= 128
     could_win = {
         NARROW: square_programs < 128 and max(sizes) > 256,
         LARGE: fills_large_tiles,
+        PAIRED: fills_large_tiles,
         MASKED: shape.dtype == torch.float32,
         LARGE_HALVES: fills_large_tiles,
         LONG_ROWS: max(sizes) > 32,
         SHORT_ROWS: max(sizes) <= 32,
-        CUBLAS: multiplications >= 2**33,
     }
     return [
         tile

@@ -6,9 +6,11 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from fastrbm._backends import faults, operands
+from fastrbm._backends import faults, grids, operands
 from fastrbm._backends.operands import ABSENT, Operand, Parameters
 from fastrbm._backends.problem import Problem
+from fastrbm._backends.triton import tiles
+from fastrbm._backends.triton.kernels.digits import Bits, Grid, pack_digits
 from fastrbm._backends.triton.kernels.packing import pack_matrix
 from fastrbm._backends.triton.kernels.terms import INTERPRETED, Planes, Product
 from fastrbm._backends.triton.launch import Launch
@@ -34,9 +36,11 @@ class Workspace:
         self.padded = [_round_up(size, tile.padding) for size in self.sizes]
         self.faults = faults.slots(problem.device)
         # The top plane of each matrix, 16 bytes apart, as Triton specialises on alignment.
-        tops = problem.empty((2 * len(self.sizes) + spare, 4), torch.int32).zero_()
+        tops = problem.empty((3 * len(self.sizes) + spare, 4), torch.int32).zero_()
         self.only_first, *self._tops = tops.unbind()
         self._weights: dict[int, Planes] = {}
+        self._layers: dict[tuple[int, bool], Parameters] = {}
+        self._grids: dict[tuple[int, int], Grid] = {}
         self._tables: dict[tuple[int, int], Operand] = {}
 
     def operand(
@@ -45,9 +49,11 @@ class Workspace:
         return operands.operand(tensor, self.problem, self.sizes[index], dtype)
 
     def layer(self, index: int, *, base: bool = False) -> Parameters:
-        layers = self.problem.base if base else self.problem.layers
-        layer = operands.parameters(layers[index], self.problem, self.sizes[index])
-        return Parameters(*layer[:3], _KINDS[layer.kind])
+        if (index, base) not in self._layers:
+            layers = self.problem.base if base else self.problem.layers
+            layer = operands.parameters(layers[index], self.problem, self.sizes[index])
+            self._layers[index, base] = Parameters(*layer[:3], _KINDS[layer.kind])
+        return self._layers[index, base]
 
     def planes(self, count: int, rows: int, columns: int) -> Planes:
         data = self.problem.empty((count, rows, columns), torch.bfloat16)
@@ -57,12 +63,46 @@ class Workspace:
         """Return room for what a layer sends to its neighbours: its state times its scale."""
         return self.planes(count, self.padded_rows, self.padded[index])
 
+    def flag(self) -> Tensor:
+        """Return a word that is 0."""
+        return self._tops.pop()
+
+    def bits(self, index: int) -> Bits:
+        length = _round_up(self.padded[index], self.tile.bit_depth)
+        values = self.problem.empty((self.padded_rows, length), torch.int8)
+        return Bits(values, self.flag(), length)
+
+    def matrix(self, source: int, target: int) -> Operand:
+        """Return the caller's weights, with a row for each unit of ``source``."""
+        weight = self.problem.weights[min(source, target)]
+        operands.weight_terms(self.problem, weight)  # This checks its dtype and its device.
+        strides = weight.stride()
+        return Operand(weight, *(strides[::-1] if source < target else strides))
+
+    def grid(self, source: int, target: int, length: int) -> Grid:
+        if (source, target) not in self._grids:
+            units = self.padded[target]
+            self._grids[source, target] = grid = Grid(
+                self.problem.empty((3, units, length), torch.int8),
+                self.problem.empty((units,)),
+                units * length,
+                self.sizes[source],
+            )
+            tile = tiles.for_digits(self.tile)
+            safe_peak = grids.SAFE_PEAK if operands.sends_bits(self.problem, target) else 0.0
+            sizes = self.sizes[target], length, grids.reach(self.sizes[source]), safe_peak
+            arguments = self.matrix(source, target), grid, tile.units, tile.depth
+            Launch(pack_digits, units // tile.units, tile, *sizes, *arguments)()
+        return self._grids[source, target]
+
     def fields(self, index: int) -> Tensor:
         return self.problem.empty((self.padded_rows, self.padded[index]))
 
-    def stream(self, kernel: Any, sizes: tuple[int, int], planes: Planes, *arguments: Any) -> None:
-        """Run a kernel that fills all of ``planes``, padding included."""
-        _, rows, columns = planes.data.shape
+    def stream(
+        self, kernel: Any, sizes: tuple[int, int], out: Planes | Bits, *arguments: Any
+    ) -> None:
+        """Run a kernel that fills all of ``out``, padding included."""
+        rows, columns = out[0].shape[-2:]
         height, width = (
             min(rows & -rows, self.tile.rows if INTERPRETED else _STREAMED_ROWS),
             self.streamed_width,

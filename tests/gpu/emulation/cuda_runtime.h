@@ -12,7 +12,9 @@
 
 #define __global__
 #define __device__
+#define __host__
 #define __forceinline__ inline
+#define __noinline__
 #define __grid_constant__
 #define __launch_bounds__(...)
 
@@ -30,7 +32,10 @@ enum cudaDeviceAttr {
   cudaDevAttrMultiProcessorCount,
   cudaDevAttrMaxSharedMemoryPerBlockOptin,
 };
-enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
+enum cudaFuncAttribute {
+  cudaFuncAttributeMaxDynamicSharedMemorySize,
+  cudaFuncAttributeNonPortableClusterSizeAllowed,
+};
 enum cudaLaunchAttributeID { cudaLaunchAttributeClusterDimension };
 using cudaStream_t = struct Stream*;
 
@@ -63,7 +68,12 @@ char* shared_memory(int rank = -1);  // by default this block's
 // Waits for the whole warp, and returns all 32 offers. This orders no other memory.
 const Offer* exchange(const Offer& offer);
 
-cudaError_t allow_shared_memory(const void* kernel, int bytes);
+// An mbarrier with one arrival in each phase, which also waits for its count of bytes to be 0.
+void open_mailbox(uint64_t* mailbox);
+void count_mail(uint64_t* mailbox, int arrivals, int bytes);
+void await_mail(uint64_t* mailbox, uint32_t phase);
+
+cudaError_t allow(const void* kernel, cudaFuncAttribute name, int value);
 cudaError_t count_clusters(int* count, const cudaLaunchConfig_t& config, const void* kernel);
 cudaError_t run(const cudaLaunchConfig_t& config, const void* kernel, std::function<void()> body);
 
@@ -86,17 +96,37 @@ inline float __uint_as_float(uint32_t bits) {
   return value;
 }
 
+inline uint32_t __float_as_uint(float value) {
+  uint32_t bits;
+  std::memcpy(&bits, &value, 4);
+  return bits;
+}
+
+inline float __fdividef(float x, float y) { return x / y; }
+inline float __fsqrt_rn(float x) { return std::sqrt(x); }
+
+inline int __double2loint(double value) {
+  uint64_t bits;
+  std::memcpy(&bits, &value, 8);
+  return int(uint32_t(bits));
+}
+
 template <class T>
-UNWATCHED T __shfl_xor_sync(unsigned, T value, int distance) {
+UNWATCHED T __shfl_sync(unsigned, T value, int lane) {
   union {
     uint32_t words[2];
     T value;
   } bits = {};
   bits.value = value;
   const emulation::Offer* offers = emulation::exchange({{bits.words[0], bits.words[1]}});
-  const emulation::Offer& other = offers[threadIdx.x % 32 ^ distance];
+  const emulation::Offer& other = offers[lane];
   bits.words[0] = other.words[0], bits.words[1] = other.words[1];
   return bits.value;
+}
+
+template <class T>
+UNWATCHED T __shfl_xor_sync(unsigned mask, T value, int distance) {
+  return __shfl_sync(mask, value, threadIdx.x % 32 ^ distance);
 }
 
 UNWATCHED inline int __all_sync(unsigned, int predicate) {
@@ -119,8 +149,8 @@ inline cudaError_t cudaSetDevice(int device) {
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr name, int device);
 
 template <class Kernel>
-cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute, int bytes) {
-  return emulation::allow_shared_memory(reinterpret_cast<const void*>(kernel), bytes);
+cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute name, int value) {
+  return emulation::allow(reinterpret_cast<const void*>(kernel), name, value);
 }
 
 template <class Kernel>

@@ -91,17 +91,24 @@ struct Warp {
   Offer offers[2][32];
 };
 
+struct Mailbox {
+  Barrier phases;
+  int arrivals = 0, bytes = 0;
+};
+
 struct Cluster {
   dim3 first_block;
   std::vector<std::unique_ptr<char[]>> shared;
   std::vector<Barrier> blocks;
   std::vector<Warp> warps;
   Barrier all;
+  Mailbox mailboxes[128];
+  unsigned open_mailboxes = 0;
   unsigned finished = 0;
 };
 
 std::mutex device;
-std::map<const void*, int> allowed_shared_bytes;
+std::map<const void*, int> allowed_shared_bytes, allowed_large_clusters;
 std::deque<Fiber> fibers;
 Queue ready;
 Fiber host, *current = &host;
@@ -216,6 +223,9 @@ void run_cluster(dim3 first_block, unsigned size, size_t shared_bytes) {
   release(&launched);
   suspend();
   acquire(&ended);
+  for (const Mailbox& mailbox : state.mailboxes) {
+    if (mailbox.arrivals == 0 && mailbox.bytes != 0) std::abort();  // Nobody waited for them.
+  }
   if (state.finished != size * threads) {
     std::fprintf(stderr, "emulation: deadlock, as some threads never reach a barrier\n");
     std::abort();
@@ -234,9 +244,9 @@ bool is_valid(const cudaLaunchConfig_t& config, const void* kernel) {
   const unsigned size = cluster_size(config);
   const dim3 grid = config.gridDim, block = config.blockDim;
   const size_t allowed = allowed_shared_bytes.try_emplace(kernel, 48 * 1024).first->second;
-  return config.dynamicSmemBytes <= allowed && (!config.numAttrs || major >= 9) && size <= 8 &&
-         grid.x > 0 && grid.x % size == 0 && grid.y <= 65535 && block.x > 0 && block.x % 32 == 0 &&
-         block.x <= 1024;
+  return config.dynamicSmemBytes <= allowed && (!config.numAttrs || major >= 9) &&
+         size <= (allowed_large_clusters[kernel] ? 16 : 8) && grid.x > 0 && grid.x % size == 0 &&
+         grid.y <= 65535 && block.x > 0 && block.x % 32 == 0 && block.x <= 1024;
 }
 
 }  // namespace
@@ -257,12 +267,36 @@ const Offer* exchange(const Offer& offer) {
   return offers;
 }
 
-cudaError_t allow_shared_memory(const void* kernel, int bytes) {
+void open_mailbox(uint64_t* mailbox) { *mailbox = cluster->open_mailboxes++; }
+
+void count_mail(uint64_t* mailbox, int arrivals, int bytes) {
+  if (*mailbox >= cluster->open_mailboxes) std::abort();
+  Mailbox& own = cluster->mailboxes[*mailbox];
+  release(own.phases.tokens + own.phases.generation % 2);
+  own.arrivals += arrivals, own.bytes += bytes;
+  if (own.arrivals > 1) std::abort();
+  if (own.arrivals == 0 || own.bytes != 0) return;
+  own.arrivals = 0;
+  ++own.phases.generation;
+  if (own.phases.waiting.size) own.phases.waiting.move_before(ready);
+}
+
+void await_mail(uint64_t* mailbox, uint32_t phase) {
+  Barrier& phases = cluster->mailboxes[*mailbox].phases;
+  while (phases.generation % 2 == phase) {
+    phases.waiting.push(current);
+    suspend();
+  }
+  acquire(phases.tokens + phase);
+}
+
+cudaError_t allow(const void* kernel, cudaFuncAttribute name, int value) {
   int most;
   cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, 0);
-  if (bytes > most) return cudaErrorInvalidValue;
+  if (value > most) return cudaErrorInvalidValue;
   const std::lock_guard lock(device);
-  allowed_shared_bytes[kernel] = bytes;
+  const bool of_memory = name == cudaFuncAttributeMaxDynamicSharedMemorySize;
+  (of_memory ? allowed_shared_bytes : allowed_large_clusters)[kernel] = value;
   return cudaSuccess;
 }
 

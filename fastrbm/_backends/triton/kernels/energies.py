@@ -19,7 +19,7 @@ from fastrbm._backends.triton.kernels.places import (
     strip_of,
     write,
 )
-from fastrbm._backends.triton.kernels.terms import multiply
+from fastrbm._backends.triton.kernels.terms import multiply, tile_of
 
 SIZES = ["n_rows", "n_units", "across", "terms"]
 
@@ -55,7 +55,7 @@ def layer_energy(
     kind: tl.constexpr = layer.kind
     energies = tl.zeros((height, 1), tl.float64)
     for start in tl.range(0, width, strip, num_stages=1, disable_licm=True):
-        place = strip_at(tile, tl.program_id(0) % across * width + start, strip)
+        place = strip_at(tile, tile_of(across)[1] * width + start, strip)
         own = units.read_units(layer, place)
         tilt = own.scale * strip_of(fields, start, strip)
         if state.data is None:
@@ -118,11 +118,11 @@ def layer_gradients(
 ) -> None:
     """Give the derivatives of Σ grad * E in a layer. Odd layers have sent ``-grad`` along."""
     tile = locate(n_rows, n_units, across, height, width)
-    row_tile = tl.program_id(0) // across
+    row_tile = tile_of(across)[0]
     if products is not None:
         fields = multiply(products, across, terms, height, width, depth)
     for start in tl.range(0, width, strip, num_stages=1, disable_licm=True):
-        place = strip_at(tile, tl.program_id(0) % across * width + start, strip)
+        place = strip_at(tile, tile_of(across)[1] * width + start, strip)
         field = 0.0 if products is None else strip_of(fields, start, strip)
         own, x, outer = (
             units.read_units(layer, place),

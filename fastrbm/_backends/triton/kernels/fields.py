@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fastrbm._backends.operands import ABSENT, Operand
 from fastrbm._backends.triton.kernels import units
+from fastrbm._backends.triton.kernels.digits import BitProduct, bit_fields
 from fastrbm._backends.triton.kernels.places import Place, locate, read, write
 from fastrbm._backends.triton.kernels.terms import INTERPRETED, Product, add_span, widen
 
@@ -49,6 +50,7 @@ class Sources(NamedTuple):
     fields: Tensor | None = None
     parts: tuple[Part, ...] = ()
     gathers: tuple[Gather, ...] = ()
+    bit_parts: tuple[BitProduct, ...] = ()
 
 
 @triton.jit
@@ -105,6 +107,8 @@ def summed(
     """Return this program's tile of the free parts of ``sources``, or else of the held parts."""
     width: tl.constexpr = tile.units.shape[1]
     total = tl.zeros((tile.rows.shape[0], width), tl.float32)
+    for i in tl.static_range(tl.constexpr(sources.bit_parts.__len__())):
+        total += bit_fields(sources.bit_parts[i], tile, across)
     for i in tl.static_range(tl.constexpr(sources.parts.__len__())):
         product = sources.parts[i].product
         if sources.parts[i].ends.counts is None:

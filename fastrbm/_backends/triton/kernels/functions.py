@@ -18,8 +18,13 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def softplus(x: tl.tensor) -> tl.tensor:
     small = tl.exp(-tl.abs(x))
-    # The last term restores what rounding 1 + small has lost.
-    return tl.where(x < 0, 0.0, x) + (tl.log(1 + small) + (small - ((1 + small) - 1)))
+    # log(1 + small) by the series of 2 atanh(ratio), which is good to 2 ulp.
+    ratio = small / (2 + small)
+    square = ratio * ratio
+    series = tl.fma(square, 2 / 13, 2 / 11)
+    for power in tl.static_range(9, 0, -2):
+        series = tl.fma(series, square, 2 / power)
+    return tl.where(x < 0, 0.0, x) + ratio * series
 
 
 @triton.jit

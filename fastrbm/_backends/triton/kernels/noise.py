@@ -27,6 +27,20 @@ def _box_muller(radial: tl.tensor, angular: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def philox(seed: tl.tensor, position: tl.tensor, groups: tl.tensor, rows: tl.tensor) -> tl.tuple:
+    """Return a counter's four words. `tl.philox` takes two instructions for each product."""
+    a, b = tl.broadcast(groups.to(tl.uint32), rows.to(tl.uint32))
+    c, d = position.to(tl.uint32), (position >> 32).to(tl.uint32)
+    low_key, high_key = seed.to(tl.uint32), (seed >> 32).to(tl.uint32)
+    for _ in tl.static_range(10):
+        first, second = a.to(tl.uint64) * 0xD2511F53, c.to(tl.uint64) * 0xCD9E8D57
+        a, b = (second >> 32).to(tl.uint32) ^ b ^ low_key, second.to(tl.uint32)
+        c, d = (first >> 32).to(tl.uint32) ^ d ^ high_key, first.to(tl.uint32)
+        low_key, high_key = low_key + 0x9E3779B9, high_key + 0xBB67AE85
+    return a, b, c, d
+
+
+@triton.jit
 def noise(
     seed: tl.tensor,
     position: tl.tensor,
@@ -37,10 +51,7 @@ def noise(
 ) -> tl.tensor:
     """Return standard normals, or else 24-bit integers, for an aligned strip of 16 or 64 units."""
     tl.static_assert(width == 16 or width == 64)
-    groups, rows = tl.broadcast(first_unit // 64 * 16 + tl.arange(0, 16)[None, :], rows)
-    a, b, c, d = tl.philox(
-        seed, groups, rows, position.to(tl.uint32), (position >> 32).to(tl.uint32)
-    )
+    a, b, c, d = philox(seed, position, first_unit // 64 * 16 + tl.arange(0, 16)[None, :], rows)
     if width == 16:
         upper, second = (first_unit & 32) != 0, (first_unit & 16) != 0
         a, b = tl.where(upper, c, a), tl.where(upper, d, b)
@@ -62,10 +73,7 @@ def noise(
 @triton.jit
 def words_at(seed: tl.tensor, position: tl.tensor, rows: tl.tensor, units: tl.tensor) -> tl.tensor:
     """Return the words of any units. Each uses one Philox word of four."""
-    groups, rows = tl.broadcast(units // 64 * 16 + units % 16, rows)
-    a, b, c, d = tl.philox(
-        seed, groups, rows, position.to(tl.uint32), (position >> 32).to(tl.uint32)
-    )
+    a, b, c, d = philox(seed, position, units // 64 * 16 + units % 16, rows)
     upper, second = (units & 32) != 0, (units & 16) != 0
     return tl.where(second, tl.where(upper, d, b), tl.where(upper, c, a))
 

@@ -6,6 +6,7 @@ import triton.language as tl
 from fastrbm._backends.operands import Operand, Parameters
 from fastrbm._backends.triton.kernels import units
 from fastrbm._backends.triton.kernels.annealing import Annealing, beta_at
+from fastrbm._backends.triton.kernels.digits import Bits, note_spoiled, store_bits
 from fastrbm._backends.triton.kernels.places import add_row_sums, inside, locate, read, row_sums
 from fastrbm._backends.triton.kernels.terms import Planes, store_terms
 
@@ -59,6 +60,31 @@ def pack_start(
         base, beta = units.read_units(annealing.base, place), beta_at(annealing, place, 0, 0)
         own = units.tempered(own, base, beta, kind, False)
     store_terms(planes, place.rows, place.units, tl.where(inside(place), own.scale * x, 0.0), 3)
+
+
+@triton.jit(do_not_specialize=[*SIZES, "index"])
+def pack_bits(
+    n_rows: tl.int32,
+    n_units: tl.int32,
+    across: tl.int32,
+    index: tl.int32,
+    state: Operand,
+    kind: tl.constexpr,
+    bits: Bits,
+    fractional: tl.tensor,
+    faults: tl.tensor,
+    height: tl.constexpr,
+    width: tl.constexpr,
+) -> None:
+    """Do the same for a layer that sends bits, and note if its start holds other values."""
+    place = locate(n_rows, n_units, across, height, width)
+    x = units.checked_state(read(state, place, 1.0), kind)
+    units.report(faults, units.STATE, index, x)
+    off: tl.constexpr = -1 if kind == units.SPIN else 0
+    if tl.min(((x == 1) | (x == off)).to(tl.int32)) == 0:
+        tl.store(fractional, 1)
+    store_bits(bits, place, x, kind)
+    note_spoiled(bits, x)
 
 
 @triton.jit(do_not_specialize=SIZES)

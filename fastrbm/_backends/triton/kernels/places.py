@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from fastrbm._backends.operands import Operand
-from fastrbm._backends.triton.kernels.terms import widen
+from fastrbm._backends.triton.kernels.terms import tile_of, widen
 
 
 class Place(NamedTuple):
@@ -26,10 +26,9 @@ def locate(
     height: tl.constexpr,
     width: tl.constexpr,
 ) -> Place:
-    """Neighbouring programs share their rows, ``across`` of them, so that those stay in L2."""
-    program = tl.program_id(0)
-    rows = program // across * height + tl.arange(0, height)[:, None]
-    units = program % across * width + tl.arange(0, width)[None, :]
+    row, column = tile_of(across)
+    rows = row * height + tl.arange(0, height)[:, None]
+    units = column * width + tl.arange(0, width)[None, :]
     return Place(rows, units, n_rows, n_units)
 
 
@@ -80,7 +79,7 @@ def add_row_sums(
     The first step, or a call without steps, overwrites them. Atomic additions would need no parts,
     but their order would change the last bits.
     """
-    pointers = sums + (tl.program_id(0) % across).to(tl.int64) * place.n_rows + place.rows
+    pointers = sums + tile_of(across)[1].to(tl.int64) * place.n_rows + place.rows
     if step is not None:
         total += tl.load(pointers, place.rows < tl.where(step == 0, 0, place.n_rows), 0.0)
     tl.store(pointers, total, place.rows < place.n_rows)

@@ -17,7 +17,7 @@ from fastrbm._backends.triton.kernels.fields import gathered
 from fastrbm._backends.triton.kernels.noise import bits_at
 from fastrbm._backends.triton.kernels.places import Place, inside, load, read, row_sums, write
 from fastrbm._backends.triton.kernels.sweeps import Clamp
-from fastrbm._backends.triton.kernels.terms import Planes, store_terms
+from fastrbm._backends.triton.kernels.terms import Planes, store_terms, tile_of
 
 SIZES = ["n_rows", "n_sites", "across", "categories", "index"]
 
@@ -47,9 +47,9 @@ def _locate(
     height: tl.constexpr,
     width: tl.constexpr,
 ) -> Place:
-    program = tl.program_id(0)
-    rows = program // across * height + tl.arange(0, height)[:, None, None]
-    sites = program % across * width + tl.arange(0, width)[None, :, None]
+    row, column = tile_of(across)
+    rows = row * height + tl.arange(0, height)[:, None, None]
+    sites = column * width + tl.arange(0, width)[None, :, None]
     return Place(rows, sites, n_rows, n_sites)
 
 

@@ -26,7 +26,7 @@ from fastrbm._backends.triton.kernels.places import (
     write,
 )
 from fastrbm._backends.triton.kernels.sweeps import Clamp
-from fastrbm._backends.triton.kernels.terms import Planes, multiply, store_terms
+from fastrbm._backends.triton.kernels.terms import Planes, multiply, store_terms, tile_of
 
 VISIBLE, SPIKE, SLAB = (tl.constexpr(x) for x in (slabs.VISIBLE, slabs.SPIKE, slabs.SLAB))
 COUNTS = ["step", "last_step", "annealing", *SIZES, "terms"]
@@ -66,7 +66,7 @@ def _noise(
     width: tl.constexpr = sums.shape[1]
     position, first_unit = (
         tl.load(key + 1) + step + (layer << 48),
-        tl.program_id(0) % across * width,
+        tile_of(across)[1] * width,
     )
     return noise(tl.load(key), position, tile.rows + zero, first_unit, width, layer != SPIKE)
 
@@ -155,7 +155,7 @@ def sweep_spikes(
     normals = _noise(key, step, SLAB, tile, across, linears)
     changes = tl.zeros((height, 1), tl.float64)
     for start in tl.range(0, width, strip, num_stages=1, disable_licm=True):
-        place = strip_at(tile, tl.program_id(0) % across * width + start, strip)
+        place = strip_at(tile, tile_of(across)[1] * width + start, strip)
         linear = strip_of(linears, start, strip)
         quadratic = 0.0 if modulated is None else strip_of(quadratics, start, strip)
         bias, mean = read(spike_bias, place, 0.0), read(slab_mean, place, 0.0)
@@ -209,7 +209,7 @@ def sweep_visibles(
     beta = _beta(betas, tile, (step + 1) * annealing)
     normals = _noise(key, step, VISIBLE, tile, across, fields)
     for start in tl.range(0, width, strip, num_stages=1, disable_licm=True):
-        place = strip_at(tile, tl.program_id(0) % across * width + start, strip)
+        place = strip_at(tile, tile_of(across)[1] * width + start, strip)
         own = read(precision, place, 1.0)
         own = units.require((own >= units.TINY) & (own < units.INF), own)
         total = own if modulated is None else own + beta * strip_of(added, start, strip)

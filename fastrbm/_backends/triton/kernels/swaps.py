@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fastrbm._backends import swaps
 from fastrbm._backends.triton.kernels import units
+from fastrbm._backends.triton.kernels.noise import philox
 
 UP, DOWN = tl.constexpr(swaps.UP), tl.constexpr(swaps.DOWN)
 
@@ -51,9 +52,8 @@ def _accepts(
     log_ratio: tl.tensor, seed: tl.tensor, position: tl.tensor, lower: tl.tensor
 ) -> tl.tensor:
     """Apply Metropolis's rule to the pairs whose lower rungs have these rows."""
-    low, high = position.to(tl.uint32), (position >> 32).to(tl.uint32)
-    word, _, _, _ = tl.philox(seed, tl.zeros_like(lower), lower, low, high)
-    return tl.log((word.to(tl.uint32, bitcast=True).to(tl.float64) + 0.5) * 2.0**-32) < log_ratio
+    word = philox(seed, position, tl.zeros_like(lower), lower)[0]
+    return tl.log((word.to(tl.float64) + 0.5) * 2.0**-32) < log_ratio
 
 
 @triton.jit

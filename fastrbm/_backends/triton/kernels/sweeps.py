@@ -15,6 +15,7 @@ from fastrbm._backends.triton.kernels.annealing import (
     record_gains,
     tilted,
 )
+from fastrbm._backends.triton.kernels.digits import note_spoiled, store_bits
 from fastrbm._backends.triton.kernels.fields import Sources, summed, terms_unless_held
 from fastrbm._backends.triton.kernels.noise import noise
 from fastrbm._backends.triton.kernels.places import (
@@ -29,7 +30,7 @@ from fastrbm._backends.triton.kernels.places import (
     strips,
     write,
 )
-from fastrbm._backends.triton.kernels.terms import Planes, store_terms
+from fastrbm._backends.triton.kernels.terms import store_terms, tile_of
 
 
 class Clamp(NamedTuple):
@@ -95,6 +96,18 @@ def _report_parameters(
         units.report(faults, units.STATE, index, _held_or(clamp, place, 0.0, kind))
 
 
+@triton.jit
+def _write_result(
+    out: tl.tensor, faults: tl.tensor, tile: Place, first_unit: tl.tensor, x: tl.tensor
+) -> None:
+    """Each value needs an address and a mask of its own, so a wide strip goes in parts."""
+    part: tl.constexpr = 16 if x.shape[1] > 16 else x.shape[1]
+    for start in tl.range(0, x.shape[1], part, num_stages=1, disable_licm=True):
+        place, values = strip_at(tile, first_unit + start, part), strip_of(x, start, part)
+        write(out, place, values)
+        units.report(faults, units.RESULT, 0, tl.where(inside(place), values, 0.0))
+
+
 @triton.jit(
     do_not_specialize=["step", "last_step", "n_rows", "n_units", "across", "index", "terms"]
 )
@@ -111,7 +124,7 @@ def half_sweep(
     clamp: Clamp,
     annealing: Annealing,
     key: tl.tensor,
-    message: Planes,
+    message: tl.tuple,
     out: tl.tensor,
     faults: tl.tensor,
     odd: tl.constexpr,
@@ -123,8 +136,8 @@ def half_sweep(
 ) -> None:
     """Draw layer ``index`` from the sum of ``sources``.
 
-    Without a key it takes the means instead. It stores ``count`` terms of what the layer sends, if
-    another half-sweep follows, and at the last step the layer itself.
+    Without a key it takes the means instead. It stores ``count`` terms of what the layer sends, or
+    with a count of 0 its bits, and at the last step the layer itself.
     """
     tile = locate(n_rows, n_units, across, height, width)
     if key is None:
@@ -135,9 +148,9 @@ def half_sweep(
     group: tl.constexpr = 16 if width == 16 else 64
     if key is not None:
         seed, position = tl.load(key), tl.load(key + 1) + step + (index.to(tl.int64) << 48)
-    first_unit = tl.program_id(0) % across * width
+    first_unit = tile_of(across)[1] * width
     groups = strips(sums, group)
-    changes = tl.zeros((height, 1), tl.float64)
+    changes, drawn = tl.zeros((height, 1), tl.float64), tl.zeros((height, 1), tl.float32)
     for i in tl.static_range(len(groups)):
         if key is not None:
             # This is 0, which the compiler cannot know. Seeming to depend on the sums gives the
@@ -167,13 +180,18 @@ def half_sweep(
                     field, random, own, step, place, clamp, annealing, kind, odd
                 )
                 changes += change
-            if step == last_step:
-                write(out, place, x)
-                units.report(faults, units.RESULT, 0, tl.where(inside(place), x, 0.0))
-            if (step != last_step) | (index % 2 == 1):
-                sent = tl.where(inside(place), scale * x, 0.0)
+            if count == 0:
+                store_bits(message, place, x, kind)
+                drawn += tl.sum(x, 1, keep_dims=True)
+            else:
+                # The weights of the padding are 0, so a bit there does no harm.
+                sent = x if count == 1 else tl.where(inside(place), scale * x, 0.0)
                 store_terms(message, place.rows, place.units, sent, count)
+            if step == last_step:
+                _write_result(out, faults, tile, first_unit + i * group + start, x)
 
+    if count == 0:
+        note_spoiled(message, drawn)
     if annealing.sums is not None:
         record_gains(annealing, across, tile, changes, step, last_step, faults)
 
@@ -201,7 +219,7 @@ def weigh_fields(
     kind: tl.constexpr = layer.kind
     changes = tl.zeros((height, 1), tl.float64)
     for start in tl.range(0, width, strip, num_stages=1, disable_licm=True):
-        place = strip_at(tile, tl.program_id(0) % across * width + start, strip)
+        place = strip_at(tile, tile_of(across)[1] * width + start, strip)
         field, own = strip_of(sums, start, strip), units.read_units(layer, place)
         tl.store(fields + place.rows.to(tl.int64) * across * width + place.units, field)
         changes += _anneal(field, None, own, step, place, clamp, annealing, kind, False)[2]

@@ -35,6 +35,18 @@ class Product(NamedTuple):
 
 
 @triton.jit
+def tile_of(across: tl.tensor) -> tl.tuple:
+    """Return this program's row and column of tiles, of which each row has ``across``.
+
+    Programs go down bands of 8 rows, so that those which run together share their inputs in L2.
+    """
+    program = tl.program_id(0)
+    top = program // across // 8 * 8
+    band, within = tl.minimum(tl.num_programs(0) // across - top, 8), program - top * across
+    return top + within % band, within // band
+
+
+@triton.jit
 def widen(x: tl.tensor) -> tl.tensor:
     if INTERPRETED and x.dtype == tl.bfloat16:
         wide = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
@@ -136,8 +148,8 @@ def add_span(
     height: tl.constexpr = total.shape[0]
     width: tl.constexpr = total.shape[1]
     left, right = product.left, product.right
-    first_row = (tl.program_id(0) // across).to(tl.int64) * height
-    first_column = (tl.program_id(0) % across).to(tl.int64) * width
+    first_row = tile_of(across)[0].to(tl.int64) * height
+    first_column = tile_of(across)[1].to(tl.int64) * width
     first_input = tl.zeros((), tl.int64) + begin
     rows, columns, inner = tl.arange(0, height), tl.arange(0, width), tl.arange(0, depth)
     in_left = rows[:, None] * left.row_stride + inner[None, :] * left.column_stride
