@@ -74,6 +74,12 @@ def usage(listing: str, ptx: str) -> Iterator[dict[str, Any]]:
         }
 
 
+def spills_among_digits(cubin: str) -> int:
+    """Count the uses of local memory from the first int8 product to the last."""
+    among = re.search(r"IG?MMA.*IG?MMA", dump("-sass", cubin), re.DOTALL)
+    return len(re.findall(r"\b(?:LDL|STL)\b", among[0])) if among else 0
+
+
 def of_triton(capability: int, only: Collection[str] | None) -> Iterator[dict[str, Any]]:
     import triton
 
@@ -97,6 +103,7 @@ def of_triton(capability: int, only: Collection[str] | None) -> Iterator[dict[st
                     "tile": TILE_NAMES[tile],
                     "form": form,
                     "shared_bytes": kernel.metadata.shared,
+                    "spills_among_digits": row["local_bytes"] and spills_among_digits(cubin),
                     "compiler": f"Triton {triton.__version__}",
                 }
 

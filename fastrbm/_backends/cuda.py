@@ -231,10 +231,13 @@ def _offers(op: str, problem: Problem) -> dict[Kernels, Any]:
     A team owns whole ladders if it can, and takes the fewest groups that let all teams run at once.
     """
     offers, plain = {}, _is_plain(op, problem)
+    # The miniature that checks a kernel may need more shared memory than the call itself.
+    checked = replace(problem, terms=3), outline(problem).small
     groups = range(1, _load()[0].MOST_GROUPS + 1)
     for team in reversed(TEAMS):
         for whole in (True, False):
-            each = (Kernels(team, n, whole, plain) for n in groups)
+            each = [Kernels(team, n, whole, plain) for n in groups]
+            each = [x for x in each if x.plan(op, *checked).fits]
             fitting = [(x, plan) for x in each if (plan := x.plan(op, problem)).fits]
             if fitting and fitting[0][1].is_busy:
                 kernels, plan = next((x for x in fitting if x[1].has_room), fitting[-1])
@@ -283,6 +286,8 @@ class Family:
         if problem.has_sites:
             # The energies differ in one small launch. The sweeps do without the tensor cores.
             return op not in SWEEPS
-        # With the weights on chip as well, a sweep takes less than one launch does.
-        plans = _offers(op, problem).values() if op in SWEEPS else ()
-        return any(plan.holds_weights and plan.has_room for plan in plans)
+        # With the weights on chip as well, a sweep takes less than Triton's launches do.
+        # Real values are too many bytes to hand round a team for that to be sure.
+        offers = _offers(op, problem).items() if op in SWEEPS else ()
+        sure = (plan for x, plan in offers if x.plain or x.team == 1)
+        return any(plan.holds_weights and plan.has_room for plan in sure)

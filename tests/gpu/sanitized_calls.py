@@ -47,7 +47,7 @@ def compare_with_held_ends(kernels, layer, start, units):
 # Two hidden layers, and a last block with one row.
 compare(cuda.Kernels(), "made_inverse", Autoregression(some, [some] * 3, [], [], 1))
 # A block alone with all its weights on chip, and a team with part of them.
-for team, gpu in ((1, "8,108,166912"), (2, "9,132,30000")):
+for team, gpu in ((1, "8,108,166912"), (2, "9,132,40000")):
     os.environ["EMULATED_GPU"] = gpu
     kernels = cuda.Kernels(team)
     compare(replace(kernels, groups=2, plain=True), "gibbs", plain)

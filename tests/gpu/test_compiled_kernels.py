@@ -70,7 +70,10 @@ def assert_fit(share, triton_path, capability):
         products = [row for row in own if row["matrix_instructions"]]
         assert own and bool(products) == (not op.startswith(NO_PRODUCT)), name
         for row in own:
-            assert row["local_bytes"] == 0, row
+            # Before Hopper the operands of three planes are in registers too, so a few values wait
+            # in local memory while the loop runs.
+            crowded = capability == 80 and any(".s8.s8" in x for x in row["matrix_instructions"])
+            assert row["local_bytes"] <= 128 * crowded and not row["spills_among_digits"], row
             assert row["shared_bytes"] <= tile.shared_bytes <= SHARED_BYTES[capability], row
         factors = ".f32.f16.f16" if name.endswith("halves") else ".f32.bf16.bf16"
         for row in products:

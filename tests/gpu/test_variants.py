@@ -147,6 +147,14 @@ def test_the_likeliest_teams_all_run_at_once(gpu_backend, device, rows, team, gr
     assert likeliest == cuda.Kernels(team, groups, plain=True)
 
 
+def test_a_team_is_offered_only_if_it_also_fits_the_model_that_checks_it(gpu_backend):
+    gpu_backend("cuda")
+    layers, weights = [BernoulliUnits(torch.zeros(2))] * 5, [torch.zeros(2, 2)] * 4
+    problem = Problem([20_000], [torch.zeros(2)] * 5, weights, layers, [None] * 5)
+    (kernels,) = choice.FAMILIES["cuda"].variants("mean_field", problem, False)
+    assert kernels.groups > 1 and kernels.plan("mean_field", problem, [70, 37, 70, 37, 70]).fits
+
+
 @pytest.mark.parametrize("op", op_calls.SWEEPS)
 def test_a_long_cuda_call_is_the_same_in_several_launches(gpu_backend, monkeypatch, op):
     state, model = example("GBB", 5)
