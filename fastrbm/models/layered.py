@@ -26,7 +26,10 @@ class Tensors(NamedTuple):
     log_variance: Tensor | None
 
     def view(self) -> LayeredView:
-        return LayeredView(self.weights, (self.lowest(), *map(ops.Bernoulli, self.biases[1:])))
+        return LayeredView(self.weights, self.layers())
+
+    def layers(self) -> tuple[Layer, ...]:
+        return self.lowest(), *map(ops.Bernoulli, self.biases[1:])
 
     def lowest(self) -> Layer:
         if self.log_variance is None:
@@ -46,13 +49,14 @@ class LayeredModel(Model):
         """Return the parameters by their roles. This is no part of the public API."""
 
     def view(self) -> LayeredView:
-        layers = tuple(self.layers())
+        tensors = self.tensors()
+        layers = tensors.layers()
         if type(self).layers is not LayeredModel.layers:
-            self._check_layers(layers)
-        return LayeredView(self.tensors().weights, layers, self.modes)
+            layers, own = tuple(self.layers()), layers
+            self._check_layers(layers, own)
+        return LayeredView(tensors.weights, layers, self.modes)
 
-    def _check_layers(self, layers: tuple[Layer, ...]) -> None:
-        own = LayeredModel.layers(self)
+    def _check_layers(self, layers: tuple[Layer, ...], own: tuple[Layer, ...]) -> None:
         kinds, wanted = (
             [(type(x), getattr(x, "scale", 0) is None) for x in y] for y in (layers, own)
         )
@@ -71,7 +75,7 @@ class LayeredModel(Model):
 
     def layers(self) -> tuple[Layer, ...]:
         """Return the layers, visible first, as the ops take them. All else follows from these."""
-        return tuple(self.tensors().view().layers)
+        return self.tensors().layers()
 
     def reconstruct(self, visible: Any) -> Tensor:
         """Return the visibles' mean, with the first hidden layer at its features.
@@ -98,19 +102,11 @@ class LayeredModel(Model):
         generator: torch.Generator | None = None,
         mean_field: bool = False,
     ) -> Tensor:
-        """Fill in the missing values with their conditional means: ``(..., n) -> (..., n)``.
+        """Fill in the missing values as `Model.impute` does: ``(..., n) -> (..., n)``.
 
-        A categorical site gets its likeliest category.
-
-        Args:
-            visible: NaN is missing, unless there is a mask.
-            observed: A boolean mask that broadcasts, so each row may have its own. What ``visible``
-                holds where it is false is ignored.
-            sample: Draw the missing values from their conditional distribution instead.
-            steps: The sweeps of each chain, or of mean field.
-            mean_field: Give the means of the one mode in which mean field settles. That is far
-                quicker, and sharper where several modes are open. A sample makes ``steps`` Gibbs
-                sweeps from there.
+        With ``mean_field``, give the means of the one mode in which ``steps`` sweeps of mean field
+        settle. That is far quicker, and sharper where several modes are open. A sample makes
+        ``steps`` Gibbs sweeps from there.
         """
         if not mean_field:
             return super().impute(
