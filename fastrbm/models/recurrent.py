@@ -167,11 +167,11 @@ class Recurrent(nn.Module):
         if n == 0:
             return result
         base = self._explored(generator)
-        state = self._states(sequences.frames)[torch.arange(n, device=ends.device), ends]
+        state = self.states(sequences.frames)[torch.arange(n, device=ends.device), ends]
         for t in range(n_frames):
-            model = base.shifted(*self._read_out(state))
+            model = base.shifted(*self.read_out(state))
             result[:, t] = frame = model.sample(n, steps=steps, **options)
-            state = self._states(frame[:, None], state)[:, 1]
+            state = self.states(frame[:, None], state)[:, 1]
         return result
 
     @torch.inference_mode(False)  # A flow imputes by its gradients.
@@ -194,9 +194,9 @@ class Recurrent(nn.Module):
             self._smooth(base, known, observed, sequences.lengths, **options)
         state = known.new_zeros(len(known), self.hidden_size)
         for t in range(0 if observed.all() else known.shape[1]):
-            model = base.shifted(*self._read_out(state))
+            model = base.shifted(*self.read_out(state))
             known[:, t] = model.impute(known[:, t], observed[:, t], **options)
-            state = self._states(known[:, t, None], state)[:, 1]
+            state = self.states(known[:, t, None], state)[:, 1]
         return known * present
 
     def _smooth(
@@ -214,7 +214,7 @@ class Recurrent(nn.Module):
         """Fill in, and mark as observed, the sequences that cannot be done a frame at a time."""
         generator = generator if sample else generator or seeded(0, known.device)
         cost = sum(x.numel() for x in self.parameters()) + particle_cost(base)
-        smoother = Smoother(base, self._states, self._read_out, cost, sample, steps, generator)
+        smoother = Smoother(base, self.states, self.read_out, cost, sample, steps, generator)
         first = known.new_zeros(1, self.hidden_size)
         for i, length in enumerate(lengths.tolist()):
             frames, seen = known[i, :length], observed[i, :length]
@@ -266,8 +266,8 @@ class Recurrent(nn.Module):
             _sequences.check_values("x", sequences, self.scale.dtype, binary=self.base.binary)
         return sequences.to(self.scale)
 
-    def _states(self, x: Tensor, first: Tensor | None = None, *, precise: bool = True) -> Tensor:
-        """Return the GRU's output before each frame, and after the last."""
+    def states(self, x: Tensor, first: Tensor | None = None, *, precise: bool = True) -> Tensor:
+        """Return the GRU's output before each frame, and after the last. This is no public API."""
         first = x.new_zeros(len(x), self.hidden_size) if first is None else first
         if x.numel() == 0:
             return first[:, None].expand(-1, x.shape[1] + 1, -1)
@@ -276,15 +276,16 @@ class Recurrent(nn.Module):
             outputs = recurrence.outputs(self.rnn, x, start, precise=precise)
         return torch.cat([first[:, None], outputs.to(first)], dim=1)
 
-    def _read_out(self, states: Tensor) -> tuple[Tensor, ...]:
+    def read_out(self, states: Tensor) -> tuple[Tensor, ...]:
+        """Return the arguments of the base's ``shifted``. This is no public API."""
         with without_autocast(states.device):
             shifts = self.shift_scale * self.readout(states)
         return torch.split(shifts, list(self.base.shift_sizes), dim=-1)
 
     def _shifts(self, sequences: Sequences, *, precise: bool = True) -> tuple[Tensor, ...]:
         """Return the shifts of the hidden biases and of any visible ones, a row for each frame."""
-        states = self._states(sequences.frames, precise=precise)
-        return self._read_out(sequences.rows(states[:, :-1]))
+        states = self.states(sequences.frames, precise=precise)
+        return self.read_out(sequences.rows(states[:, :-1]))
 
     def _each(self, sequences: Sequences, method: Callable[[Any, Tensor], Tensor]) -> Tensor:
         model = self.base.shifted(*self._shifts(sequences))

@@ -22,7 +22,7 @@ from fastrbm.models.model import Model
 from fastrbm.models.recurrent import Recurrent
 from fastrbm.modes.pool import Pool, Proposal
 from fastrbm.ops import _jumps
-from fastrbm.training import memory
+from fastrbm.training import frame_balance, memory, tilts
 from fastrbm.training.batches import Batches
 from fastrbm.training.jumps import Jumpable, is_clustered
 
@@ -33,8 +33,8 @@ _CENTRES, _FIRST_DRAWS, _DRAWS, FEW_DRAWS = 1024, 256, 8192, 512
 # The sums must be as good as those of this many independent samples, of the few and of them all.
 _FIRST_SAMPLES, _SAMPLES = 5, 100
 
-# Each direction of δ lets in noise. It has at most this many, with this variance among the centres.
-_DIRECTIONS, _LEAST_VARIANCE = 64, 1e-3
+# Each direction of δ lets in noise. It has at most this many.
+_DIRECTIONS = 64
 
 # Samples of the model cost more, so they go with the length of the run, and have fewer directions.
 # They take this many sweeps, which give them hidden layers.
@@ -47,9 +47,6 @@ _CLIMBS, _ROUNDS = 8, 8
 # A gain of fewer nats a row is left. It is that of a share that is about 0.015 off.
 _LEAST_GAIN = 5e-4
 
-# Newton's method stops once the means are this near, or after this many steps.
-_TOLERANCE, _NEWTON_STEPS = 1e-3, 200
-
 # Work is divided so that its largest tensor has about this many elements.
 _ELEMENTS = 2**20
 
@@ -59,13 +56,14 @@ Mean = Callable[[Callable[[Tensor], Tensor]], Tensor]
 
 def after_run(model: Model | Recurrent, batches: Batches, n_steps: int, thorough: bool) -> None:
     """Balance the model on all the rows of a run. It is always ``thorough`` on clustered ones."""
-    if not isinstance(model, Model):
-        return
     draws, n_samples, ranks = FEW_DRAWS, 0, batches.ranks
     if thorough or ranks.first(lambda: is_clustered(batches.sample, batches.domain)):
         draws = _DRAWS
         if _SAMPLES_A_STEP * n_steps >= _LEAST_SAMPLES:
             n_samples = min(_SAMPLES_A_STEP * n_steps, _MOST_SAMPLES)
+    if isinstance(model, Recurrent):
+        frame_balance.balance(model, batches, draws // 4, is_clustered=draws == _DRAWS)
+        return
     sample = batches.prepared(batches.sample[: min(_CENTRES, draws // 2)].to(batches.like))
     balance(model, sample, partial(_mean, batches), draws, n_samples, ranks)
 
@@ -155,7 +153,7 @@ def _summed_shift(
             _, scouts = _jumps.jump(weights, units, few, chain, scouts, 1, generator=generator)
         centres = torch.cat([centres, law.settled(cast(Tensor, scouts))])
         pool = _Pool.drawn(Proposal(law, centres, size), draws, generator)
-        step = pool.solved(target, _axes(centres)[:, -_DIRECTIONS:])
+        step = pool.solved(target, tilts.axes_of(centres)[:, -_DIRECTIONS:])
         gain, error = pool.gain(target, step)
         if not (left and gain > _LEAST_GAIN + error):
             break
@@ -171,19 +169,13 @@ def _sampled_shift(
     """Return δ from samples of the model, if they span the data and its gain is beyond chance."""
     trial, law = copy.deepcopy(machine), _law(machine)
     memory.remember(trial, rows[0], ALONE)
-    view, axes = trial.view(), _axes(law.posterior(rows))[:, -_SAMPLED_DIRECTIONS:]
+    view, axes = trial.view(), tilts.axes_of(law.posterior(rows))[:, -_SAMPLED_DIRECTIONS:]
     state = view.sweep(view.start(trial.sample(n, generator=generator)), _SWEEPS, generator)
     ones = target.new_ones(n)
     pool = _Pool(torch.cat(state[1::2], 1).double(), ones.log_softmax(0), ones, ones.log(), 0.0)
     shift = pool.solved(target, axes)
     gain, error = pool.gain(target, shift)
     return shift if gain > axes.shape[1] / n and error**2 < 1 / _SAMPLES else None
-
-
-def _axes(centres: Tensor) -> Tensor:
-    """Return their principal components as columns, with the leading one last."""
-    variances, axes = torch.linalg.eigh(centres.T.cov().view(centres.shape[1], -1))
-    return cast(Tensor, axes[:, variances > _LEAST_VARIANCE])
 
 
 class _Pool(Pool):
@@ -194,17 +186,7 @@ class _Pool(Pool):
         return (target @ shift - logits.logsumexp(0)).item(), variance.sqrt().item()
 
     def solved(self, target: Tensor, axes: Tensor) -> Tensor:
-        """Return the best shift along these columns, by the method of Levenberg and Marquardt."""
-        points, logits, damping = (self.states - target) @ axes, self.log_weights, 1.0
-        total, identity = axes.new_zeros(axes.shape[1]), axes.T @ axes
-        for _ in range(_NEWTON_STEPS):
-            mean = (weights := logits.softmax(0)) @ points
-            if not mean.norm() > _TOLERANCE:
-                break
-            covariance = (points.T * weights) @ points - mean.outer(mean)
-            step = -torch.linalg.solve(covariance + damping * identity, mean)
-            if (moved := logits + points @ step).logsumexp(0) < logits.logsumexp(0):
-                total, logits, damping = total + step, moved, max(damping / 4, 1e-9)
-            else:
-                damping *= 4
-        return axes @ total
+        """Return the best shift along these columns."""
+        one = target.new_ones(1)
+        laws, points = self.log_weights[None], (self.states - target) @ axes
+        return axes @ tilts.solved(laws, points, 0 * points[:1], one[None], one, 0 * one)[0]

@@ -131,10 +131,19 @@ class Run:
                 if due or stop:
                     self._save()
         epoch = self.validation.restore_best(self.history)
+        if epoch < self.epochs:
+            # This follows the last checkpoint, so a run that goes on from there is not changed.
+            self._balance(epoch * len(self.batches))
+            if self.equilibrium:
+                self.history.log_z[epoch - 1] = self.equilibrium.end_epoch()
         memory.remember(self.loss.model, self.batches.sample, self.ranks)
         if self.equilibrium:
             self.history.trajectory = self.equilibrium.trajectory(epoch, self.history.log_z)
         return self.history
+
+    def _balance(self, n_steps: int) -> None:
+        if self.equilibrium or self.loss.jump:
+            balance.after_run(self.loss.model, self.batches, n_steps, bool(self.equilibrium))
 
     def _is_over(self) -> bool:
         return self.step == self.total or self.validation.is_exhausted(self.history)
@@ -157,8 +166,8 @@ class Run:
             if self.step == self.total:
                 self.stepper.gradients(batch)  # No later step would try the last parameters.
             self._check(len(self.batches))
-            if self.step == self.total and (self.equilibrium or self.loss.jump):
-                balance.after_run(self.loss.model, self.batches, self.total, bool(self.equilibrium))
+            if self.step == self.total:
+                self._balance(self.step)
             if self.equilibrium:
                 self.tally.latest["log_z"] = self.equilibrium.end_epoch()
         self.tally.latest["learning_rate"] = rate or self.schedule.rate(self.step - 1)

@@ -6,6 +6,9 @@ import pickle
 
 import pytest
 import torch
+from oracle import assert_identical
+from test_frame_jumps import BASES, markov_clusters
+from torch.nn.functional import one_hot
 from torch.testing import assert_close
 
 import fastrbm
@@ -75,6 +78,95 @@ def test_the_shares_are_those_of_the_weighted_rows():
     assert_close(
         shares(model, centres), labels.bincount(weights) / weights.sum(), atol=0.02, rtol=0
     )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"callbacks": [lambda _, history: len(history.loss) == 4]},
+        {"validation": lambda x: -x.weight.norm().item(), "validate_every": 4, "patience": 1},
+    ],
+    ids=["callback", "patience"],
+)
+def test_a_run_that_stops_early_has_the_shares_too(options, monkeypatch):
+    def error():
+        torch.manual_seed(0)
+        model, (rows, labels, centres) = fastrbm.RBM(600, 8), clusters(600)
+        assert len(fastrbm.fit(model, rows, epochs=12, progress=False, **options).loss) < 12
+        return (shares(model, centres) - labels.bincount() / 512).abs().max()
+
+    assert error() < 0.02
+    monkeypatch.setattr(balance, "after_run", lambda *_: None)
+    assert error() > 0.05
+
+
+def test_the_balance_after_a_stop_leaves_the_checkpoint_as_it_was(tmp_path):
+    def fitted(**options):
+        torch.manual_seed(0)
+        model, rows = fastrbm.RBM(200, 8), clusters(200, n=128)[0]
+        # Probabilities are drawn afresh in the balancing pass.
+        fastrbm.fit(model, rows.clamp(0.01, 0.99), epochs=12, progress=False, **options)
+        return model
+
+    stopped = fitted(checkpoint=tmp_path / "a", callbacks=[lambda _, x: len(x.loss) == 6])
+    assert not torch.equal(stopped.hidden_bias, fastrbm.load(tmp_path / "a").hidden_bias)
+    assert_identical(fitted(checkpoint=tmp_path / "a").state_dict(), fitted().state_dict())
+    options = {"validation": lambda x: -x.weight.norm().item(), "validate_every": 6, "patience": 1}
+    first, again = (fitted(checkpoint=tmp_path / "b", **options) for _ in range(2))
+    assert_identical(first.state_dict(), again.state_dict())
+
+
+def test_log_z_follows_the_balance_after_a_stop():
+    torch.manual_seed(0)
+    model, rows = fastrbm.RBM(100, 8), clusters(100, n=256)[0]
+    unbalanced = []
+
+    def stop(model, history):
+        unbalanced.append(fastrbm.exact_log_z(model))
+        return len(history.loss) == 4
+
+    sampler = fastrbm.TrajectoryTempering()
+    history = fastrbm.fit(model, rows, epochs=9, sampler=sampler, callbacks=[stop], progress=False)
+    exact = fastrbm.exact_log_z(model)
+    assert history.trajectory.log_z[-1] == history.log_z[-1]
+    assert abs(history.log_z[-1] - exact) < 0.2 < abs(unbalanced[-1] - exact)
+
+
+@pytest.mark.parametrize(
+    ("kind", "width", "epochs"),
+    [
+        ("gaussian", 60, 12),
+        pytest.param("binary", 60, 12, marks=pytest.mark.slow),
+        pytest.param("slab", 60, 12, marks=pytest.mark.slow),
+        pytest.param("flow", 30, 12, marks=pytest.mark.slow),
+    ],
+)
+def test_a_recurrent_model_ends_with_the_datas_shares(kind, width, epochs):
+    torch.manual_seed(1)
+    centres = torch.rand(3, width).round() if kind == "binary" else 3 * torch.randn(3, width)
+    x = markov_clusters(centres, kind == "binary", 0.8, 300, 8)[0]
+    model = fastrbm.Recurrent(BASES[kind](width, 7), hidden_size=8)
+    fastrbm.fit(model, x, epochs=epochs, progress=False)
+    found, right = (
+        one_hot(torch.cdist(y, centres).argmin(2), 3).float().mean((0, 1))
+        for y in (model.sample(2000, n_frames=8), x)
+    )
+    assert_close(found, right, atol=0.03, rtol=0)
+
+
+def test_ragged_and_weighted_sequences_are_balanced_with_a_frozen_readout():
+    torch.manual_seed(0)
+    rows, labels, centres = clusters(300, n=900)
+    # Each sequence keeps to one cluster, which a GRU that does nothing cannot know.
+    pieces = [(x, k) for k in range(3) for x in rows[labels == k].split(3 + k)]
+    weights = torch.tensor([1.0, 3.0, 2.0])
+    model = fastrbm.Recurrent(fastrbm.RBM(300, 8), hidden_size=2)
+    model.readout.weight.requires_grad_(False).zero_()
+    options = {"sample_weight": weights[[k for _, k in pieces]], "progress": False}
+    fastrbm.fit(model, [x for x, _ in pieces], epochs=8, **options)
+    assert not model.readout.weight.any()
+    right = labels.bincount(weights[labels]) / weights[labels].sum()
+    assert_close(shares(model.base, centres), right, atol=0.02, rtol=0)
 
 
 def test_a_stream_keeps_its_clusters_shares_even_if_its_first_rows_are_of_one():

@@ -74,7 +74,7 @@ def test_a_run_goes_on_from_its_checkpoint_as_it_did(file, tmp_path, monkeypatch
     if file.parent.name == "v1":
         # Its writer moved the offsets in one step of eight, which these runs hardly reach.
         monkeypatch.setattr(recipes, "_PACE", 0.0)
-        monkeypatch.setattr(balance, "balance", lambda *_: None)  # Nor did it end with this.
+        monkeypatch.setattr(balance, "after_run", lambda *_: None)  # Nor did it end with this.
     record = record_of(file)
     curves, moves = sequels.resume(name_of(file), file, tmp_path)
     kept = record["kept"]
