@@ -1,11 +1,12 @@
 """Seeded models whose modes Gibbs chains cannot cross, and their distributions as mixtures."""
 
+import copy
 import itertools
 import math
 from typing import NamedTuple
 
 import torch
-from torch.nn.functional import one_hot, softplus
+from torch.nn.functional import one_hot, pad, softplus
 
 import fastrbm
 
@@ -97,6 +98,66 @@ def by_hand(kind, seed):
     return Case(model, law.means[torch.stack(heavy)], law.sample(40))
 
 
+def flow_case(kind, seed, is_fitted):
+    """Return a one-step flow over a machine of this kind, and rows that it was not trained on."""
+    if is_fitted:
+        torch.manual_seed(seed)
+        rows = clusters(kind, 640)[1]
+        model = fastrbm.PIAF(build(kind, rows.shape[1], 6), hidden=[16])
+        fastrbm.fit(model, rows[40:], epochs=8, progress=False)
+        return model.requires_grad_(False), rows[:40]
+    base, _, rows = by_hand(kind, seed)
+    model = fastrbm.PIAF(base, hidden=[16]).requires_grad_(False)
+    for parameter in model.flow.parameters():
+        parameter.add_(0.1 * torch.randn_like(parameter))
+    return model, model.decode(rows)
+
+
+def recurrent_case(kind, seed, is_fitted, *, flow=False):
+    """Return a model whose frames tend to stay in their cluster, and sequences of 3 frames."""
+    if is_fitted:
+        torch.manual_seed(seed)
+        centres, rows = clusters(kind, 2400)
+        # Rows of one cluster follow each other, until the order within blocks of 24 ends that.
+        nearest = torch.cdist(rows, centres).argmin(1).view(-1, 24).argsort(dim=1, stable=True)
+        x = rows.view(100, 24, -1).take_along_dim(nearest[..., None], 1).view(400, 6, -1)
+        base = build(kind, rows.shape[1], 6)
+        model = fastrbm.Recurrent(fastrbm.PIAF(base, hidden=[16]) if flow else base, hidden_size=8)
+        fastrbm.fit(model, x[8:], epochs=8, progress=False)
+        return model.requires_grad_(False), x[:8, :3]
+    base, rows = flow_case(kind, seed, False) if flow else by_hand(kind, seed)[::2]
+    model = fastrbm.Recurrent(base, hidden_size=8).requires_grad_(False)
+    model.readout.weight[: base.n_hidden].normal_(0, 0.7)
+    return model, rows[:24].view(8, 3, -1)
+
+
+@torch.no_grad()
+def after(model, prefix):
+    """Return a copy of a recurrent model's base, with the biases of the frame after these."""
+    base, state = (
+        copy.deepcopy(model.base),
+        model.rnn((prefix - model.location) / model.scale)[1][0],
+    )
+    machine, shift, n = base.machine, model.shift_scale * model.readout(state), model.n_hidden
+    machine.hidden_bias += shift[:n]
+    if len(shift) > n:
+        machine.visible_bias += shift[n:]
+    if isinstance(machine, fastrbm.GaussianRBM):
+        machine.hidden_bias -= shift[n:] / machine.log_variance.exp() @ machine.weight
+    return base
+
+
+def exact_rows(model, n, first=None):
+    """Draw from a machine, or from a one-step flow given the values of its ``first`` columns."""
+    law = Mixture(model.machine)
+    if model is model.machine:
+        return law.sample(n)
+    if first is not None and (k := len(first)):
+        # The first columns of the encoding follow from those of the row alone.
+        law.condition(model.encode(pad(first, (0, model.n_visible - k)))[0][:k].double())
+    return model.decode(law.sample(n))
+
+
 def _parts(model):
     if hasattr(model, "weights"):
         return [*model.weights], [*model.biases]
@@ -159,6 +220,16 @@ class Mixture:
             if "Spin" in self.kind
             else rows.float()
         )
+
+    def condition(self, first):
+        """Become the law given the values of the first real columns."""
+        k = len(first)
+        known, gap = self.covariance[:, :k, :k], (first - self.means[:, :k])[..., None]
+        gains = torch.linalg.solve(known, self.covariance[:, :k]).mT
+        fits = (gap * torch.linalg.solve(known, gap)).sum((1, 2)) + known.logdet()
+        self.log_mass, self.means = self.log_mass - fits / 2, self.means + (gains @ gap)[..., 0]
+        jitter = 1e-10 * torch.eye(self.means.shape[1])
+        self.covariance = self.covariance - gains @ self.covariance[:, :k] + jitter
 
     def conditional_mean(self, row, seen):
         """Return the mean of each missing unit, or the chance of each missing site's categories."""

@@ -16,12 +16,20 @@ from fastrbm._arguments import normal, uniform
 from fastrbm.views.conditional import DRAW_COST
 from fastrbm.views.protocol import State
 
-# The acceptance that the steps' length is tuned to (Roberts and Rosenthal, 1998), and the pace of
-# that tuning. All the chains of a row share it, so that no chain's own past biases it.
-_ACCEPTANCE, _PACE = 0.574, 0.5
+# The acceptance that the steps' length is tuned to, and the pace of that tuning. All the chains of
+# a row share it, so that no chain's own past biases it.
+_ACCEPTANCE, _PACE = 0.85, 1.0
+
+# A step keeps this much of the last one's momentum, which carries it along narrow ridges
+# (Horowitz, 1991). A refusal turns the chain back, so those must be rare.
+_PERSISTENCE = 0.9
 
 # In each column's standard deviations: the first steps, and the narrowest base.
 _FIRST_LENGTH, _LEAST_SPREAD = 0.1, 0.02
+
+# The search takes chains that stay apart for a few sweeps to be in different modes. Langevin steps
+# are far shorter than Gibbs sweeps, so each of so few is this many steps.
+_FEW, _STRETCH = 3, 8
 
 # The grouping of modes takes inputs in nats, of which this many stand for a standard deviation.
 _NATS = 10.0
@@ -47,7 +55,7 @@ class FlowConditional:
 
     @cached_property
     def cost(self) -> int:
-        return 4 * int(sum(x.numel() for x in self.flow.parameters()) + DRAW_COST * self.n_units)
+        return int(4 * sum(x.numel() for x in self.flow.parameters()) + DRAW_COST * self.n_units)
 
     @property
     def device(self) -> torch.device:
@@ -67,7 +75,7 @@ class FlowConditional:
 
     def sweep(self, state: State, steps: int, generator: torch.Generator | None) -> State:
         chains = _Chains(self.flow.free_energy, *state)
-        for _ in range(steps):
+        for _ in range(steps * _STRETCH if steps <= _FEW else steps):
             chains.step(generator)
         return chains.x, chains.length
 
@@ -122,6 +130,7 @@ class _Chains:
     def __init__(self, function: Callable[[Tensor], Tensor], x: Tensor, length: Tensor) -> None:
         self.function, self.x, self.length = function, x, length
         self.energy, self.slope = self._evaluated(x)
+        self.momentum: Tensor | None = None
 
     def _evaluated(self, x: Tensor) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():
@@ -140,9 +149,11 @@ class _Chains:
 
         # A random length serves the narrow parts of a density as well as the wide ones.
         length = self.length * (
-            3 * uniform(self.energy.shape, self.x.device, generator) - 2
+            2 * uniform(self.energy.shape, self.x.device, generator) - 1.5
         ).exp().to(self.x)
         noise, forth = normal(self.x, generator) * (length != 0), drift(self.x, self.slope)
+        if self.momentum is not None:
+            noise = _PERSISTENCE * self.momentum + math.sqrt(1 - _PERSISTENCE**2) * noise
         x = self.x + length * (noise - forth)
         energy, slope = self._evaluated(x)
         back = forth + drift(x, slope) - noise
@@ -152,5 +163,8 @@ class _Chains:
         chance = log_ratio.clamp(max=0).exp().nan_to_num(0)
         accepted = uniform(chance.shape, chance.device, generator) < chance
         self.x, self.slope = x.where(accepted, self.x), slope.where(accepted, self.slope)
-        self.energy = energy.where(accepted, self.energy)
+        self.energy, self.momentum = (
+            energy.where(accepted, self.energy),
+            -back.where(accepted, noise),
+        )
         self.length = self.length * (_PACE * (chance.flatten(0, -3).mean(0) - _ACCEPTANCE)).exp()

@@ -1,6 +1,7 @@
 """Default samples, conditional means and log Z of clustered models, against their enumeration."""
 
 import copy
+import itertools
 import math
 import warnings
 from functools import partial
@@ -82,6 +83,77 @@ def test_a_family_of_clustered_models_is_right_without_enumeration(no_enumeratio
     )
     assert errors[:, :2].max() < LIMIT
     assert (errors[:, 2] < 3).float().mean() >= 0.95
+
+
+def wrapped_errors(base, rows, samples, impute):
+    """Return the worst share and mean of a flow, or of a frame whose law is that of ``base``."""
+    right = clustered.exact_rows(base, 100_000)
+    unit = right.std(0) if not base.binary else torch.ones(base.n_visible)
+    # The cells around far-apart samples are the clusters, and parts of them.
+    centres = right[:1]
+    for _ in range(5):
+        furthest = torch.cdist(right[:200] / unit, centres / unit).amin(1).argmax()
+        centres = torch.cat([centres, right[furthest][None]])
+    found, wanted = (
+        torch.cdist(x / unit, centres / unit).argmin(1).bincount(minlength=6) / len(x)
+        for x in (samples, right)
+    )
+    rows, observed = rows[:7], clustered.masks(rows[:7])
+    if base is base.machine:
+        means = [*map(Mixture(base).conditional_mean, rows, observed)]
+    else:
+        observed = torch.arange(base.n_visible) < observed.sum(1, keepdim=True)
+        means = [
+            clustered.exact_rows(base, 100_000, row[seen]).mean(0)[~seen]
+            for row, seen in zip(rows, observed, strict=True)
+        ]
+    filled = impute(rows.masked_fill(~observed, math.nan))
+    errors = (filled[~observed] - torch.cat(means)) / unit.expand_as(rows)[~observed]
+    return (found - wanted).abs().max().item(), errors.abs().max().item()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_fitted", [True, False], ids=["fitted", "by hand"])
+@pytest.mark.parametrize("kind", ["GaussianRBM", "SpikeSlabRBM"])
+def test_clustered_flows_are_right_without_enumeration(kind, is_fitted, no_enumeration):
+    model, rows = clustered.flow_case(kind, 300, is_fitted)
+    errors = wrapped_errors(model, rows, model.sample(4000), model.impute)
+    estimate = fastrbm.ais(model)
+    miss = abs(estimate.log_z - Mixture(model.base).log_z) / estimate.stderr
+    print(f"shares and means within {errors}; log Z within {miss:.1f} sigma")
+    assert max(errors) < LIMIT and miss < Z_LIMIT and estimate.stderr < 0.1
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("is_fitted", [True, False], ids=["fitted", "by hand"])
+@pytest.mark.parametrize(
+    ("kind", "flow"),
+    [("RBM", False), *itertools.product(["GaussianRBM", "SpikeSlabRBM"], [False, True])],
+)
+def test_clustered_sequences_are_right_without_enumeration(kind, flow, is_fitted, no_enumeration):
+    model, x = clustered.recurrent_case(kind, 400, is_fitted, flow=flow)
+    base, first = clustered.after(model, x[0, :1]), x[:1, :1]
+
+    def impute(rows):
+        return model.impute(torch.cat([first.expand(len(rows), 1, -1), rows[:, None]], 1))[:, 1]
+
+    samples = model.generate(first.expand(3000, 1, -1), n_frames=1)[:, 0]
+    errors = wrapped_errors(base, x[:, 1], samples, impute)
+
+    # A frame that is missing between two others, by exact draws that the later one weighs.
+    tried = x[:1].repeat(100_000, 1, 1)
+    tried[:, 1] = clustered.exact_rows(base, len(tried))
+    law = model.log_prob(tried, log_z=model.exact_log_z(tried))[:, 2].softmax(0).float()
+    unit = 1 if base.binary else tried[:, 1].std(0)
+    filled = model.impute(x[:1].index_fill(1, torch.tensor(1), math.nan))[0, 1]
+    errors += (((filled - law @ tried[:, 1]) / unit).abs().max().item(),)
+
+    estimate = model.ais(x)
+    exact = [[clustered.after(model, y[:t]).machine for t in (1, 2)] for y in x]
+    exact = torch.tensor([[Mixture(y).log_z for y in row] for row in exact], dtype=torch.float64)
+    misses = (estimate.log_z[:, 1:] - exact).abs() / estimate.stderr[:, 1:]
+    print(f"shares and means within {errors}; {(misses < 3).sum()} of 16 within 3 sigma")
+    assert max(errors) < LIMIT and (misses < 3).sum() >= 15
 
 
 @pytest.mark.slow

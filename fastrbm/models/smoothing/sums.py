@@ -30,7 +30,7 @@ _CENTRES, _NEAR = 8, 1.0
 
 # Each has rounds of this many chains, as many as this many multiplications a sweep allow. A flow
 # needs more, as its points have nothing summed out.
-_CHAINS, _MOST_ROUNDS, _EFFORT, _FLOW_EFFORT = 32, 16, 2**22, 2**25
+_CHAINS, _MOST_ROUNDS, _EFFORT, _FLOW_EFFORT = 32, 64, 2**22, 2**27
 
 # A particle that picks a flow's frame takes this many Langevin steps from it.
 _SWEEPS = 30
