@@ -10,7 +10,13 @@ from fastrbm.modes import enumeration
 
 
 @pytest.mark.parametrize(
-    ("kind", "row_cost"), [("binary", 2**20), ("binary", 0), ("gaussian", 0), ("flow-slab", 2**20)]
+    ("kind", "row_cost"),
+    [
+        ("binary", 2**20),
+        ("binary", 0),
+        ("gaussian", 0),
+        pytest.param("flow-slab", 2**20, marks=pytest.mark.slow),
+    ],
 )
 def test_gaps_are_smoothed_on_a_device(kind, row_cost, monkeypatch):
     monkeypatch.setattr(enumeration, "ROW_COST", row_cost)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from oracle import assert_identical
 from torch.testing import assert_close
-from wrappers import BASES, rows_for, scrambled
+from wrappers import BASES, FLOWS, rows_for, scrambled
 
 import fastrbm
 from fastrbm.models.smoothing import particles
@@ -40,7 +40,9 @@ def posterior(model, x, values):
 
 
 @pytest.mark.parametrize("annealed", [False, True])
-@pytest.mark.parametrize("kind", BASES)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(x, marks=[pytest.mark.slow] * (x in FLOWS)) for x in BASES]
+)
 def test_means_are_given_the_later_frames_too(kind, annealed, monkeypatch):
     model, x = attentive(kind)
     if annealed:
@@ -52,14 +54,18 @@ def test_means_are_given_the_later_frames_too(kind, annealed, monkeypatch):
     cells, law = posterior(model, x, values)
     mean, gaps = law @ cells, x.isnan()
     unit = unit or (law @ (cells - mean).square()).sqrt()
-    found = model.impute(x[None], steps=40)[0]
+    # One run of a flow has a standard error of about 0.02.
+    seeds = [torch.Generator().manual_seed(i) for i in range(4 if kind in FLOWS else 1)]
+    found = torch.cat([model.impute(x[None], steps=40, generator=seed) for seed in seeds]).mean(0)
     assert_identical(found[~gaps], x[~gaps])
     assert ((found[gaps] - mean) / unit).abs().max() < LIMIT
     earlier, law = posterior(model, x[:1], values)
     assert (((law @ earlier)[0] - mean[0]) / unit).abs().max() > 3 * LIMIT
 
 
-@pytest.mark.parametrize(("kind", "row_cost"), [("slab", 2**20), ("gaussian", 0)])
+@pytest.mark.parametrize(
+    ("kind", "row_cost"), [("slab", 2**20), pytest.param("gaussian", 0, marks=pytest.mark.slow)]
+)
 def test_chains_over_the_gaps_find_the_same_means(kind, row_cost, monkeypatch):
     model, x = attentive(kind)
     monkeypatch.setattr(enumeration, "ROW_COST", row_cost)

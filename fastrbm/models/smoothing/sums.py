@@ -115,7 +115,7 @@ class Frame:
             (_FLOW_EFFORT if is_flow else _EFFORT) // (_CHAINS * conditional.cost) + 1, _MOST_ROUNDS
         )
         run = annealing.run(*found[:3], (rounds, _CHAINS), found.n_steps, generator)
-        state = conditional.sweep(run.state, 1, generator)
+        state = conditional.sweep(run.state, steps // 8 + 1, generator)
         ends = state[0] if is_flow else hidden_of(state).byte()
         log_weights = annealing.capped(run.log_weights).flatten(0, 1)
         points, places, counts = ends.flatten(0, -2).unique(True, True, True, 0)
@@ -131,6 +131,8 @@ class Frame:
         # States that were sure to come up count alike, as they do in the sum over all.
         is_sure = counts >= _SURE
         common = shares[is_sure].sum().log() - mixture[is_sure].logsumexp(0)
+        # So do those that chains are slow to reach, but that a sample would be sure to have.
+        is_sure |= (common + mixture).exp() / shares.sum() * counts.sum() >= _SURE
         return Sum(points, common.where(is_sure, shares.log() - mixture))
 
     def _centres(self, shifts: Shifts) -> Shifts:
