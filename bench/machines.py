@@ -39,7 +39,9 @@ class Sites:
 
     def _marks(self, indices: Tensor) -> Tensor:
         marks = self.bias.new_zeros(*indices.shape, self.bias.shape[1])
-        return marks.scatter_(2, indices.unsqueeze(2), 1.0).flatten(1)
+        # Given a number to scatter, Inductor gives the marks its dtype.
+        ones = marks.new_ones(()).expand(*indices.shape, 1)
+        return marks.scatter_(2, indices.unsqueeze(2), ones).flatten(1)
 
     def _probabilities(self, indices: Tensor) -> Tensor:
         hidden = self.draw(torch.addmm(self.hidden_bias, self._marks(indices), self.weight))

@@ -107,8 +107,14 @@ def _slabs(op: str, tile: tiles.Tile, full: bool) -> Call:
 
 def _masked(op: str, tile: tiles.Tile, full: bool) -> Call:
     """The full form has odd sizes, whose values are read singly, if the tile takes those."""
-    n_in, n_out = (783, 501) if full and tile != tiles.LARGE_HALVES else (784, 512)
-    dtype = torch.float32 if tile == tiles.MASKED else torch.float16 if full else torch.bfloat16
+    n_in, n_out = (783, 501) if full and tile in (tiles.MASKED, tiles.HALVES) else (784, 512)
+    dtype = (
+        torch.float32
+        if tile in (tiles.MASKED, tiles.SHORT_MASKED)
+        else torch.float16
+        if full
+        else torch.bfloat16
+    )
     x, output = (torch.zeros(256, size, dtype=dtype) for size in (n_in, n_out))
     degrees = torch.arange(n_in), torch.arange(n_out)
     layer = Masked(x, x.new_zeros(n_out, n_in), output[0], *degrees, False, 1)

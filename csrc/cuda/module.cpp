@@ -77,8 +77,9 @@ Problem with_layers(Problem problem, const Layers& layers, const std::vector<Add
     layer.base_variance = operand<float>(base_variance);
     layer.out = pointer<float>(outputs.at(i));
     const auto is_shared = [](const auto& x) { return x.row_stride == 0 && x.period == 0; };
-    if (problem.plain && !(is_shared(layer.location) && is_shared(layer.base_location))) {
-      throw std::invalid_argument("the rows of a plain problem must share their parameters");
+    const bool has_one_pair = problem.table_lines == kStepLines + 2;
+    if (has_one_pair && !(is_shared(layer.location) && is_shared(layer.base_location))) {
+      throw std::invalid_argument("the plan is for rows that share their biases");
     }
   }
   return problem;
@@ -213,8 +214,8 @@ PYBIND11_MODULE(_cuda, module) {
       },
       unlocked);
   py::class_<Plan>(module, "Plan", py::module_local())
-      .def(py::init<int, int, const std::vector<int>&, const std::vector<bool>&, int, bool, int,
-                    int, int, bool>())
+      .def(py::init<int, int, const std::vector<int>&, const std::vector<bool>&, int, bool, bool,
+                    int, int, int, bool>())
       .def_readonly("fits", &Plan::fits)
       .def_readonly("is_busy", &Plan::is_busy)
       .def_readonly("has_room", &Plan::has_room)

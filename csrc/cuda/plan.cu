@@ -38,8 +38,8 @@ bool fill_shared_memory(Plan& plan) {
   problem.gains_offset = int(used);
   used += problem.groups * plan.warps * kChains * sizeof(double) / sizeof(Fragment);
   for (int i = 0; i < problem.n_layers; ++i) {
-    problem.layers[i].staged_offset = int16_t(used);
-    used += divide_up(problem.layers[i].tiles, problem.team) * sizeof(Staged) / sizeof(Fragment);
+    problem.layers[i].tables_offset = int16_t(used);
+    used += divide_up(problem.layers[i].tiles, problem.team) * problem.table_lines * 4;
     if (used > room) return false;
   }
   const auto per_depth = [&](const Layer& layer, const Link& link) {
@@ -84,7 +84,7 @@ Problem outline(int rows, const std::vector<int>& sizes) {
 }
 
 Plan::Plan(int device, int rows, const std::vector<int>& sizes, const std::vector<bool>& sends_bits,
-           int terms, bool plain, int team, int groups, int rungs, bool whole)
+           int terms, bool plain, bool by_row, int team, int groups, int rungs, bool whole)
     : device(device) {
   if (team < 1 || team > kMostTeam || groups < 1 || groups > kMostGroups || rungs < 1 ||
       rows % rungs != 0 || terms < 1 || terms > 3 || sends_bits.size() != sizes.size() ||
@@ -100,6 +100,7 @@ Plan::Plan(int device, int rows, const std::vector<int>& sizes, const std::vecto
   problem.team_rows = whole ? groups * kChains / rungs * rungs : groups * kChains;
   problem.terms = terms;
   problem.plain = plain;
+  problem.table_lines = kStepLines + 2 * plain * (by_row ? groups * kChains : 1);
   int tiles[2] = {};  // the most in a layer, by parity
   for (int i = 0; i < problem.n_layers; ++i) {
     problem.layers[i].sends_bits = sends_bits[i];

@@ -11,8 +11,9 @@ namespace fastrbm::cuda {
 struct Plan {
   // `sends_bits` has an entry for each layer. A team takes `groups` times 16 chains. In tempering,
   // it may own `whole` ladders, and otherwise they lie anywhere.
+  // The biases of a plain problem may differ `by_row`.
   Plan(int device, int rows, const std::vector<int>& sizes, const std::vector<bool>& sends_bits,
-       int terms, bool plain, int team, int groups, int rungs, bool whole);
+       int terms, bool plain, bool by_row, int team, int groups, int rungs, bool whole);
 
   int device;
   Problem problem = {};  // without its tensors

@@ -74,33 +74,52 @@ struct Tiled {
 // The slow way to a tile's fields from a layer of bits, in float32 from the caller's weights. It is
 // for a unit that has no grid, and for a `given` start, which may hold probabilities. As a call, it
 // takes no registers from the quick way.
-__device__ __noinline__ inline Tiled fields_off_grid(const Problem& problem, int index, int side,
-                                                     int tile, const uint32_t* bits, bool given,
-                                                     uint32_t first_row, uint32_t second_row) {
+__device__ __noinline__ inline Tiled add_off_grid(Tiled fields, const Problem& problem, int index,
+                                                  int side, int tile, const uint32_t* bits,
+                                                  bool given, uint32_t first_row,
+                                                  uint32_t second_row) {
   const Layer& from = problem.layers[index - 1 + 2 * side];
   const Matrix& matrix = problem.matrices[index - 1 + side];
   const int64_t input_stride = side ? matrix.upper_stride : matrix.lower_stride;
   const int lane = threadIdx.x % kWarp;
-  const float *states[2] = {from.state.row(first_row), from.state.row(second_row)}, *columns[4];
+  const float* states[2] = {from.state.row(first_row), from.state.row(second_row)};
+  const float* columns[4];
   FASTRBM_UNROLL
   for (int word = 0; word < 4; ++word) {
     const int unit = unit_of(tile, lane % 4, word);
     const int64_t stride = side ? matrix.lower_stride : matrix.upper_stride;
     columns[word] = matrix.data + (unit < problem.layers[index].units ? unit : 0) * stride;
   }
-  Tiled fields = {};
-#pragma unroll 4
-  for (int input = 0; input < from.units; ++input) {
-    const uint32_t pair = bits[input / 64 * 32 + input % 16 / 4 * 8 + lane / 4] >>
-                          (input % 4 * 8 + input % 64 / 16 * 2);
+  // The lanes read 16 inputs' values at once, and then hand them round.
+#pragma unroll 1
+  for (int first = 0; first < from.units; first += 16) {
+    float weights[2][4], sent[4][2];
     FASTRBM_UNROLL
-    for (int chain = 0; chain < 2; ++chain) {
-      float x = pair >> chain & 1 ? 1.0f : 1.0f - from.gap;
-      if (given) x = __ldg(states[chain] + input * from.state.unit_stride);
+    for (int i = 0; i < 8; ++i) {
+      const int input = first + i / 4 * 8 + lane / 4;
+      weights[i / 4][i % 4] = input < from.units ? __ldg(columns[i % 4] + input * input_stride) : 0;
+    }
+    FASTRBM_UNROLL
+    for (int i = 0; i < 8; ++i) {
+      const int input = first + i / 2 * 4 + lane % 4, chain = i % 2;
+      const uint32_t word = bits[first / 64 * 32 + i / 2 * 8 + lane / 4];
+      const bool on = word >> (lane % 4 * 8 + input % 64 / 16 * 2 + chain) & 1;
+      const float drawn = on ? 1.0f : 1.0f - from.gap;
+      const float* start = states[chain] + input * from.state.unit_stride;
+      sent[i / 2][chain] = given && input < from.units ? __ldg(start) : drawn;
+    }
+    FASTRBM_UNROLL
+    for (int i = 0; i < 16; ++i) {
+      float x[2];
+      FASTRBM_UNROLL
+      for (int chain = 0; chain < 2; ++chain) {
+        x[chain] = __shfl_sync(0xFFFFFFFF, sent[i / 4][chain], lane / 4 * 4 + i % 4);
+      }
       FASTRBM_UNROLL
       for (int word = 0; word < 4; ++word) {
-        float& field = fields.values[chain][word];
-        field = fmaf(x, __ldg(columns[word] + input * input_stride), field);
+        const float weight = __shfl_sync(0xFFFFFFFF, weights[i / 8][word], i % 8 * 4 + lane % 4);
+        fields.values[0][word] = fmaf(x[0], weight, fields.values[0][word]);
+        fields.values[1][word] = fmaf(x[1], weight, fields.values[1][word]);
       }
     }
   }

@@ -45,11 +45,10 @@ struct alignas(16) Words {
   float of[4];
 };
 
-// What a block keeps of each of its tiles, by q: the steps of the grids from below and from above,
-// and in a plain problem the biases.
-struct Staged {
-  Words steps[2][4], location[4], base_location[4];
-};
+// A block keeps a table for each of its tiles, whose lines have `Words` for each q. The first two
+// are the steps of the grids from below and from above. In a plain problem, the biases and those of
+// the base follow: a pair of lines for all the team's rows, or for each.
+constexpr int kStepLines = 2;
 
 // In tempering, where a replica stands, and its own and its partner's inverse temperatures.
 struct Seat {
@@ -114,7 +113,7 @@ struct Layer {
   int units, tiles;
   int first_tile;  // the number of tiles in the layers below
   // In fragments, from its group's header, and from the start of shared memory.
-  int16_t message_offset, staged_offset;
+  int16_t message_offset, tables_offset;
   Link links[2];  // from below and from above
   Operand<float> state, location, variance, scale, base_location, base_variance;
   Operand<uint8_t> held;
@@ -130,10 +129,11 @@ struct Problem {
   int rows, n_layers, tiles;
   int rungs, chains;  // Their product is `rows`. Only tempering has more than one rung.
   int terms;          // A product of terms counts if their orders add up to less than this.
-  bool plain;         // All the layers send bits, and all the rows have the same parameters.
+  bool plain;         // All the layers send bits.
   int team;  // The blocks that share some chains: a cluster. Each takes every team-th tile.
   int groups, team_rows;  // A team's groups of 16 chains, and the rows that it takes.
   int group_fragments;    // of shared memory, for a header and the messages
+  int table_lines;        // for each tile
   int gains_offset;       // in fragments: where tempering has a double for each warp and chain
   // By parity: the bytes of those layers' messages, and the blocks of a team that read them.
   int mail_bytes[2], readers[2];

@@ -88,12 +88,16 @@ struct Sweeper {
   __device__ __forceinline__ void for_each_value(Tile tile, Visit visit) const {
     if constexpr (kPlain) {
       const Layer& layer = problem.layers[tile.layer];
-      const Staged& own = staged(layer, tile.in_block);
-      const int q = worker.lane % 4;
-      const PlainRow row = {own.location[q], own.base_location[q], layer.gap, tile.layer % 2 == 1};
+      const int q = worker.lane % 4, stride = problem.table_lines > kStepLines + 2 ? 2 * 4 : 0;
+      const Words* pairs = table(problem, layer, tile.in_block) + 4 * kStepLines + q;
       FASTRBM_UNROLL
-      for (int i = 0; i < 8; ++i) {
-        visit(row, Site{i / 4, i % 4, i % 4, unit_of(tile.number, q, i % 4) < layer.units});
+      for (int chain = 0; chain < 2; ++chain) {
+        const Words* own = pairs + (worker.group * kChains + worker.lane / 4 + 8 * chain) * stride;
+        const PlainRow row = {own[0], own[4], layer.gap, tile.layer % 2 == 1};
+        FASTRBM_UNROLL
+        for (int word = 0; word < 4; ++word) {
+          visit(row, Site{chain, word, word, unit_of(tile.number, q, word) < layer.units});
+        }
       }
     } else {
       for_each_unit(problem, tile.layer, worker, tile.number, visit);
@@ -189,27 +193,33 @@ struct Sweeper {
     return shared_memory() + link.cache_offset + in_block * link.cached_depth * link.width * kWarp;
   }
 
-  __device__ __forceinline__ static Staged& staged(const Layer& layer, int in_block) {
-    return reinterpret_cast<Staged*>(shared_memory() + layer.staged_offset)[in_block];
+  __device__ __forceinline__ static Words* table(const Problem& problem, const Layer& layer,
+                                                 int in_block) {
+    return reinterpret_cast<Words*>(shared_memory()) + layer.tables_offset +
+           in_block * problem.table_lines * 4;
   }
 
-  __device__ __forceinline__ static void stage(const Problem& problem, int index) {
+  __device__ __forceinline__ static void fill_tables(const Problem& problem, int index) {
     const Layer& layer = problem.layers[index];
-    const int rank = blockIdx.x % problem.team;
-    for (int i = threadIdx.x; i / 16 * problem.team + rank < layer.tiles; i += blockDim.x) {
-      const int tile = i / 16 * problem.team + rank, q = i / 4 % 4, word = i % 4;
-      Staged& own = staged(layer, i / 16);
-      if (word < 2 && layer.links[word].offset >= 0 &&
-          problem.layers[index - 1 + 2 * word].sends_bits) {
-        start_copy(reinterpret_cast<Fragment*>(own.steps[word] + q),
-                   reinterpret_cast<Fragment*>(steps_of(problem, index, word, tile) + q));
+    const int rank = blockIdx.x % problem.team, lines = problem.table_lines;
+    for (int i = threadIdx.x; i / 4 / lines * problem.team + rank < layer.tiles; i += blockDim.x) {
+      const int tile = i / 4 / lines * problem.team + rank, line = i / 4 % lines, q = i % 4;
+      Words& own = table(problem, layer, 0)[i];
+      if (line < kStepLines) {
+        if (layer.links[line].offset < 0 || !problem.layers[index - 1 + 2 * line].sends_bits)
+          continue;
+        start_copy(reinterpret_cast<Fragment*>(&own),
+                   reinterpret_cast<Fragment*>(steps_of(problem, index, line, tile) + q));
+      } else if (kPlain && (line % 2 == 0 || kMode == Mode::kAnneal)) {
+        const Operand<float>& biases = line % 2 ? layer.base_location : layer.location;
+        const int row = row_in(problem, (line - kStepLines) / 2);
+        const float* from = biases.row(row < 0 ? problem.rows - 1 : row);
+        FASTRBM_UNROLL
+        for (int word = 0; word < 4; ++word) {
+          const int unit = unit_of(tile, q, word);
+          own.of[word] = __ldg(from + (unit < layer.units ? unit : 0) * biases.unit_stride);
+        }
       }
-      if (!kPlain) continue;
-      const int unit = unit_of(tile, q, word) < layer.units ? unit_of(tile, q, word) : 0;
-      own.location[q].of[word] = layer.location.data[unit * layer.location.unit_stride];
-      if (kMode != Mode::kAnneal) continue;
-      own.base_location[q].of[word] =
-          layer.base_location.data[unit * layer.base_location.unit_stride];
     }
   }
 
@@ -228,7 +238,7 @@ struct Sweeper {
       }
     }
     for (int index = 0; kMode != Mode::kMeanField && index < problem.n_layers; ++index) {
-      stage(problem, index);
+      fill_tables(problem, index);
     }
     return problem;
   }
@@ -276,7 +286,7 @@ struct Sweeper {
     const Layer &layer = problem.layers[tile.layer],
                 &from = problem.layers[tile.layer - 1 + 2 * side];
     const uint32_t* bits = reinterpret_cast<const uint32_t*>(team.message(from));
-    const Words steps = staged(layer, tile.in_block).steps[side][worker.lane % 4];
+    const Words steps = table(problem, layer, tile.in_block)[4 * side + worker.lane % 4];
     const bool given = step.first && tile.layer % 2 == 1 && team.header().fractional;
     const float least = fminf(fminf(steps.of[0], steps.of[1]), fminf(steps.of[2], steps.of[3]));
     if (__all_sync(0xFFFFFFFF, least >= 0 && !given)) {
@@ -289,10 +299,13 @@ struct Sweeper {
       return sums.add_to(values, steps);
     }
     team.receive(1 - tile.layer % 2);
-    const Tiled fields = fields_off_grid(problem, tile.layer, side, tile.number, bits, given,
-                                         worker.rows[0], worker.rows[1]);
+    Tiled fields;
     FASTRBM_UNROLL
-    for (int i = 0; i < 8; ++i) values[i / 4][i % 4] += fields.values[i / 4][i % 4];
+    for (int i = 0; i < 8; ++i) fields.values[i / 4][i % 4] = values[i / 4][i % 4];
+    fields = add_off_grid(fields, problem, tile.layer, side, tile.number, bits, given,
+                          worker.rows[0], worker.rows[1]);
+    FASTRBM_UNROLL
+    for (int i = 0; i < 8; ++i) values[i / 4][i % 4] = fields.values[i / 4][i % 4];
   }
 
   __device__ __forceinline__ void send(Tile tile, Values& message) const {

@@ -101,7 +101,9 @@ class Kernels:
     def plan(self, op: str, problem: Problem, sizes: Sequence[int] = ()) -> Any:
         sizes = tuple(sizes or problem.sizes())
         bits = [op != "mean_field" and operands.sends_bits(problem, i) for i in range(len(sizes))]
-        model = problem.rows, sizes, tuple(bits), problem.terms, self.plain
+        layers: list[Any] = [*problem.layers, *problem.base] if self.plain else []
+        by_row = any(layer.bias.ndim > 1 for layer in layers)
+        model = problem.rows, sizes, tuple(bits), problem.terms, self.plain, by_row
         rungs = problem.batch[0] if op == "tempered_gibbs" else 1
         division = self.team, self.groups, rungs, self.whole
         return _plan(_load()[0], problem.device.index or 0, *model, *division)
@@ -220,9 +222,9 @@ def _inverse_plan(network: Autoregression) -> Any:
 
 
 def _is_plain(op: str, problem: Problem) -> bool:
-    """Whether all the layers send bits, and all the rows have the same parameters."""
-    bits = all(operands.sends_bits(problem, i) for i in range(len(problem.layers)))
-    return bits and op != "mean_field" and not outline(problem).by_row
+    """Whether all the layers send bits."""
+    layers = range(len(problem.layers))
+    return op != "mean_field" and all(operands.sends_bits(problem, i) for i in layers)
 
 
 def _offers(op: str, problem: Problem) -> dict[Kernels, Any]:
@@ -281,8 +283,8 @@ class Family:
 
     def is_unrivalled(self, op: str, problem: Subject) -> bool:
         if not isinstance(problem, Problem):
-            # Triton takes longer over each small launch, and keeps an inverse's units off chip.
-            return True
+            # Triton takes longer over each small launch.
+            return op != "made_inverse"
         if problem.has_sites:
             # The energies differ in one small launch. The sweeps do without the tensor cores.
             return op not in SWEEPS

@@ -33,6 +33,9 @@ _SCHEDULED = "anneal", "spike_slab_anneal"
 # The last argument of these says which results are wanted.
 _SELECTIVE = "free_energy", "gradients", "masked_linear_gradients"
 
+# Plain torch can be the fastest at these, though never at sampling.
+_MOSTLY_PRODUCTS = *_SELECTIVE, "energy", "masked_linear", "mean_field"
+
 _WARM_UP = "Make the same call once before capturing it"
 
 # A trial makes at most this many sweeps.
@@ -366,8 +369,7 @@ class Dispatcher:
                     stacklevel=2,
                 )
             return self.fallback
-        # Plain torch is never the faster sampler, but its launches can suit a small energy.
-        if tuned and self.fallback and op in ("energy", "free_energy", "gradients"):
+        if tuned and self.fallback and op in _MOSTLY_PRODUCTS:
             rivals.append(self.fallback)
         if len(rivals) == 1:
             return rivals[0]

@@ -56,7 +56,8 @@ def share_of(oldest, capability):
     forms = {way: "full", 3 - way: "plain"}
     share = [(name, forms[i % 4]) for i, name in enumerate(CONFIGURATIONS) if i % 4 in forms]
     # Only an H100 has room for two of its programs, so it is offered nowhere else.
-    share = [x for x in share if x[0] != "gibbs/paired"] + [("gibbs/paired", "plain")] * (way % 2)
+    paired = [(name, "plain") for name in CONFIGURATIONS if name.endswith("/paired")]
+    share = [x for x in share if not x[0].endswith("/paired")] + paired * (way % 2)
     return [(name, form) for name, form in share if form == "full" or not name.startswith(ONE_FORM)]
 
 

@@ -172,7 +172,8 @@ def automatic(gpu_backend):
 
 
 @pytest.mark.parametrize("op", flow_calls.ALL)
-def test_the_automatic_choice_is_a_kernel(gpu_backend, simulated, op):
+def test_of_equally_fast_rivals_the_choice_is_a_kernel(gpu_backend, simulated, monkeypatch, op):
+    monkeypatch.setattr(dispatch, "_seconds", lambda *arguments: 1.0)
     agrees(backend := automatic(gpu_backend), op, Values())
     family = "cuda" if op is flow_calls.made_inverse else "triton"
     assert {(form[0], x.name) for (form, *_), x in backend.choices.items()} >= {

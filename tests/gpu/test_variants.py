@@ -74,12 +74,14 @@ def test_each_cuda_team(gpu_backend, device, monkeypatch, team, shared_bytes):
         agrees(backend, op, random_state(model, rows, fractional=True), model)
 
 
-@pytest.mark.parametrize(("team", "groups"), [(1, 1), (1, 8), (2, 3), (16, 2)])
-def test_the_plain_cuda_kernels(gpu_backend, device, monkeypatch, team, groups):
+@pytest.mark.parametrize(
+    ("team", "groups", "kibibytes"), [(1, 1, 56), (2, 3, 120), (16, 2, 56), (4, 8, 227)]
+)
+def test_the_plain_cuda_kernels(gpu_backend, device, monkeypatch, team, groups, kibibytes):
     """The last layer has too few tiles for a team, and a small chip streams some of the weights."""
     if device.type == "cuda" and team > 1 and torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("clusters need compute capability 9.0")
-    monkeypatch.setenv("EMULATED_GPU", f"9,132,{56 * 1024}")
+    monkeypatch.setenv("EMULATED_GPU", f"9,132,{kibibytes * 1024}")
     monkeypatch.setattr(verification, "disagreement", lambda *arguments: None)
     monkeypatch.setattr(dispatch, "_passed", set())
     backend = gpu_backend("cuda", cuda.Kernels(team, groups, plain=True))
@@ -88,6 +90,8 @@ def test_the_plain_cuda_kernels(gpu_backend, device, monkeypatch, team, groups):
         for op in (op_calls.gibbs, op_calls.anneal, op_calls.tempered_gibbs):
             rows = 6 if op is op_calls.tempered_gibbs else 19
             agrees(backend, op, random_state(model, rows), model)
+            by_row = random_model(kinds, sizes, rows=(rows,))
+            agrees(backend, op, random_state(by_row, rows), by_row)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Print the table of docs/gpu-speed.md from archives. A later one's timing replaces an earlier's."""
+"""Print the table of docs/gpu-speed.md from archives, of which the later ones prevail."""
 
 import json
 import sys

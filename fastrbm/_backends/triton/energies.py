@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fastrbm._backends import gradients
 from fastrbm._backends.operands import ABSENT, Operand
+from fastrbm._backends.triton import tiles
 from fastrbm._backends.triton.kernels.energies import (
     Derivative,
     add_parts,
@@ -94,7 +95,9 @@ class Backward:
         return out
 
     def _of_layer(self, index: int, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        space, tile, size = self.space, self.space.tile, self.space.sizes[index]
+        space, size = self.space, self.space.sizes[index]
+        tile = tiles.BACKWARD if space.tile == tiles.PAIRED else space.tile
+        across = space.padded[index] // tile.units
         row_tiles = space.padded_rows // tile.rows
         buffers, outputs = {}, {}
         for name, tensor in tensors.items():
@@ -108,9 +111,9 @@ class Backward:
         sources = space.neighbours(index) if tensors.keys() & {"state", "scale"} else []
         Launch(
             layer_gradients,
-            space.programs(index),
+            row_tiles * across,
             tile,
-            *(space.rows, size, space.across(index), self.problem.terms),
+            *(space.rows, size, across, self.problem.terms),
             tuple(space.product(i, self._message(i), index) for i in sources) or None,
             *(space.layer(index), space.operand(self.state[index], index), self.grad),
             *(outputs.get(name, Derivative(None, None)) for name in names),

@@ -134,7 +134,7 @@ class Sweeps:
         """Return the programs of a kernel that sums ``sources``, those in a row, and their tile."""
         space, tile = self.space, self._tile_of(index)
         if not (sources.parts or sources.bit_parts):
-            tile = tiles.for_gathers(space.tile) if sources.gathers else space.tile
+            tile = tiles.without_product(space.tile)
         # A narrower tile than the workspace's need not cover all its padding.
         across = space.across(index)
         if tile.units < space.tile.units:
@@ -229,7 +229,7 @@ class Sweeps:
         space, of_bits = self.space, [i in self.bits for i in self.space.neighbours(index)]
         annealing, layer = self.annealing[index], space.layer(index)
         by_row = any(x.row_stride is not None for x in (*layer[:3], *annealing.base[:3]))
-        if by_row or self.key is None or space.problem.clamp[index] is not None:
-            return tiles.for_layer(space.tile, 2, of_bits)
-        burden = (self.counts[index] > 1) + (annealing.betas is not None)
+        if self.key is None or space.problem.clamp[index] is not None:
+            return tiles.for_layer(space.tile, 3, of_bits)
+        burden = (self.counts[index] > 1) + (annealing.betas is not None) + by_row
         return tiles.for_layer(space.tile, burden, of_bits)

@@ -44,8 +44,9 @@ class Tile(NamedTuple):
 
 # Hopper's wgmma needs 64 rows.
 SQUARE = Tile(64, 64, 64, warps=4, stages=4, bit_depth=128, bit_stages=3)
-# Four times the programs, for a few hundred chains. Each uses one Philox word of four.
-NARROW = Tile(64, 16, 64, warps=4, stages=6, bit_depth=128, bit_stages=4)
+# Four times the programs, for a few hundred chains. Each uses one Philox word of four, and loads
+# all three terms of its factors at once.
+NARROW = Tile(64, 16, 64, warps=4, stages=3, value_bytes=6, bit_depth=128, bit_stages=4)
 # These two fill the registers with their sums, of three planes of digits or of one term. A
 # multiprocessor holds two programs, so that one multiplies while the other draws.
 TALL = Tile(128, 64, 64, warps=4, stages=4, bit_stages=5)
@@ -62,6 +63,8 @@ POPULATION = Tile(MOST_IN_A_BLOCK, 1, 1, warps=8, stages=1, value_bytes=8)
 # These read the caller's tensors. A gradient comes with the layer's result, and the terms of
 # float32 factors pass through shared memory too. Those of a deeper tile spill on sm_80.
 MASKED = Tile(64, 64, 16, warps=4, stages=5, value_bytes=7)
+# A few hundred rows want more programs, and fewer steps in each.
+SHORT_MASKED = Tile(16, 64, 64, warps=4, stages=3, value_bytes=7)
 HALVES = Tile(64, 64, 32, warps=4, stages=5, value_bytes=4)
 # This has no registers for the addresses of values that are read singly.
 LARGE_HALVES = Tile(128, 128, 64, warps=8, stages=3, value_bytes=3)
@@ -88,12 +91,12 @@ SHIPPED = {
     "mean_field": (SQUARE, NARROW),
     "energy": (SQUARE, NARROW),
     "free_energy": (SQUARE, NARROW, LARGE),
-    "gradients": (BACKWARD,),
+    "gradients": (BACKWARD, PAIRED),
     "replica_exchange": (STREAMING,),
     "spike_slab_gibbs": (ANNEALING, NARROW),
     "spike_slab_anneal": (ANNEALING, NARROW),
-    "masked_linear": (MASKED, HALVES, LARGE_HALVES),
-    "masked_linear_gradients": (MASKED, HALVES, LARGE_HALVES),
+    "masked_linear": (MASKED, SHORT_MASKED, HALVES, LARGE_HALVES),
+    "masked_linear_gradients": (MASKED, SHORT_MASKED, HALVES, LARGE_HALVES),
     "gated_affine": (LONG_ROWS, SHORT_ROWS),
     "gated_affine_gradients": (LONG_ROWS, SHORT_ROWS),
     "made_inverse": (INVERSE,),
@@ -110,20 +113,20 @@ WITH_SITES = {
 _WITHOUT_PRODUCT = {SQUARE: GATHERING, ANNEALING: GATHERING, NARROW: NARROW_GATHERING}
 
 
-def for_gathers(tile: Tile) -> Tile:
-    """Return the tile, of the same width, for fields that are only gathered."""
+def without_product(tile: Tile) -> Tile:
+    """Return the tile, of the same width, for fields that are only gathered or read."""
     return _WITHOUT_PRODUCT.get(tile, tile)
 
 
 def for_layer(tile: Tile, burden: int, of_bits: list[bool]) -> Tile:
     """Return the tile for a layer's draws, given whether each of its neighbours sends bits.
 
-    ``burden`` counts 1 for sending real values, and 1 for annealing. The less it is, the wider a
-    strip fits the registers. It is 2 for means, a clamp, or parameters that differ by row.
+    ``burden`` counts 1 each for sending real values, annealing, and parameters that differ by row,
+    and is 3 for means or a clamp. The less it is, the wider a strip fits the registers.
     """
     if tile == PAIRED and (any(of_bits) or burden != 0):
         tile = TALL if burden == 0 and len(of_bits) == 1 else SQUARE
-    strip = {0: 64, 1: 16}.get(burden, 0)
+    strip = {0: 64, 1: 32, 2: 16}.get(burden, 0)
     return tile._replace(strip=min(tile.units, max(tile.strip, strip)))
 
 
@@ -142,9 +145,11 @@ def for_sites(tile: Tile, sites: int, categories: int) -> Tile:
 
 def has_registers(tile: Tile, shape: Outline) -> bool:
     """Whether all else that a program holds fits beside this tile's sums."""
+    aligned = all(size % 16 == 0 for size in shape.sizes)
     if tile in (HALVES, LARGE_HALVES):
-        aligned = all(size % 16 == 0 for size in shape.sizes)
         return shape.dtype != torch.float32 and (aligned or tile == HALVES)
+    if tile == SHORT_MASKED:
+        return aligned
     return tile != LARGE or not shape.by_row
 
 
@@ -160,6 +165,7 @@ def worth_trying(op: str, shape: Outline, shared_bytes: int) -> list[Tile]:
         LARGE: fills_large_tiles,
         PAIRED: fills_large_tiles,
         MASKED: shape.dtype == torch.float32,
+        SHORT_MASKED: shape.dtype == torch.float32 and square_programs < 128 and max(sizes) > 64,
         LARGE_HALVES: fills_large_tiles,
         LONG_ROWS: max(sizes) > 32,
         SHORT_ROWS: max(sizes) <= 32,

@@ -158,4 +158,8 @@ def weight_gradient(
     depth: tl.constexpr,
 ) -> None:
     place = locate(n_rows, n_units, across, height, width)
-    write(out, place, multiply(products, across, terms, height, width, depth))
+    total = multiply(products, across, terms, height, width, depth)
+    # Each value needs an address and a mask of its own, so the tile goes in strips.
+    for start in tl.range(0, width, 16, num_stages=1, disable_licm=True):
+        strip = strip_at(place, tile_of(across)[1] * width + start, 16)
+        write(out, strip, strip_of(total, start, 16))

@@ -132,6 +132,29 @@ def store_terms(
 
 
 @triton.jit
+def _load_terms(pointers: tl.tensor, plane_stride: tl.tensor, top: tl.tensor) -> tl.tuple:
+    zeros = tl.zeros(pointers.shape, tl.bfloat16)
+    second = tl.load(pointers + plane_stride, top > 0, zeros)
+    return (
+        tl.load(pointers),
+        second,
+        tl.load(pointers + plane_stride + plane_stride, top > 1, zeros),
+    )
+
+
+@triton.jit
+def _add_terms(sums: tl.tuple, left: tl.tuple, right: tl.tuple) -> tl.tuple:
+    """Each product has its own sums, from the smallest, or it would wait for the one before."""
+    small = (
+        dot(left[2], right[0], sums[0]),
+        dot(left[1], right[1], sums[1]),
+        dot(left[0], right[2], sums[2]),
+    )
+    middle = dot(left[1], right[0], sums[3]), dot(left[0], right[1], sums[4])
+    return small + middle + (dot(left[0], right[0], sums[5]),)
+
+
+@triton.jit
 def add_span(
     total: tl.tensor,
     product: Product,
@@ -154,32 +177,46 @@ def add_span(
     rows, columns, inner = tl.arange(0, height), tl.arange(0, width), tl.arange(0, depth)
     in_left = rows[:, None] * left.row_stride + inner[None, :] * left.column_stride
     in_right = inner[:, None] * right.row_stride + columns[None, :] * right.column_stride
-    right_top = tl.load(right.top)
-    # Tensor cores truncate their sums, so the small terms go first.
-    left_order = tl.minimum(tl.load(left.top), terms - 1)
-    while left_order >= 0:
-        right_order = tl.minimum(right_top, terms - 1 - left_order)
-        while right_order >= 0:
-            a = left.data + left_order.to(tl.int64) * left.plane_stride
-            a += first_row * left.row_stride + first_input * left.column_stride
-            b = right.data + right_order.to(tl.int64) * right.plane_stride
-            b += first_input * right.row_stride + first_column * right.column_stride
-            # Only a `for` is pipelined, and with NumPy 2.4 the interpreter of Triton 3.6 cannot run
-            # one to a bound that is not constant.
-            if INTERPRETED:
-                done = first_input
-                while done < end:
-                    total = dot(tl.load(a + in_left), tl.load(b + in_right), total)
-                    a += depth * left.column_stride
-                    b += depth * right.row_stride
-                    done += depth
-            else:
-                for _ in range(begin, end, depth):
-                    total = dot(tl.load(a + in_left), tl.load(b + in_right), total)
-                    a += depth * left.column_stride
-                    b += depth * right.row_stride
-            right_order -= 1
-        left_order -= 1
+    a = left.data + first_row * left.row_stride + first_input * left.column_stride
+    b = right.data + first_input * right.row_stride + first_column * right.column_stride
+    a_step, b_step = depth * left.column_stride, depth * right.row_stride
+    left_top = tl.minimum(tl.load(left.top), terms - 1)
+    right_top = tl.minimum(tl.load(right.top), terms - 1)
+    # Only a `for` is pipelined, and with NumPy 2.4 the interpreter of Triton 3.6 cannot run one to
+    # a bound that is not constant.
+    if width == 16:
+        # So narrow a tile spends its time on the steps of the loop, and has room for all its terms.
+        zeros = tl.zeros_like(total)
+        sums, end = (zeros, zeros, zeros, zeros, zeros, total), tl.where(terms > 0, end, begin)
+        if INTERPRETED:
+            while first_input < end:
+                x = _load_terms(a + in_left, left.plane_stride, left_top)
+                sums = _add_terms(sums, x, _load_terms(b + in_right, right.plane_stride, right_top))
+                a, b, first_input = a + a_step, b + b_step, first_input + depth
+        else:
+            for _ in range(begin, end, depth):
+                x = _load_terms(a + in_left, left.plane_stride, left_top)
+                sums = _add_terms(sums, x, _load_terms(b + in_right, right.plane_stride, right_top))
+                a, b = a + a_step, b + b_step
+        total = sums[0] + sums[1] + sums[2] + sums[3] + sums[4] + sums[5]
+    else:
+        # Tensor cores truncate their sums, so the small terms go first.
+        while left_top >= 0:
+            right_order = tl.minimum(right_top, terms - 1 - left_top)
+            while right_order >= 0:
+                x = a + left_top.to(tl.int64) * left.plane_stride
+                y = b + right_order.to(tl.int64) * right.plane_stride
+                if INTERPRETED:
+                    done = first_input
+                    while done < end:
+                        total = dot(tl.load(x + in_left), tl.load(y + in_right), total)
+                        x, y, done = x + a_step, y + b_step, done + depth
+                else:
+                    for _ in range(begin, end, depth):
+                        total = dot(tl.load(x + in_left), tl.load(y + in_right), total)
+                        x, y = x + a_step, y + b_step
+                right_order -= 1
+            left_top -= 1
     return total
 
 
