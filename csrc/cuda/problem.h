@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "common/attributes.h"
+#include "common/philox.h"
 
 namespace fastrbm::cuda {
 
@@ -62,6 +62,8 @@ struct alignas(16) Header {
   int spoiled[kChains];   // whether a chain has drawn NaN, which a bit cannot carry
   int fractional;         // whether a layer of bits starts from other values
   Seat seats[kChains];
+  int rows[kChains];  // of the seated replicas, or -1
+  Key key;
 };
 
 // As fastrbm/_backends/values.py numbers them.

@@ -20,22 +20,15 @@ struct Tempering {
   Sweeper<Mode::kAnneal, kPlain> sweeper;
   const Problem& problem;
   const Ladder& ladder;
-  Key key;
-  uint64_t parity;
+  uint32_t parity;
 
   __device__ __forceinline__ Tempering(const Problem& given, const Ladder& rungs)
-      : sweeper(given),
-        problem(given),
-        ladder(rungs),
-        key(read_key(rungs.key)),
-        parity(*rungs.parity) {}
+      : sweeper(given), problem(given), ladder(rungs), parity(*rungs.parity & 1) {}
 
   // In each block, the last warp of a group seats its replicas. Lanes i and i + 16 serve replica i.
   __device__ __forceinline__ bool seats() const { return sweeper.worker.turn(1) == 0; }
   __device__ __forceinline__ int place() const { return sweeper.worker.lane % kChains; }
-  __device__ __forceinline__ int row() const {
-    return row_in(problem, sweeper.worker.group * kChains + place());
-  }
+  __device__ __forceinline__ int& row() const { return sweeper.team.header().rows[place()]; }
   __device__ __forceinline__ Seat& seat(int place) const {
     return sweeper.team.header().seats[place];
   }
@@ -52,7 +45,8 @@ struct Tempering {
 
   __device__ __forceinline__ void take_seats() {
     if (seats() && sweeper.worker.lane < kChains) {
-      const int own = row();
+      const int own = row() = row_in(problem, sweeper.worker.group * kChains + place());
+      if (place() == 0) sweeper.team.header().key = read_key(ladder.key);
       const bool resumes = ladder.first_turn > 0;
       const uint32_t slot = own < 0 ? problem.rows - 1 : resumes ? ladder.slots[own] : own;
       seat(place()) = seat_in(slot & ~kSpoiled, 0);
@@ -70,7 +64,7 @@ struct Tempering {
 
   // The step from each replica's rung to its partner's, or else to its own.
   __device__ __forceinline__ Step step_of(int64_t round, bool stays) {
-    Step step = {key_at(key, round, 0), {}, {}, round == 0 && !stays};
+    Step step = {key_at(sweeper.team.header().key, round, 0), {}, {}, round == 0 && !stays};
     FASTRBM_UNROLL
     for (int chain = 0; chain < 2; ++chain) {
       const Seat own = seat(sweeper.worker.lane / 4 + 8 * chain);
@@ -147,8 +141,8 @@ struct Tempering {
       FASTRBM_UNROLL
       for (int i = 0; i < kMostTeam; ++i) parts[i] = real && i < problem.team ? gains[i] : 0;
       const Seat next = seat_in(to, round + 1);
-      const double bar =
-          least_log_ratio(key_at(key, round, problem.n_layers), from < partner ? from : partner);
+      const double bar = least_log_ratio(key_at(sweeper.team.header().key, round, problem.n_layers),
+                                         from < partner ? from : partner);
       FASTRBM_UNROLL
       for (int i = 0; i < kMostTeam; ++i) log_ratio += parts[i];
       log_ratio += __shfl_xor_sync(0xFFFFFFFF, log_ratio, kChains);

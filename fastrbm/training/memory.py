@@ -35,7 +35,7 @@ def remember(model: Model | Recurrent, rows: Tensor, ranks: Ranks) -> None:
     def hidden_states() -> Tensor | None:
         start = view.start(view.rows("data", rows[:_MOST_ROWS]))
         if len(start[0]) < _GROUP:
-            return None
+            return view.modes
         kept = _majorities(chains := settled(start))
         if view.modes is not None:
             earlier = settled(view.start_from_odd(view.modes, seeded(1, start[0].device)))

@@ -64,5 +64,5 @@ def test_a_planted_fault_is_caught(request, fault):
     result = run_calls(request, sanitizer, edit)
     assert result.returncode != 0 and report in result.stderr, result.stderr
     # It must be the kernel's own use of memory that is reported, not the emulation's.
-    own = "deliver|add_terms|Sums::add|start_copy|find_fields|invert_made|site_updates"
+    own = "deliver|add_terms|add_off_grid|Sums::add|fill_cache|find_fields|invert_made|site_updates"
     assert re.search(rf"#0 .*({own})", result.stderr), result.stderr

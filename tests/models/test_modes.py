@@ -338,8 +338,10 @@ def test_the_memory_does_not_spell_out_the_training_rows():
     assert_identical(model.sample(40, steps=100, data=rows), rows)
     fastrbm.fit(model, rows, epochs=0, progress=False)
     assert torch.cdist(model.modes.float(), rows, p=1).min() > 15
-    fastrbm.fit(model, rows[:9], epochs=0, progress=False)
-    assert model.modes is None
+    for memory in (model.modes, None):  # So few rows add nothing, and take nothing away.
+        model.modes = memory
+        fastrbm.fit(model, rows[:9], epochs=0, progress=False)
+        assert model.modes is None if memory is None else torch.equal(model.modes, memory)
 
 
 def test_half_precision_and_autocast_are_taken():

@@ -22,7 +22,7 @@ from fastrbm._backends.triton.kernels.masked import (
     masked_weight_gradient,
 )
 from fastrbm._backends.triton.launch import Launch
-from fastrbm._backends.triton.tiles import Tile
+from fastrbm._backends.triton.tiles import MASKED, SHORT_MASKED, Tile
 
 # A weight has too few tiles to fill a GPU, so its gradient is summed in parts of the batch, until
 # there are this many programs. A part has at least this many rows.
@@ -63,6 +63,7 @@ def masked_linear(layer: Masked, tile: Tile) -> Tensor:
 
 def _of_parameters(layer: Masked, tile: Tile, grad: Rows, inputs: Side) -> list[Tensor]:
     n_rows, outputs = len(layer.x), _side(layer.out_degrees)
+    tile = MASKED if tile == SHORT_MASKED else tile  # Few rows leave this one its programs.
     depth = min(tile.depth, _MOST_ROWS_A_STEP)
     programs = _tiles(outputs.size, tile.units) * _tiles(inputs.size, tile.units)
     parts = max(min(_ENOUGH_PROGRAMS // programs, n_rows // FEWEST_ROWS_A_PART), 1)
