@@ -14,6 +14,7 @@ from fastrbm.modes.grouping import MOST_MODES, hidden_of
 from fastrbm.modes.pool import Proposal
 from fastrbm.modes.search import Found, Population
 from fastrbm.views.protocol import State, View
+from fastrbm.views.spike_slab_conditional import SpikeSlabConditional
 
 # Short runs are made together until their chains have about this many units.
 _ELEMENTS = 2**21
@@ -103,11 +104,13 @@ def of_pool(
     generator: torch.Generator | None,
     ranks: Ranks,
 ) -> Estimate | None:
-    """Return the first rank's estimate by importance sampling, if the modes are many."""
+    """Return the first rank's estimate by importance sampling, where that beats annealing."""
 
     def estimated() -> Estimate | None:
         n_modes = int((population.modes.sizes[:-1] > _SIZEABLE).sum())
-        if not (fitted := population.good_pool) or n_modes < _MANY:
+        # Annealed weights of spikes and slabs have so heavy a tail that their error bar fails.
+        is_wanted = n_modes >= _MANY or isinstance(view.given(), SpikeSlabConditional)
+        if not (fitted := population.good_pool) or not is_wanted:
             return None
         proposal, each = Proposal.of(view, fitted.centres), math.ceil(fitted.n / n_chains)
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from fastrbm._torch import tree_map_only
+from fastrbm.models.recurrent import Recurrent
 from fastrbm.training import balance, history, memory, networks, recipes, states
 from fastrbm.training.batches import Batches
 from fastrbm.training.checkpoints import Checkpoints
@@ -74,7 +75,7 @@ class Run:
         if self.pretrain:
             self.pretrain()
         else:
-            initialise(model.machine, statistics)
+            initialise(model.machine, statistics, recurrent=isinstance(model, Recurrent))
         self._share_parameters()
         self._prepare(statistics)
         if self.equilibrium:

@@ -19,6 +19,10 @@ from fastrbm.training import masks
 # spectral norm. From smaller ones every hidden unit learns the same split, and clusters merge.
 _GAUSSIAN_STD, _GAUSSIAN_NORM = 0.15, 1.5
 
+# Under a GRU, fewer binary hidden units than this start with so many times the usual weights.
+# Otherwise they too all learn one split, and two clusters get the same features.
+_FEW_HIDDEN, _BOLDNESS = 16, 10.0
+
 # Rounding of the data by this share of a column's spread is worth a warning.
 _COARSEST_ROUNDING = 1e-3
 
@@ -95,13 +99,13 @@ def is_fresh(model: LayeredModel) -> bool:
 
 
 @torch.no_grad()
-def initialise(model: Model, statistics: Statistics) -> None:
+def initialise(model: Model, statistics: Statistics, *, recurrent: bool = False) -> None:
     """Make a fresh model nearly the best one with independent visibles.
 
     Parameters that are frozen, or no longer zero, stay.
     """
     if isinstance(model, LayeredModel):
-        return _initialise_layers(model, statistics)
+        return _initialise_layers(model, statistics, recurrent)
     assert isinstance(model, SpikeSlabRBM)
     starts = statistics.mean, -2 * statistics.spread.log()
     for parameter, start in zip((model.visible_bias, model.log_precision), starts, strict=True):
@@ -109,7 +113,7 @@ def initialise(model: Model, statistics: Statistics) -> None:
             parameter.copy_(start)
 
 
-def _initialise_layers(model: LayeredModel, statistics: Statistics) -> None:
+def _initialise_layers(model: LayeredModel, statistics: Statistics, recurrent: bool) -> None:
     """A model with large weights stays as it is."""
     (weights, biases, log_variance), mean = model.tensors(), statistics.mean
     untouched = {
@@ -144,6 +148,8 @@ def _initialise_layers(model: LayeredModel, statistics: Statistics) -> None:
                 weight.div_((inputs @ weight.double()).abs().clamp(min=1))
     else:
         visible_bias, inputs = model.domain.smoothed_bias(mean, statistics.n_rows), mean
+        if recurrent and weight.shape[1] < _FEW_HIDDEN and is_fresh(model):
+            weight.mul_(_BOLDNESS)
     # With these biases, each layer's mean input from the others is zero.
     for i, bias in enumerate(biases):
         if id(bias) in untouched:

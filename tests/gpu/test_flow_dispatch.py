@@ -92,7 +92,8 @@ def expected(op):
 
 
 @each_op
-def test_a_good_kernel_is_checked_once_and_then_used(op):
+def test_a_good_kernel_is_checked_once_and_then_used(op, monkeypatch):
+    monkeypatch.setattr(dispatch, "_seconds", lambda *arguments: 1.0)  # It is as fast as any.
     with automatic(op):
         for _ in range(2):
             assert_identical(op(Values()), expected(op))

@@ -18,6 +18,10 @@ from fastrbm.training import balance
 SHARES = torch.tensor([0.5, 0.3, 0.2])
 
 
+def shares_of(sequences, centres):
+    return one_hot(torch.cdist(sequences, centres).argmin(2), 3).float().mean((0, 1))
+
+
 def clusters(width, *, real=False, n=512):
     """Return rows, their labels and the centres."""
     labels, centres = torch.multinomial(SHARES, n, True), torch.randn(3, width)
@@ -147,11 +151,21 @@ def test_a_recurrent_model_ends_with_the_datas_shares(kind, width, epochs):
     x = markov_clusters(centres, kind == "binary", 0.8, 300, 8)[0]
     model = fastrbm.Recurrent(BASES[kind](width, 7), hidden_size=8)
     fastrbm.fit(model, x, epochs=epochs, progress=False)
-    found, right = (
-        one_hot(torch.cdist(y, centres).argmin(2), 3).float().mean((0, 1))
-        for y in (model.sample(2000, n_frames=8), x)
-    )
+    found, right = (shares_of(y, centres) for y in (model.sample(2000, n_frames=8), x))
     assert_close(found, right, atol=0.03, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_few_hidden_units_under_a_gru_keep_the_clusters_apart(seed):
+    torch.manual_seed(seed)
+    centres = torch.rand(3, 40).round()
+    x = markov_clusters(centres, True, 0.8, 200, 8)[0]
+    model = fastrbm.Recurrent(fastrbm.RBM(40, 6), hidden_size=8)
+    fastrbm.fit(model, x, epochs=30, progress=False)
+    assert_close(
+        *(shares_of(y, centres) for y in (model.sample(1500, n_frames=8), x)), atol=0.03, rtol=0
+    )
 
 
 def test_ragged_and_weighted_sequences_are_balanced_with_a_frozen_readout():

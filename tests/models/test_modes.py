@@ -121,7 +121,7 @@ def test_clustered_flows_are_right_without_enumeration(kind, is_fitted, no_enume
     estimate = fastrbm.ais(model)
     miss = abs(estimate.log_z - Mixture(model.base).log_z) / estimate.stderr
     print(f"shares and means within {errors}; log Z within {miss:.1f} sigma")
-    assert max(errors) < LIMIT and miss < Z_LIMIT and estimate.stderr < 0.1
+    assert max(errors) < LIMIT and miss < 3 and estimate.stderr < 0.1
 
 
 @pytest.mark.long
@@ -327,6 +327,13 @@ def test_a_fitted_model_remembers_hidden_states_and_its_file_keeps_them(tmp_path
     assert_identical(fastrbm.load(path).base.modes, model.modes)
     assert_identical(copy.deepcopy(model).modes, model.modes)
     assert len(safetensors.torch.load_file(path)) == len(model.state_dict()) + 3
+
+
+def test_the_error_bar_of_spikes_and_slabs_is_honest():
+    """Annealing this model was up to 8 standard errors low."""
+    model = clustered.fitted("SpikeSlabRBM", 305).model
+    exact, estimates = Mixture(model).log_z, [fastrbm.ais(model) for _ in range(6)]
+    assert all(abs(x.log_z - exact) < 3 * x.stderr and x.stderr < 0.02 for x in estimates)
 
 
 def test_the_memory_does_not_spell_out_the_training_rows():

@@ -73,7 +73,7 @@ def gathered(gathers: tl.tuple, place: Place, held: tl.constexpr) -> tl.tensor:
     """Sum the rows that the free sites pick, or else the held ones. A bad index gives NaN."""
     total = tl.zeros_like(place.rows + place.units).to(tl.float32)
     # A small tile has the registers to wait for several rows at once.
-    at_once: tl.constexpr = 16 if total.numel <= 256 else 1
+    at_once: tl.constexpr = 4 if total.numel <= 512 else 1
     for i in tl.static_range(tl.constexpr(gathers.__len__())):
         if INTERPRETED:
             site = tl.zeros((), tl.int32)
