@@ -50,8 +50,8 @@ _ELEMENTS = 2**20
 
 def keys(states: Tensor) -> Tensor:
     """Whole rows are slow to compare, so these sums of random whole numbers stand for them."""
-    numbers = uniform(states.shape[1:], states.device, seeded(0, states.device))
-    return states @ numbers.mul_(2**53 / states.shape[1]).floor_()
+    numbers = uniform(states.shape[-1:], states.device, seeded(0, states.device))
+    return states @ numbers.mul_(2**53 / states.shape[-1]).floor_()
 
 
 def _are_first(states: Tensor) -> Tensor:

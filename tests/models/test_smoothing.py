@@ -6,11 +6,12 @@ import math
 import pytest
 import torch
 from oracle import assert_identical
+from test_frame_jumps import markov_clusters
 from torch.testing import assert_close
 from wrappers import BASES, FLOWS, rows_for, scrambled
 
 import fastrbm
-from fastrbm.models.smoothing import particles
+from fastrbm.models.smoothing import normaliser, particles, sums
 from fastrbm.models.smoothing.normaliser import Normaliser
 from fastrbm.modes import enumeration
 
@@ -64,7 +65,8 @@ def test_means_are_given_the_later_frames_too(kind, annealed, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("kind", "row_cost"), [("slab", 2**20), pytest.param("gaussian", 0, marks=pytest.mark.slow)]
+    ("kind", "row_cost"),
+    [("slab", 2**20), *(pytest.param(x, 0, marks=pytest.mark.slow) for x in ("gaussian", "slab"))],
 )
 def test_chains_over_the_gaps_find_the_same_means(kind, row_cost, monkeypatch):
     model, x = attentive(kind)
@@ -74,19 +76,20 @@ def test_chains_over_the_gaps_find_the_same_means(kind, row_cost, monkeypatch):
     monkeypatch.setattr(particles, "_FINAL", 2)
     x[0, 0] = x[1, 2] = math.nan
     cells, law = posterior(model, x, torch.linspace(-14, 14, 141))
-    errors = model.impute(x[None], steps=60)[0][x.isnan()] - law @ cells
+    errors = model.impute(x[None], steps=60 if row_cost else 200)[0][x.isnan()] - law @ cells
     assert (errors / (law @ (cells - law @ cells).square()).sqrt()).abs().max() < LIMIT
 
 
-def test_persistent_chains_follow_log_z_as_the_biases_move(monkeypatch):
+@pytest.mark.parametrize("n_common", [1, 4])
+def test_persistent_chains_follow_log_z_as_the_biases_move(n_common, monkeypatch):
+    monkeypatch.setattr(normaliser, "_COMMON", n_common)
     monkeypatch.setattr(enumeration, "ROW_COST", 0)
     machine = attentive("slab")[0].machine
     log_z, end = Normaliser(machine, torch.zeros(64, 3), None), torch.tensor([3.0, -2.0])
-    for share in torch.linspace(0, 1, 20):
-        found = log_z(share * end.expand(64, 2))
+    first, *_, last = (log_z(share * end.expand(64, 2))[0] for share in torch.linspace(0, 1, 20))
     start = fastrbm.exact_log_z(machine)
     machine.hidden_bias += end
-    assert found.mean() == pytest.approx(fastrbm.exact_log_z(machine) - start, abs=LIMIT)
+    assert (last - first).mean() == pytest.approx(fastrbm.exact_log_z(machine) - start, abs=LIMIT)
 
 
 def test_draws_have_the_joint_law_of_the_gaps():
@@ -189,3 +192,16 @@ def test_means_repeat_and_bad_options_are_refused():
         model.impute(x, stepz=2)
     with pytest.raises(ValueError, match="steps"):
         model.impute(x, steps=0)
+
+
+def test_a_sum_over_many_spikes_has_the_states_that_chains_seldom_reach():
+    torch.manual_seed(0)
+    x = markov_clusters(3 * torch.randn(3, 6), False, 0.95, 300, 8)[0].flatten(0, 1)
+    base = fastrbm.SpikeSlabRBM(6, 9)
+    fastrbm.fit(base, x, epochs=8, progress=False)
+    base = base.requires_grad_(False).remembering(base.modes.float())
+    frame = sums.Frame(base, x[0], torch.zeros(6, dtype=torch.bool))
+    points, log_weights = frame.sum(shifts := [torch.zeros(1, 9)], 50, None)
+    states = (torch.arange(512)[:, None] // 2 ** torch.arange(9) % 2).double()
+    found = (frame.log_masses(shifts, points)[0] + log_weights).softmax(0) @ points.double()
+    assert_close(found, base.view().log_marginal(states).softmax(0) @ states, atol=LIMIT, rtol=0)

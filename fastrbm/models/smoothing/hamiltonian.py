@@ -16,7 +16,7 @@ _LEAPS = 3, 21, 8, 32, 13
 
 
 def run(
-    energy: Callable[[Tensor], Tensor],
+    energy: Callable[[Tensor], tuple[Tensor, Tensor]],
     restart: Callable[[], None],
     x: Tensor,
     spread: Tensor,
@@ -26,24 +26,31 @@ def run(
     """Return the ends of ``(chains, cells)`` and their mean, after a trajectory for every 2 steps.
 
     The first third of those tune the step along each cell, which starts as a part of ``spread``.
-    ``restart`` is called before each, and energies are compared only within one.
+    ``restart`` is called before each, and energies are compared only within one. Beside its value,
+    ``energy`` gives a term whose gradient is as large as the noise in its own. That noise would
+    heat the chains, so friction takes out as much (Chen, Fox and Guestrin, 2014).
     """
 
-    def evaluated(x: Tensor) -> tuple[Tensor, Tensor]:
+    def evaluated(x: Tensor, n_terms: int = 1) -> tuple[Tensor, ...]:
         with torch.enable_grad():
-            value = energy(x := x.clone().requires_grad_())
-            return value.detach()[:, None], torch.autograd.grad(value.sum(), x)[0]
+            terms = energy(x := x.clone().requires_grad_())
+            slopes = (torch.autograd.grad(y.sum(), x, None, True)[0] for y in terms[:n_terms])
+            return terms[0].detach()[:, None], *slopes
 
     x, length, n = x.double(), _FIRST_LENGTH, (steps + 1) // 2
-    total, stiffness = torch.zeros_like(x[0]), spread**-2
+    total, stiffness, heat = torch.zeros_like(x[0]), spread**-2, torch.zeros_like(x[0])
     for i in range(n):
         restart()
-        value, slope = evaluated(x)
+        value, slope, noise = evaluated(x, 2)
+        heat = heat.lerp(noise.square().mean(0), max(0.1, 1 / (i + 1)))
         jitter = uniform(value.shape, x.device, generator)
         step = length * (0.5 + jitter) * stiffness.rsqrt()
         new, new_slope, momentum = x, slope, normal(x, generator)
         before = value + momentum.square().sum(1, True) / 2
+        kept = 1 / (1 + step**2 * heat)
         for _ in range(_LEAPS[i % len(_LEAPS)]):
+            before = before - ((1 - kept) * momentum**2).sum(1, True) / 2
+            momentum = momentum * kept.sqrt()
             momentum = momentum - step * new_slope / 2
             new = new + step * momentum
             new_value, new_slope = evaluated(new.where(new.float().isfinite(), x))

@@ -194,12 +194,13 @@ class Smoother:
         def filled(cells: Tensor) -> Tensor:
             return frames.expand(len(cells), -1, -1).masked_scatter(~observed, cells.to(frames))
 
-        def energy(cells: Tensor) -> Tensor:
+        def energy(cells: Tensor) -> tuple[Tensor, Tensor]:
             x = filled(cells)
             shifts = self.read_out(self.states(x[:, :-1], state.expand(len(x), -1)).flatten(0, 1))
-            terms = self.base.shifted(*shifts).free_energy(x.flatten(0, 1)) + log_z(shifts[0])
-            return terms.view(len(x), -1).sum(1)
+            log_z, noise = normaliser(shifts[0])
+            terms = self.base.shifted(*shifts).free_energy(x.flatten(0, 1)) + log_z
+            return terms.view(len(x), -1).sum(1), noise
 
         rows = self.base.encoded_rows("x", filled(cells))
-        log_z = Normaliser(self.base.machine, rows, self.generator)
-        return hamiltonian.run(energy, log_z.forget, cells, spread, self.steps, self.generator)
+        normaliser = Normaliser(self.base.machine, rows, self.generator)
+        return hamiltonian.run(energy, normaliser.forget, cells, spread, self.steps, self.generator)

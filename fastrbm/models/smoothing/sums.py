@@ -1,12 +1,12 @@
 """Sums over one frame's missing cells, for many particles that differ only in their biases.
 
 All the particles sum over the same points: every hidden state of a small model, and otherwise the
-ends of chains that were annealed under a few biases which span theirs. So where the particles are
-alike their errors are too, and cancel in the weights. Behind a flow the missing cells have no
-closed form, so the points of a frame that is partly observed are whole frames.
+ends of chains that were annealed under a few biases which span theirs, or a pool around those. So
+where the particles are alike their errors are too, and cancel in the weights. Behind a flow the
+missing cells have no closed form, so a partly observed frame's points are whole frames.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, cast
@@ -17,13 +17,17 @@ from torch.nn.functional import softplus
 
 from fastrbm.models.model import Model
 from fastrbm.models.piaf import PIAF
-from fastrbm.modes import annealing, enumeration, search
+from fastrbm.modes import annealing, enumeration, pool, search
 from fastrbm.modes.grouping import hidden_of
+from fastrbm.modes.sums import Cover
 from fastrbm.views.layered import LayeredView
 from fastrbm.views.protocol import Enumerable
 
-# A sum has at most this many points. One that comes up this often is sure to.
-_POINTS, _SURE = 256, 4
+# A sum has at most this many points.
+_POINTS = 256
+
+# A pool of this many draws is refitted this often, if it takes at most this many multiplications.
+_DRAWS, _REFITS, _POOL_EFFORT = 2048, 3, 2**26
 
 # Chains are annealed under at most this many biases, or until all are within this many nats of one.
 _CENTRES, _NEAR = 8, 1.0
@@ -60,6 +64,15 @@ def particle_cost(model: Model) -> int:
     n_points = _POINTS if states is None else len(states)
     flow = sum(x.numel() for x in model.flow.parameters()) if isinstance(model, PIAF) else 0
     return int(n_points * (100 + n_hidden + 8 * model.n_visible * model.binary) + _SWEEPS * flow)
+
+
+def _chances(shares: Tensor) -> Tensor:
+    """Return each point's chance to be one of `_POINTS`. Later frames may favour unlikely ones."""
+    roots = shares.sqrt().sort(descending=True).values
+    room = _POINTS - torch.arange(_POINTS, device=roots.device)
+    tails = roots.flip(0).cumsum(0).flip(0)[:_POINTS]
+    # The likeliest are sure, and the rest share the room that is left (Fearnhead and Clifford).
+    return (shares.sqrt() * (room / tails).max()).nan_to_num(0).clamp(max=1)
 
 
 @dataclass(frozen=True)
@@ -118,22 +131,44 @@ class Frame:
         state = conditional.sweep(run.state, steps // 8 + 1, generator)
         ends = state[0] if is_flow else hidden_of(state).byte()
         log_weights = annealing.capped(run.log_weights).flatten(0, 1)
-        points, places, counts = ends.flatten(0, -2).unique(True, True, True, 0)
-        shares = log_weights.new_zeros(len(points))
-        shares.index_add_(0, places, log_weights.softmax(0).flatten())
+        points, places = ends.flatten(0, -2).unique(True, True, dim=0)
+        each = log_weights.softmax(0).flatten() / log_weights.shape[1]
+        shares = each.new_zeros(len(points)).index_add_(0, places, each)
+
+        def mixture(x: Tensor) -> Tensor:
+            """The chains are a sample of this mixture of the centres' distributions."""
+            return (self.log_masses(centres, x) - log_weights.logsumexp(0)[:, None]).logsumexp(0)
+
+        if not is_flow and _DRAWS * conditional.enumeration_cost <= _POOL_EFFORT:
+            states, parts, variance = self._pooled(points.double(), mixture, generator)
+            if variance < each @ each:
+                points, shares = states.byte(), parts
         if len(points) > _POINTS:
-            kept, times = annealing.picks(shares, _POINTS, generator).unique(return_counts=True)
-            points, shares, counts = points[kept], times.to(shares), counts[kept].minimum(times)
-        # The points are a sample of the mixture of the centres' distributions.
-        mixture = (self.log_masses(centres, points) - log_weights.logsumexp(0)[:, None]).logsumexp(
-            0
-        )
-        # States that were sure to come up count alike, as they do in the sum over all.
-        is_sure = counts >= _SURE
-        common = shares[is_sure].sum().log() - mixture[is_sure].logsumexp(0)
-        # So do those that chains are slow to reach, but that a sample would be sure to have.
-        is_sure |= (common + mixture).exp() / shares.sum() * counts.sum() >= _SURE
-        return Sum(points, common.where(is_sure, shares.log() - mixture))
+            chances = _chances(shares)
+            kept = annealing.picks(chances, _POINTS, generator).unique()
+            points, shares = points[kept], shares[kept] / chances[kept]
+        return Sum(points, shares.log() - mixture(points))
+
+    def _pooled(
+        self,
+        states: Tensor,
+        log_mass: Callable[[Tensor], Tensor],
+        generator: torch.Generator | None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return a pool around these states, each one's share, and the variance of their sum.
+
+        It finds the states that chains are slow to reach, and the likely ones add no noise.
+        """
+        proposal = pool.Proposal.of(self.base.machine.view(), states[:_POINTS])
+        cover = Cover(proposal, _DRAWS, states, torch.zeros_like(states[:, 0]))
+        shares = log_mass(states).softmax(0)
+        for _ in range(_REFITS):
+            likely = cover.states[annealing.picks(shares.sqrt(), _POINTS // 4, generator)]
+            sure = cover.states[shares.topk(min(len(shares), _POINTS)).indices]
+            centres = torch.cat([likely, proposal.law.settled(likely)])
+            cover = cover.around(sure, centres, _DRAWS, generator)
+            shares = (log_mass(cover.states) - cover.log_chances).softmax(0)
+        return cover.states, shares, -cover.log_chances.expm1() @ shares**2
 
     def _centres(self, shifts: Shifts) -> Shifts:
         """Return the means of cells around the mean and the particles that are furthest apart."""
