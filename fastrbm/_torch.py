@@ -1,6 +1,6 @@
 """All that the package needs of torch's private API, so that a change there breaks one file."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -8,13 +8,47 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import (
+    GetAttrKey,
+    register_pytree_node,
+    tree_flatten,
+    tree_leaves,
+    tree_map,
+    tree_map_only,
+)
 
-__all__ = ["tree_leaves", "tree_map", "tree_map_only"]
+__all__ = ["tree_flatten", "tree_leaves", "tree_map", "tree_map_only"]
 
 foreach_copy_ = torch._foreach_copy_
 is_zero_tensor = Tensor._is_zerotensor  # Such a tensor has no memory.
 EXTENSION_PATH = torch._C.__file__
+
+
+def register_attributes(cls: type, serialised_name: str | None) -> None:
+    """Make a class a pytree of its attributes, but for numbers, strings and None."""
+
+    def flatten(x: Any) -> tuple[list[Any], list[Any]]:
+        named = vars(x).items()
+        fixed = {k: v for k, v in named if v is None or isinstance(v, int | float | str)}
+        return [v for k, v in named if k not in fixed], [[*vars(x)], fixed]
+
+    def with_keys(x: Any) -> tuple[list[Any], list[Any]]:
+        names, fixed = context = flatten(x)[1]
+        return [(GetAttrKey(k), vars(x)[k]) for k in names if k not in fixed], context
+
+    def unflatten(children: Iterable[Any], context: list[Any]) -> Any:
+        (names, fixed), x, rest = context, object.__new__(cls), iter(children)  # type: ignore[var-annotated]
+        for name in names:
+            object.__setattr__(x, name, fixed[name] if name in fixed else next(rest))
+        return x
+
+    register_pytree_node(
+        cls,
+        flatten,
+        unflatten,
+        serialized_type_name=serialised_name,
+        flatten_with_keys_fn=with_keys,
+    )
 
 
 def are_transforms_active() -> bool:

@@ -4,7 +4,6 @@ Only the layers' containers come from the package. Indices are turned into one-h
 """
 
 import math
-from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -40,7 +39,7 @@ class Model(NamedTuple):
         rest = iter(tensors)
         weights = [next(rest) for _ in self.weights]
         layers = [
-            replace(layer, **{name: next(rest) for name, x in vars(layer).items() if x is not None})
+            layer.replace(**{name: next(rest) for name, x in vars(layer).items() if x is not None})
             for layer in self.layers
         ]
         return Model(weights, layers)
@@ -120,7 +119,7 @@ def _scaled(layer, x):
 
 def _potential(layer, x):
     if isinstance(layer, Gaussian):
-        return ((x - layer.mean) ** 2 / (2 * layer.variance)).sum(-1)
+        return ((x - layer.location) ** 2 / (2 * layer.variance)).sum(-1)
     bias = layer.bias.flatten(-2) if isinstance(layer, Categorical) else layer.bias
     return -(bias * one_hot(layer, x)).sum(-1)
 
@@ -152,7 +151,7 @@ def free_energy(visible, model):
     """The closed form, in the dtype of the arguments."""
     hidden, field = model.layers[1], tilt(1, [visible], model)
     if isinstance(hidden, Gaussian):
-        summed = field * hidden.mean + field**2 * hidden.variance / 2
+        summed = field * hidden.location + field**2 * hidden.variance / 2
         summed = summed + torch.log(2 * math.pi * hidden.variance) / 2
     elif isinstance(hidden, Categorical):
         summed = _site_logits(hidden, field).exp().sum(-1).log()
@@ -169,7 +168,7 @@ def mean_field(state, model, clamp, steps):
     for index in [*range(1, len(means), 2), *range(0, len(means), 2)] * steps:
         layer, field = model.layers[index], tilt(index, means, model)
         if isinstance(layer, Gaussian):
-            best = layer.mean + layer.variance * field
+            best = layer.location + layer.variance * field
         elif isinstance(layer, Categorical):
             best = _site_logits(layer, field).softmax(-1).flatten(-2)
         elif isinstance(layer, Spin):
@@ -208,14 +207,14 @@ def tempered(model, base, beta):
     layers = []
     for index, (start, end) in enumerate(zip(base, model.layers, strict=True)):
         if not isinstance(end, Gaussian):
-            layers.append(replace(end, bias=between(start.bias, end.bias)))
+            layers.append(end.replace(bias=between(start.bias, end.bias)))
             continue
         if index % 2:
             variance, scale = 1 / between(1 / start.variance, 1 / end.variance), end.scale
         else:
             variance = between(start.variance, end.variance)
             scale = _scaled(end, end.variance) / variance
-        layers.append(Gaussian(between(start.mean, end.mean), variance, scale=scale))
+        layers.append(Gaussian(between(start.location, end.location), variance, scale=scale))
     return Model([beta * weight for weight in model.weights], layers)
 
 

@@ -14,13 +14,11 @@ from fastrbm._backends.resampling import MOST_IN_A_BLOCK, Population
 from fastrbm._backends.slabs import Slabs
 from fastrbm._backends.subjects import outline
 from fastrbm._backends.triton import tiles
-from fastrbm._backends.units import (
-    BernoulliUnits,
-    CategoricalUnits,
-    GaussianUnits,
-    SpinUnits,
-    Units,
-)
+from fastrbm.units.bernoulli import Bernoulli
+from fastrbm.units.categorical import Categorical
+from fastrbm.units.gaussian import Gaussian
+from fastrbm.units.spin import Spin
+from fastrbm.units.unit import Unit
 
 Call = tuple[Any, ...]
 
@@ -31,7 +29,7 @@ def _problem(tile: tiles.Tile, full: bool) -> Problem:
     weight = torch.zeros(784, 500)
     if not full:
         states = [torch.zeros(4, 64, size) for size in weight.shape]
-        binary = [BernoulliUnits(torch.zeros(size)) for size in weight.shape]
+        binary = [Bernoulli(torch.zeros(size)) for size in weight.shape]
         return Problem([4, 64], states, [weight], binary, [None] * 2)
     state = [torch.zeros(4, 64, 500)] * 3
     by_row, shared = (
@@ -39,7 +37,7 @@ def _problem(tile: tiles.Tile, full: bool) -> Problem:
             [4, 64],
             state,
             [weight[:500]] * 2,
-            [*[GaussianUnits(x, x, x)] * 2, SpinUnits(x, x)],
+            [*[Gaussian(x, x, scale=x)] * 2, Spin(x, scale=x)],
             [x > 0] * 3,
         )
         for x in (torch.ones(4, 1, 500), torch.ones(500))
@@ -50,23 +48,23 @@ def _problem(tile: tiles.Tile, full: bool) -> Problem:
 def _site_problem(full: bool) -> Problem:
     """In the full form an odd and an even layer of each sort both gather and multiply."""
     if not full:
-        layers: list[Units] = [
-            CategoricalUnits(torch.zeros(651), 21),
-            BernoulliUnits(torch.zeros(100)),
+        layers: list[Unit] = [
+            Categorical(torch.zeros(31, 21)),
+            Bernoulli(torch.zeros(100)),
         ]
         state = [torch.zeros(4, 64, 31, dtype=torch.int64), None]
         return Problem([4, 64], state, [torch.zeros(651, 100)], layers, [None] * 2)
     x, indices = torch.ones(4, 1, 500), torch.zeros(4, 64, 25, dtype=torch.int64)
     each = {
-        "G": (GaussianUnits(x, x, x), torch.zeros(4, 64, 500), x > 0),
-        "C": (CategoricalUnits(x, 20), indices, indices[:, :1] > 0),
+        "G": (Gaussian(x, x, scale=x), torch.zeros(4, 64, 500), x > 0),
+        "C": (Categorical(x.unflatten(-1, (-1, 20))), indices, indices[:, :1] > 0),
     }
     units, given, clamp = zip(*(each[kind] for kind in "CCGGCCG"), strict=True)
     return Problem([4, 64], given, [torch.zeros(500, 500)] * (len(units) - 1), units, clamp)
 
 
-def _unscaled(layer: Units) -> Units:
-    return layer if isinstance(layer, CategoricalUnits) else replace(layer, scale=None)
+def _unscaled(layer: Unit) -> Unit:
+    return layer if isinstance(layer, Categorical) else layer.replace(scale=None)
 
 
 def _layered(op: str, tile: tiles.Tile, full: bool) -> Call:

@@ -40,7 +40,8 @@ class GradientCall : Intake {
     for (size_t l = 0; l < layers_.size(); ++l) {
       const int64_t code = codes[l].cast<int64_t>();
       take_parameter(layers_[l].location, layers_[l].units);
-      if (code & kGaussian) take_parameter(layers_[l].variance, layers_[l].units);
+      require(code % kTensor <= int(Kind::kCategorical), "a layer is of another kind");
+      if (Kind(code % kTensor) == Kind::kGaussian) take_parameter(layers_[l].variance, layers_[l].units);
       if (code & kScaled) take_parameter(layers_[l].scale, layers_[l].units);
     }
     require(outputs_.size() == given_.size(), "there are too many tensors");
@@ -69,8 +70,8 @@ class GradientCall : Intake {
   }
 
  private:
-  // As in fastrbm/_backends/units.py.
-  static constexpr int kGaussian = 1, kScaled = 2, kCategory = 8;
+  // As in fastrbm/units/codes.py.
+  static constexpr int kTensor = 16, kScaled = 128, kCategory = 256;
 
   // Beside more multiply-adds Python costs nothing, and a BLAS is faster.
   static constexpr double kMostProducts = 1 << 28;

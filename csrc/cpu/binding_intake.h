@@ -16,6 +16,11 @@ class Intake {
 
   static Key key(int64_t seed, int64_t offset) { return {uint64_t(seed), uint64_t(offset)}; }
 
+  py::object location_of(py::handle layer, Kind kind) const {
+    if (kind == Kind::kCategorical) return layer.attr("tensors")()["bias"];
+    return (kind == Kind::kGaussian ? torch_.mean : torch_.bias).of(layer);
+  }
+
   static Kind kind_of(py::handle layer, const Items& classes) {
     const py::handle type = py::type::handle_of(layer);
     size_t kind = 0;

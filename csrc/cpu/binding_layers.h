@@ -146,7 +146,7 @@ class Call : Intake {
       require(layer.categories > 1 && layer.units % layer.categories == 0,
               "bad number of categories");
     }
-    return {{(real ? torch_.mean : torch_.bias).of(given), kFloat32},
+    return {{location_of(given, layer.kind), kFloat32},
             real ? Strided(torch_.variance.of(given), kFloat32) : Strided(),
             optional(torch_.scale.of(given), kFloat32)};
   }

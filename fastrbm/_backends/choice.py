@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fastrbm._backends import cpu, cuda, triton
 from fastrbm._backends.dispatch import Dispatcher, Family
-from fastrbm._backends.problem import Backend
+from fastrbm._backends.problem import Backend, Problem
 from fastrbm._backends.reference import ReferenceBackend
 
 FAMILIES: dict[str, Family] = {"triton": triton.Family(), "cuda": cuda.Family()}
@@ -89,6 +89,13 @@ def choose(weight: Tensor) -> Backend:
         return _BACKENDS["cpu"]
     if reason is cpu.UNAVAILABLE:
         _warn_of_missing_module()
+    return _BACKENDS["reference"]
+
+
+def choose_for(problem: Problem) -> Backend:
+    """As `choose`, but only the reference has the kinds without kernels."""
+    if all(layer.kind is not None for layer in problem.layers):
+        return choose(problem.weights[0])
     return _BACKENDS["reference"]
 
 

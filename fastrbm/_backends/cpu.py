@@ -21,14 +21,12 @@ from fastrbm._backends.philox import Coins, Uniforms
 from fastrbm._backends.problem import Exchange, Ladder, Problem, Tempered
 from fastrbm._backends.resampling import Population
 from fastrbm._backends.slabs import Slabs
-from fastrbm._backends.units import (
-    BernoulliUnits,
-    CategoricalUnits,
-    GaussianUnits,
-    SpinUnits,
-    flatten,
-)
 from fastrbm._torch import EXTENSION_PATH
+from fastrbm.units.bernoulli import Bernoulli
+from fastrbm.units.categorical import Categorical
+from fastrbm.units.codes import flatten
+from fastrbm.units.gaussian import Gaussian
+from fastrbm.units.spin import Spin
 
 # The instruction set, the address of torch_parallel_for, the threads, method, split and grid.
 Runtime = tuple[str, int, int, int, int, int]
@@ -55,7 +53,7 @@ BEST = next((name for name, runs in INSTRUCTION_SETS.items() if runs), "")
 _LEAST_SPARSE_PRODUCT = 2**21
 
 # As in csrc/common/units.h.
-_KINDS = BernoulliUnits, GaussianUnits, SpinUnits, CategoricalUnits
+_KINDS = Bernoulli, Gaussian, Spin, Categorical
 # As in csrc/cpu/runtime.h.
 _METHODS = {"automatic": 0, "lists": 1, "tables": 2}
 _SPLITS = {"automatic": 0, "rows": 1, "tiles": 2}

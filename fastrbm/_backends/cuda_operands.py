@@ -8,7 +8,8 @@ from torch import Tensor
 from fastrbm._backends import operands
 from fastrbm._backends.operands import Operand
 from fastrbm._backends.problem import Ladder, Problem
-from fastrbm._backends.units import SpinUnits, categories_of
+from fastrbm.units.spin import Spin
+from fastrbm.units.states import categories_of
 
 Flat = tuple[int, ...]
 _ABSENT = (0,) * 5
@@ -62,7 +63,7 @@ class Layers:
                 own += operands.parameters(problem.base[i], problem, size)[:2]
             self.operands.append(own)
             tensors = [*map(flat, own), _ABSENT, _ABSENT][:7]
-            self.flat.append((tensors, type(layer) is SpinUnits, address(ends[i]) if ends else 0))
+            self.flat.append((tensors, type(layer) is Spin, address(ends[i]) if ends else 0))
 
 
 def ladder_tensors(

@@ -10,7 +10,7 @@ from torch import Tensor
 from fastrbm._backends import cuda_operands, faults, operands
 from fastrbm._backends.cuda_operands import address, flat
 from fastrbm._backends.problem import Ladder, Problem, Tempered
-from fastrbm._backends.units import categories_of
+from fastrbm.units.states import categories_of
 
 _NO_LADDER = (None,) * 9
 

@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 
 from fastrbm._backends.gathering import Gather, gather_held, gather_rows
-from fastrbm._backends.units import CategoricalUnits, Units, as_means, scaled, times, unit_mask
+from fastrbm.units.categorical import Categorical
+from fastrbm.units.states import as_means, scaled, times, unit_mask
+from fastrbm.units.unit import Unit
 
 
-def sent(layer: Units, x: Tensor, weight: Tensor, gather: Gather = gather_rows) -> Tensor:
+def sent(layer: Unit, x: Tensor, weight: Tensor, gather: Gather = gather_rows) -> Tensor:
     """Return what a layer sends through weights that have a row for each of its units."""
-    if isinstance(layer, CategoricalUnits) and not x.is_floating_point():
+    if isinstance(layer, Categorical) and not x.is_floating_point():
         return gather(x, weight)
     return scaled(layer, x) @ weight
 
@@ -20,7 +22,7 @@ def field(
     index: int,
     state: Sequence[Tensor],
     weights: Sequence[Tensor],
-    layers: Sequence[Units],
+    layers: Sequence[Unit],
 ) -> Tensor:
     """Return the weighted sum over a layer's neighbours."""
     sums = []
@@ -38,7 +40,7 @@ def unless_held(held: Tensor | None, kept: Tensor, otherwise: Tensor) -> Tensor:
 def mean_field(
     state: Sequence[Tensor],
     weights: Sequence[Tensor],
-    layers: Sequence[Units],
+    layers: Sequence[Unit],
     clamp: Sequence[Tensor | None],
     steps: int,
 ) -> list[Tensor]:
@@ -48,8 +50,8 @@ def mean_field(
     settled: list[Tensor | float] = [0.0] * len(means)
     for step in range(steps):
         for i in (*range(1, len(means), 2), *range(0, len(means), 2)):
-            tilt = scaled(layers[i], field(i, means, weights, layers) + settled[i])
-            free, held = layers[i].expectation(tilt), clamp[i]
+            input = scaled(layers[i], field(i, means, weights, layers) + settled[i])
+            free, held = layers[i].mean(input), clamp[i]
             if held is None or state[i].is_floating_point():
                 means[i] = unless_held(masks[i], given[i], free)
                 continue
@@ -64,21 +66,21 @@ def mean_field(
 def energy(
     state: Sequence[Tensor],
     weights: Sequence[Tensor],
-    layers: Sequence[Units],
+    layers: Sequence[Unit],
     gather: Gather = gather_rows,
 ) -> Tensor:
-    terms = [layer.potential(x).sum(-1) for layer, x in zip(layers, state, strict=True)]
+    terms = [layer.energy(x).sum(-1) for layer, x in zip(layers, state, strict=True)]
     for i, weight in enumerate(weights):
         upper, below = layers[i + 1], sent(layers[i], state[i], weight, gather)
         terms.append(-times(upper, below, scaled(upper, state[i + 1])).sum(-1))
     return sum(terms[1:], terms[0])
 
 
-def hidden_tilt(
-    visible: Tensor, weight: Tensor, layers: Sequence[Units], gather: Gather = gather_rows
+def hidden_input(
+    visible: Tensor, weight: Tensor, layers: Sequence[Unit], gather: Gather = gather_rows
 ) -> Tensor:
     return scaled(layers[1], sent(layers[0], visible, weight, gather))
 
 
-def free_energy(visible: Tensor, tilt: Tensor, layers: Sequence[Units]) -> Tensor:
-    return layers[0].potential(visible).sum(-1) - layers[1].log_partition(tilt).sum(-1)
+def free_energy(visible: Tensor, input: Tensor, layers: Sequence[Unit]) -> Tensor:
+    return layers[0].energy(visible).sum(-1) - layers[1].log_partition(input).sum(-1)

@@ -1,12 +1,16 @@
 """The energy's derivatives in plain torch. All is differentiable, for second derivatives."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import cast
 
 from torch import Tensor
 
 from fastrbm._backends.formulas import field
 from fastrbm._backends.problem import Problem
-from fastrbm._backends.units import GaussianUnits, as_means, flatten, scaled
+from fastrbm.units.codes import flatten
+from fastrbm.units.states import as_means, scaled
+from fastrbm.units.unit import Fused
 
 
 def inputs(problem: Problem) -> list[Tensor]:
@@ -31,7 +35,8 @@ def of_energy(
 
     With ``means`` for a layer that was summed out, they are those of the free energy.
     """
-    layers, weights, tensors = problem.layers, problem.widened().weights, inputs(problem)
+    layers = cast(Sequence[Fused], problem.layers)
+    weights, tensors = problem.widened().weights, inputs(problem)
     given = [x for x in problem.state if x is not None]
     batch = tuple(problem.batch)
     samples = given if means is None else [*given, means]
@@ -42,17 +47,14 @@ def of_energy(
     factors = minus.reshape(-1, 1)
     results: list[Tensor | None] = []
     fields: dict[int, Tensor] = {}
-    slopes: dict[int, Tensor] = {}
 
     def received(i: int) -> Tensor:
         if i not in fields:
             fields[i] = field(i, samples, weights, layers)
         return fields[i]
 
-    def slope(i: int) -> Tensor:
-        if i not in slopes:
-            slopes[i] = layers[i].slope(state[i])
-        return slopes[i]
+    def input_of(i: int) -> Tensor:
+        return scaled(layers[i], received(i))
 
     def sent(i: int) -> Tensor:
         return _rows(scaled(layers[i], state[i]))
@@ -66,19 +68,17 @@ def of_energy(
         return _rows(terms).T @ factors[:, 0] if shared else minus * terms
 
     for i, layer in enumerate(layers[: len(given)]):
-        results.append(minus * (scaled(layer, received(i)) - slope(i)) if wanted() else None)
+        results.append(minus * (input_of(i) - layer.slope(state[i])) if wanted() else None)
     for i in range(len(weights)):
         results.append(outer(sent(i), sent(i + 1), factors) if wanted() else None)
     for i, (layer, x) in enumerate(zip(layers, state, strict=True)):
-        if isinstance(layer, GaussianUnits):
-            results.append(weighed(slope(i)) if wanted() else None)
-            # The square of a layer that was summed out is averaged over its units' law.
-            square = slope(i).square() if wanted() else None
-            if square is not None and i >= len(given):
-                square = square + 1 / layer.variance
-            results.append(None if square is None else 0.5 * weighed(square))
-        else:
-            results.append(weighed(x) if wanted() else None)
+        count = len(layer.tensors()) - (layer.scale is not None)
+        terms: Sequence[Tensor | None] = [None] * count
+        if any(needed[len(results) :][:count]):
+            input = partial(input_of, i)
+            terms = layer.statistics(x) if i < len(given) else layer.mean_statistics(x, input)
+        for term in terms:
+            results.append(weighed(term) if term is not None and wanted() else None)
         if layer.scale is not None:
             results.append(weighed(x * received(i)) if wanted() else None)
     return [

@@ -6,12 +6,12 @@ them. A mask such as the left half of each line of an image has no such tile unt
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from fastrbm._backends.problem import Problem
-from fastrbm._backends.units import flatten, unflatten
 
 _TILE = 64
 
@@ -41,8 +41,7 @@ def held_first(problem: Problem) -> tuple[Problem, list[Tensor | None]]:
         for group in (state, clamp):
             x = group[i]
             group[i] = None if x is None else _taken(x, order)
-        parameters, codes = flatten([layers[i]])
-        (layers[i],) = unflatten([_taken(x, order) for x in parameters], codes)
+        layers[i] = layers[i].map(partial(_taken, order=order))
         if i > 0:
             weights[i - 1] = weights[i - 1].index_select(1, order)
         if i < len(weights):

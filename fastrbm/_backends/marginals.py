@@ -10,7 +10,8 @@ from torch import Tensor
 from fastrbm._backends.formulas import field
 from fastrbm._backends.slabs import Fields, Slabs
 from fastrbm._backends.spikes import Spikes
-from fastrbm._backends.units import Units, flatten, scaled, unflatten
+from fastrbm.units.states import scaled
+from fastrbm.units.unit import Unit
 
 
 def _wide(x: Tensor) -> Tensor:
@@ -24,29 +25,29 @@ def _joined(parts: Sequence[Tensor]) -> Tensor:
 class OddLayers:
     """The odd layers of a stack, side by side. They are Bernoulli, and have no scales."""
 
-    def __init__(self, weights: Sequence[Tensor], layers: Sequence[Units]) -> None:
+    def __init__(self, weights: Sequence[Tensor], layers: Sequence[Unit]) -> None:
         self.weights, self.layers = weights, layers
         self.sizes = [weight.shape[1] for weight in weights[::2]]
         self.size = sum(self.sizes)
 
     def of_rows(self, rows: Tensor) -> "OddLayers":
-        tensors, codes = flatten(self.layers)
-        tensors = [x.index_select(0, rows) if x.ndim > 1 else x for x in tensors]
-        return OddLayers(self.weights, unflatten(tensors, codes))
+        def taken(x: Tensor) -> Tensor:
+            return x.index_select(0, rows) if x.ndim > 1 else x
+
+        return OddLayers(self.weights, [layer.map(taken) for layer in self.layers])
 
     @cached_property
-    def _in_float64(self) -> tuple[list[Tensor], list[Units]]:
-        tensors, codes = flatten(self.layers)
-        return list(map(_wide, self.weights)), unflatten(list(map(_wide, tensors)), codes)
+    def _in_float64(self) -> tuple[list[Tensor], list[Unit]]:
+        return list(map(_wide, self.weights)), [layer.map(_wide) for layer in self.layers]
 
     @cached_property
     def _bias(self) -> Tensor:
-        odd = [layer.parameters()["bias"] for layer in self._in_float64[1][1::2]]
+        odd = [layer.tensors()["bias"] for layer in self._in_float64[1][1::2]]
         biases = [x.expand(*x.shape[:-1], size) for x, size in zip(odd, self.sizes, strict=True)]
         # A unit that is off adds nothing, even at a bias of -inf.
         return _joined(biases).clamp(min=-1e300)
 
-    def _inputs(self, parity: int, others: Sequence[Tensor]) -> list[tuple[Units, Tensor]]:
+    def _inputs(self, parity: int, others: Sequence[Tensor]) -> list[tuple[Unit, Tensor]]:
         """Return the layers of this parity, each with its input from the ``others``."""
         weights, layers = self._in_float64
         state: list[Any] = [None] * len(layers)
@@ -56,7 +57,7 @@ class OddLayers:
             for i in range(parity, len(layers), 2)
         ]
 
-    def _even(self, hidden: Tensor) -> list[tuple[Units, Tensor]]:
+    def _even(self, hidden: Tensor) -> list[tuple[Unit, Tensor]]:
         return self._inputs(0, hidden.split_with_sizes(self.sizes, -1))
 
     def log_mass(self, hidden: Tensor) -> Tensor:
@@ -68,7 +69,7 @@ class OddLayers:
         return _joined([x for _, x in inputs]).add_(self._bias).sigmoid_()
 
     def settled(self, hidden: Tensor) -> Tensor:
-        return self.posterior([layer.expectation(x) for layer, x in self._even(hidden)])
+        return self.posterior([layer.mean(x) for layer, x in self._even(hidden)])
 
 
 class SpikeLayer(Spikes):

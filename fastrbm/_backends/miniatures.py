@@ -2,7 +2,7 @@
 
 from functools import singledispatch
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -14,7 +14,9 @@ from fastrbm._backends.problem import Exchange, Ladder, Problem
 from fastrbm._backends.resampling import Population
 from fastrbm._backends.slabs import Slabs
 from fastrbm._backends.subjects import MOST_CATEGORIES, Subject, outline
-from fastrbm._backends.units import CategoricalUnits, GaussianUnits, Units, categories_of
+from fastrbm.units.codes import built
+from fastrbm.units.states import categories_of
+from fastrbm.units.unit import Unit
 
 # Ragged, and beyond one tile of 64.
 ROWS, _RUNGS = 70, 5
@@ -68,15 +70,13 @@ def miniature(subject: Subject, op: str, arguments: tuple[Any, ...]) -> Miniatur
 def _small_problem(problem: Problem, batch: list[int]) -> Problem:
     uniform, sizes = _Random(), outline(problem).small
 
-    def like(layer: Units, size: int) -> Units:
+    def like(layer: Unit, size: int) -> Unit:
         scale = None if layer.scale is None else uniform(0.6, 1.2, size)
-        if isinstance(layer, GaussianUnits):
-            return GaussianUnits(uniform(-1, 1, size), uniform(0.5, 1.2, size), scale)
-        if isinstance(layer, CategoricalUnits):
-            return CategoricalUnits(uniform(-1, 1, size), min(layer.categories, MOST_CATEGORIES))
-        return type(layer)(uniform(-1, 1, size), scale)
+        names = [name for name in layer.tensors() if name != "scale"]
+        own = [uniform(*(0.5, 1.2) if x in layer.positive else (-1, 1), size) for x in names]
+        return built(cast(int, layer.kind), own, scale, min(categories_of(layer), MOST_CATEGORIES))
 
-    def start(layer: Units, x: Tensor | None, size: int) -> Tensor | None:
+    def start(layer: Unit, x: Tensor | None, size: int) -> Tensor | None:
         if x is None or x.is_floating_point():
             return x if x is None else uniform(0, 1, *batch, size)
         return uniform(0, categories_of(layer), *batch, size // categories_of(layer)).long()

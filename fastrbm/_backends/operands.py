@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from fastrbm._backends.problem import Exchange, Ladder, Problem
-from fastrbm._backends.units import GaussianUnits, SpinUnits, Units
+from fastrbm.units.categorical import Categorical
+from fastrbm.units.linear import Linear
+from fastrbm.units.unit import Unit
 
 # Kernels number the rows and the units in 32 bits, with room for padding. Offsets have 64.
 MOST_ROWS_OR_UNITS = 2**31 - 2**16
@@ -98,16 +100,11 @@ def _merged(sizes: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int
     return axes
 
 
-def parameters(layer: Units, problem: Problem, units: int) -> Parameters:
-    scale = operand(layer.scale, problem, units)
-    if isinstance(layer, GaussianUnits):
-        mean, variance = (
-            operand(layer.mean, problem, units),
-            operand(layer.variance, problem, units),
-        )
-        return Parameters(mean, variance, scale, 1)
-    bias = operand(layer.bias, problem, units)
-    return Parameters(bias, ABSENT, scale, 2 * isinstance(layer, SpinUnits))
+def parameters(layer: Unit, problem: Problem, units: int) -> Parameters:
+    own = {name: operand(x, problem, units) for name, x in layer.tensors().items()}
+    scale, kind = own.pop("scale", ABSENT), 0 if isinstance(layer, Categorical) else layer.kind
+    location, variance, *_ = *own.values(), ABSENT
+    return Parameters(location, variance, scale, kind)
 
 
 def schedule(betas: Tensor, problem: Problem) -> Tensor:
@@ -164,7 +161,7 @@ def weight_terms(problem: Problem, weight: Tensor) -> int:
 def sends_bits(problem: Problem, index: int) -> bool:
     """Whether a layer, once drawn, sends its neighbours nothing but 0, 1 and -1."""
     layer = problem.layers[index]
-    real = isinstance(layer, GaussianUnits) or layer.scale is not None
+    real = not isinstance(layer, Linear) or layer.scale is not None
     return not real and problem.clamp[index] is None
 
 

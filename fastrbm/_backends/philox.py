@@ -62,6 +62,13 @@ def bernoulli(coins: Coins) -> Tensor:
     return ((drawn >> 8).to(chances) * 2.0**-24 < chances).to(chances)
 
 
+def noise(kind: str, words: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return what a unit draws with: 24 bits, a uniform number from 23, or a standard normal."""
+    if kind == "normal":
+        return normals(words, dtype)
+    return (words >> 8).to(dtype) if kind == "bits" else ((words >> 9).to(dtype) + 0.5) * 2.0**-23
+
+
 def normals(words: Tensor, dtype: torch.dtype) -> Tensor:
     """Turn words into standard normals by Box and Muller's transform, pairing units 16 apart."""
     radial, angular = words.unflatten(-1, (words.shape[-1] // 32, 2, 16)).unbind(-2)

@@ -12,15 +12,9 @@ from fastrbm._backends.flows import Autoregression, Gated, Masked
 from fastrbm._backends.jumps import Jump
 from fastrbm._backends.philox import Coins, Uniforms
 from fastrbm._backends.resampling import Population
-from fastrbm._backends.units import (
-    CategoricalUnits,
-    Units,
-    as_means,
-    categories_of,
-    flatten,
-    unflatten,
-    unit_mask,
-)
+from fastrbm.units.categorical import Categorical
+from fastrbm.units.states import as_means, categories_of, unit_mask
+from fastrbm.units.unit import Unit
 
 if TYPE_CHECKING:
     from fastrbm._backends.slabs import Slabs
@@ -40,9 +34,9 @@ class Problem:
     batch: Sequence[int]
     state: Sequence[Tensor | None]
     weights: Sequence[Tensor]
-    layers: Sequence[Units]
+    layers: Sequence[Unit]
     clamp: Sequence[Tensor | None]
-    base: Sequence[Units] = ()
+    base: Sequence[Unit] = ()
     terms: int = 3
 
     @property
@@ -78,7 +72,7 @@ class Problem:
 
     @property
     def has_sites(self) -> bool:
-        return any(isinstance(layer, CategoricalUnits) for layer in self.layers)
+        return any(isinstance(layer, Categorical) for layer in self.layers)
 
     def relaxed(self) -> "Problem":
         """Return the problem with a probability and a clamp for each category of a site."""
@@ -108,9 +102,8 @@ class Problem:
         def each(tensors: Sequence[Any]) -> list[Any]:
             return [None if x is None else function(x) for x in tensors]
 
-        tensors, codes = flatten([*self.layers, *self.base])
-        layers, n = unflatten(each(tensors), codes), len(self.layers)
-        mapped = each(self.state), each(self.weights), layers[:n], each(self.clamp), layers[n:]
+        layers, base = ([x.map(function) for x in group] for group in (self.layers, self.base))
+        mapped = each(self.state), each(self.weights), layers, each(self.clamp), base
         return Problem(self.batch, *mapped, self.terms)
 
 

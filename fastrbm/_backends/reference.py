@@ -22,8 +22,9 @@ from fastrbm._backends.formulas import field, unless_held
 from fastrbm._backends.gathering import gather_rows
 from fastrbm._backends.problem import Exchange, Ladder, Problem, Tempered
 from fastrbm._backends.slabs import Slabs
-from fastrbm._backends.units import Units, categories_of, scaled, times
 from fastrbm._backends.values import Condition, Fault
+from fastrbm.units.states import categories_of, scaled, times
+from fastrbm.units.unit import Unit
 
 
 def _start(problem: Problem, conditions: Iterable[Condition]) -> list[Tensor]:
@@ -63,10 +64,11 @@ def _checked_slabs(
     return [x.contiguous() for x in drawn]
 
 
-def _draw(layer: Units, tilt: Tensor, key: Tensor, step: int, index: int) -> Tensor:
+def _draw(layer: Unit, input: Tensor, key: Tensor, step: int, index: int) -> Tensor:
     """A site takes the word that a unit of its number would."""
-    shape = *tilt.shape[:-1], tilt.shape[-1] // categories_of(layer)
-    return layer.draw(tilt, philox.words(key, step, index, shape))
+    shape = *input.shape[:-1], input.shape[-1] // categories_of(layer)
+    words = philox.words(key, step, index, shape)
+    return layer.draw(input, philox.noise(layer.noise, words, input.dtype)[..., : shape[-1]])
 
 
 class _Move:
@@ -76,7 +78,7 @@ class _Move:
         self.problem, self.key, self.step, self.before = problem, key, step, before
         self.old = self._at(before)
 
-    def _at(self, beta: Tensor) -> list[Units]:
+    def _at(self, beta: Tensor) -> list[Unit]:
         ends = enumerate(zip(self.problem.layers, self.problem.base, strict=True))
         return [layer.tempered(base, beta, i % 2 == 1) for i, (layer, base) in ends]
 
@@ -87,20 +89,20 @@ class _Move:
         """Draw the odd or the even layers of ``state``."""
         for i in range(parity, len(state), 2):
             layer = self.old[i]
-            tilt = self.before * scaled(layer, self._field(i, state))
-            drawn = _draw(layer, tilt, self.key, self.step, i)
+            input = self.before * scaled(layer, self._field(i, state))
+            drawn = _draw(layer, input, self.key, self.step, i)
             state[i] = unless_held(self.problem.clamp[i], state[i], drawn)
 
     def gain(self, state: Sequence[Tensor], after: Tensor) -> Tensor:
         """Return the change of log-mass from this β to ``after``, without the free even units."""
         changes = []
         for i, (x, old, new) in enumerate(zip(state, self.old, self._at(after), strict=True)):
-            change = old.potential(x) - new.potential(x)
+            change = old.energy(x) - new.energy(x)
             if i % 2 == 0:
                 sums = self._field(i, state)
-                old_tilt, new_tilt = self.before * scaled(old, sums), after * scaled(new, sums)
-                summed_out = new.log_partition(new_tilt) - old.log_partition(old_tilt)
-                held = change + times(old, new_tilt - old_tilt, x)
+                old_input, new_input = self.before * scaled(old, sums), after * scaled(new, sums)
+                summed_out = new.log_partition(new_input) - old.log_partition(old_input)
+                held = change + times(old, new_input - old_input, x)
                 change = unless_held(self.problem.clamp[i], held, summed_out)
             changes.append(change.sum(-1, dtype=torch.float64))
         return sum(changes[1:], changes[0])
@@ -130,8 +132,8 @@ class ReferenceBackend:
         state, layers = _start(problem, conditions), problem.layers
         for step in range(steps):
             for i in problem.order():
-                tilt = scaled(layers[i], field(i, state, problem.weights, layers))
-                drawn = _draw(layers[i], tilt, key, step, i)
+                input = scaled(layers[i], field(i, state, problem.weights, layers))
+                drawn = _draw(layers[i], input, key, step, i)
                 state[i] = unless_held(problem.clamp[i], state[i], drawn)
         return _finish(problem, conditions, state)
 
@@ -191,11 +193,11 @@ class ReferenceBackend:
     def free_energy(self, problem: Problem, with_means: bool) -> tuple[Tensor, Tensor]:
         visible, layers, (weight,) = problem.state[0], problem.layers, problem.widened().weights
         assert visible is not None
-        tilt = formulas.hidden_tilt(visible, weight, layers, self.gather).expand(
+        input = formulas.hidden_input(visible, weight, layers, self.gather).expand(
             problem.shapes()[1]
         )
-        means = layers[1].expectation(tilt).contiguous() if with_means else tilt.new_empty(0)
-        energy = formulas.free_energy(visible, tilt, layers)
+        means = layers[1].mean(input).contiguous() if with_means else input.new_empty(0)
+        energy = formulas.free_energy(visible, input, layers)
         return check_energy(problem, energy.contiguous())[0], means
 
     def gradients(

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from fastrbm._backends import philox
-from fastrbm._backends.units import BernoulliUnits
 from fastrbm._backends.values import Condition, Fault, require
+from fastrbm.units.bernoulli import Bernoulli
 
 # Philox's layer for the visibles, the spikes and the slabs.
 VISIBLE, SPIKE, SLAB = 0, 1, 2
@@ -82,7 +82,9 @@ def sweep(
         return philox.normals(words, visible.dtype)[..., : shape[-1]]
 
     words = philox.words(key, step, SPIKE, hidden_shape)
-    spike = BernoulliUnits(model.spike_bias).draw(fields.tilt(model, beta), words)
+    input = fields.tilt(model, beta)
+    bits = philox.noise(Bernoulli.noise, words[..., : input.shape[-1]], input.dtype)
+    spike = Bernoulli(model.spike_bias).draw(input, bits)
     slab = spike * (beta * fields.linear + model.slab_mean) + noise(SLAB, hidden_shape)
     precision = model.precision
     if model.modulation is not None:

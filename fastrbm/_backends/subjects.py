@@ -15,7 +15,8 @@ from fastrbm._backends.philox import Coins, Uniforms
 from fastrbm._backends.problem import Exchange, Problem
 from fastrbm._backends.resampling import Population
 from fastrbm._backends.slabs import Slabs
-from fastrbm._backends.units import categories_of, flatten
+from fastrbm.units.codes import flatten
+from fastrbm.units.states import categories_of
 
 # The first argument of each of a backend's methods.
 Subject = (

@@ -13,7 +13,10 @@ from torch import Tensor
 
 from fastrbm._backends import swaps
 from fastrbm._backends.problem import Problem
-from fastrbm._backends.units import CategoricalUnits, GaussianUnits, SpinUnits, named_tensors
+from fastrbm.units.bernoulli import Bernoulli
+from fastrbm.units.categorical import Categorical
+from fastrbm.units.linear import Linear
+from fastrbm.units.spin import Spin
 
 
 class Fault(IntEnum):
@@ -41,12 +44,13 @@ class Condition(NamedTuple):
     good: Tensor
     tensor: Tensor
     rule: str
+    argument: str | None = None  # If it is not that of the fault
 
 
 ARGUMENTS = {
     Fault.BETAS: "betas",
-    Fault.VARIANCE: "layers[{}].variance",
-    Fault.BASE_VARIANCE: "base[{}].variance",
+    Fault.VARIANCE: "layers[{}].variance or precision",
+    Fault.BASE_VARIANCE: "base[{}].variance or precision",
     Fault.STATE: "state[{}]",
     Fault.LADDER: "betas",
     Fault.LOG_RATIO: "log_ratio",
@@ -69,18 +73,19 @@ def require(good: Tensor, tensor: Tensor, name: str, rule: str) -> None:
 
 
 def check(conditions: Iterable[Condition]) -> None:
-    for fault, layer, good, tensor, rule in conditions:
-        require(good, tensor, ARGUMENTS[fault].format(layer), rule)
+    for fault, layer, good, tensor, rule, argument in conditions:
+        require(good, tensor, argument or ARGUMENTS[fault].format(layer), rule)
 
 
 def of_variances(problem: Problem) -> Iterator[Condition]:
     for fault, layers in ((Fault.VARIANCE, problem.layers), (Fault.BASE_VARIANCE, problem.base)):
         for index, layer in enumerate(layers):
-            if isinstance(layer, GaussianUnits):
+            for name in layer.positive:
                 # Under torch.func the values lie beneath a wrapper; they are only read here.
-                variance = torch.func.debug_unwrap(layer.variance).detach()
-                good = (variance >= torch.finfo(variance.dtype).tiny) & (variance < math.inf)
-                yield Condition(fault, index, good, variance, "be positive and finite")
+                x = torch.func.debug_unwrap(torch.as_tensor(getattr(layer, name))).detach()
+                good = (x >= torch.finfo(x.dtype).tiny) & (x < math.inf)
+                path = f"{'layers' if fault == Fault.VARIANCE else 'base'}[{index}].{name}"
+                yield Condition(fault, index, good, x, "be positive and finite", path)
 
 
 def of_betas(betas: Tensor) -> Iterator[Condition]:
@@ -114,12 +119,12 @@ def of_sweep(problem: Problem, betas: Tensor | None = None) -> Iterator[Conditio
         if x is None or (index % 2 and held is None):
             continue
         layer = problem.layers[index]
-        if isinstance(layer, GaussianUnits):
-            good, rule = x.isfinite(), "be finite"
-        elif isinstance(layer, SpinUnits):
-            good, rule = (x >= -1) & (x <= 1), "lie in [-1, 1], as its layer is of spins"
-        elif not isinstance(layer, CategoricalUnits):
+        if isinstance(layer, Bernoulli):
             good, rule = (x >= 0) & (x <= 1), "lie in [0, 1], as its layer is Bernoulli"
+        elif isinstance(layer, Spin):
+            good, rule = (x >= -1) & (x <= 1), "lie in [-1, 1], as its layer is of spins"
+        elif not isinstance(layer, Categorical):
+            good, rule = x.isfinite(), "be finite"
         elif x.is_floating_point():
             x, held = layer.by_site(x), None if held is None else held.unsqueeze(-1)
             good, rule = (x >= 0) & (x <= 1), "hold probabilities"
@@ -129,7 +134,7 @@ def of_sweep(problem: Problem, betas: Tensor | None = None) -> Iterator[Conditio
         yield Condition(Fault.STATE, index, good, x, rule)
 
 
-def _index_rule(layer: CategoricalUnits) -> str:
+def _index_rule(layer: Categorical) -> str:
     return f"hold indices from 0 to {layer.categories - 1}"
 
 
@@ -137,7 +142,7 @@ def of_energy(problem: Problem) -> Iterator[Condition]:
     """An energy is defined for any values, but not for any index."""
     yield from of_variances(problem)
     for index, (layer, x) in enumerate(zip(problem.layers, problem.state, strict=True)):
-        if isinstance(layer, CategoricalUnits) and x is not None:
+        if isinstance(layer, Categorical) and x is not None:
             x = torch.func.debug_unwrap(x)
             yield Condition(Fault.STATE, index, layer.is_index(x), x, _index_rule(layer))
 
@@ -150,22 +155,24 @@ def is_sound(drawn: Tensor) -> Tensor:
 def explain_failed_draw(problem: Problem) -> NoReturn:
     """Raise the error for a sweep that met NaN or overflowed."""
     named = {f"weights[{index}]": weight for index, weight in enumerate(problem.weights)}
-    sites = set()
+    sites, linear = set(), set()
     for group, layers in (("layers", problem.layers), ("base", problem.base)):
         for index, layer in enumerate(layers):
-            named |= {f"{group}[{index}].{name}": x for name, x in named_tensors(layer).items()}
-            if isinstance(layer, CategoricalUnits):
+            named |= {f"{group}[{index}].{name}": x for name, x in layer.tensors().items()}
+            if isinstance(layer, Linear):
+                linear.add(f"{group}[{index}].bias")
+            if isinstance(layer, Categorical):
                 sites.add(name := f"{group}[{index}].bias")
-                named[name] = layer.by_site(layer.bias)
+                named[name] = layer.bias
     for name, tensor in named.items():
         require(~tensor.isnan(), tensor, name, "not hold NaN")
         # An infinite bias is a unit that never or always fires, but no path leads to one.
-        if problem.base or not name.endswith("bias"):
+        if problem.base or name not in linear:
             require(tensor.isfinite(), tensor, name, "be finite")
         elif name in sites:
             most = tensor.amax(-1)
             require(most.isfinite(), most, name, "have a finite maximum at each site")
     raise ValueError(
-        "The chains overflowed to inf or NaN. The weights are too large: Gaussian layers that are "
+        "The chains overflowed to inf or NaN. The weights are too large: unbounded layers that are "
         "coupled too strongly to each other have no distribution."
     )

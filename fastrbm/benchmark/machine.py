@@ -17,7 +17,8 @@ from fastrbm._backends.problem import Exchange, Problem
 from fastrbm._backends.resampling import Population
 from fastrbm._backends.slabs import Slabs
 from fastrbm._backends.subjects import Subject
-from fastrbm._backends.units import BernoulliUnits, GaussianUnits
+from fastrbm.units.bernoulli import Bernoulli
+from fastrbm.units.gaussian import Gaussian
 
 # An op, and as much of its arguments as decides which kernels are offered and how they are checked.
 _Call = tuple[str, Subject, tuple[Any, ...]]
@@ -33,7 +34,7 @@ def processor() -> str:
 
 def _layered_calls(one: Tensor) -> list[_Call]:
     """Return those of a small Gaussian, a medium and a large binary RBM."""
-    bits, reals = BernoulliUnits(one), GaussianUnits(one, one, one)
+    bits, reals = Bernoulli(one), Gaussian(one, one, scale=one)
     calls: list[_Call] = [("replica_exchange", Exchange([], one[None], one, one), ())]
     for rows, sizes, lowest in (
         (16, (70, 37), reals),

@@ -11,12 +11,12 @@ from fastrbm._domains import Domain
 from fastrbm.models.dbm import DeepModel
 from fastrbm.models.layered import LayeredModel, Tensors
 from fastrbm.models.rbm import RestrictedModel
-from fastrbm.ops._layers import Layer
+from fastrbm.units.unit import Unit
 from fastrbm.views.stack import MEAN_FIELD_STEPS
 
 
 class _SiteTensors(Tensors):
-    def lowest(self) -> Layer:
+    def lowest(self) -> Unit:
         return ops.Categorical(self.biases[0])
 
     @torch.no_grad()

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from fastrbm import ops
 from fastrbm._arguments import count
-from fastrbm._backends.units import GaussianUnits
 from fastrbm.models.layered import INITIAL_STD, LayeredModel, Tensors
 from fastrbm.models.model import checked_log_z, sound
+from fastrbm.units.gaussian import Gaussian
 from fastrbm.views.protocol import State
 from fastrbm.views.stack import MEAN_FIELD_STEPS, Partial
 
@@ -93,7 +93,7 @@ class DeepModel(LayeredModel):
         else:
             freedom = (
                 0.5 * torch.log(2 * math.pi * lowest.variance)
-                if isinstance(lowest, GaussianUnits)
+                if isinstance(lowest, Gaussian)
                 else _entropy(self.domain.probability(means))
             )
             means = visible.where(observed, means)

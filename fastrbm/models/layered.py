@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from fastrbm import _data, ops
 from fastrbm._arguments import count
-from fastrbm._backends.units import scaled
 from fastrbm._domains import BINARY, REAL, Domain
 from fastrbm.models.model import Model, sound
-from fastrbm.ops._layers import Layer
+from fastrbm.units.states import scaled
+from fastrbm.units.unit import Unit
 from fastrbm.views.layered import LayeredView
 
 INITIAL_STD = 0.01
@@ -28,10 +28,10 @@ class Tensors(NamedTuple):
     def view(self) -> LayeredView:
         return LayeredView(self.weights, self.layers())
 
-    def layers(self) -> tuple[Layer, ...]:
+    def layers(self) -> tuple[Unit, ...]:
         return self.lowest(), *map(ops.Bernoulli, self.biases[1:])
 
-    def lowest(self) -> Layer:
+    def lowest(self) -> Unit:
         if self.log_variance is None:
             return ops.Bernoulli(self.biases[0])
         variance = self.log_variance.exp()
@@ -56,7 +56,7 @@ class LayeredModel(Model):
             self._check_layers(layers, own)
         return LayeredView(tensors.weights, layers, self.modes)
 
-    def _check_layers(self, layers: tuple[Layer, ...], own: tuple[Layer, ...]) -> None:
+    def _check_layers(self, layers: tuple[Unit, ...], own: tuple[Unit, ...]) -> None:
         kinds, wanted = (
             [(type(x), getattr(x, "scale", 0) is None) for x in y] for y in (layers, own)
         )
@@ -73,7 +73,7 @@ class LayeredModel(Model):
     def _new_visible_bias(self, like: Tensor) -> Tensor:
         return like.new_zeros(self.n_visible)
 
-    def layers(self) -> tuple[Layer, ...]:
+    def layers(self) -> tuple[Unit, ...]:
         """Return the layers, visible first, as the ops take them. All else follows from these."""
         return self.tensors().layers()
 
@@ -84,7 +84,7 @@ class LayeredModel(Model):
         """
         view, features = self.view(), self._first_features(visible)
         lowest = view.units(features.dtype)[0]
-        means = sound(self, lowest.expectation(scaled(lowest, features @ view.weights[0].T)))
+        means = sound(self, lowest.mean(scaled(lowest, features @ view.weights[0].T)))
         categories = self.domain.categories
         return torch.unflatten(means, -1, (self.n_visible, categories)) if categories else means
 

@@ -5,11 +5,11 @@ from fastrbm._domains import SPIN, Domain
 from fastrbm.models.dbm import DeepModel
 from fastrbm.models.layered import Tensors
 from fastrbm.models.rbm import RestrictedModel
-from fastrbm.ops._layers import Layer
+from fastrbm.units.unit import Unit
 
 
 class _SpinTensors(Tensors):
-    def lowest(self) -> Layer:
+    def lowest(self) -> Unit:
         return ops.Spin(self.biases[0])
 
 

@@ -8,15 +8,10 @@ import torch
 from torch import Tensor
 
 from fastrbm._backends.choice import autocasting
-from fastrbm._backends.units import (
-    BernoulliUnits,
-    CategoricalUnits,
-    GaussianUnits,
-    SpinUnits,
-    Units,
-    categories_of,
-)
-from fastrbm.ops._layers import Categorical, Gaussian, Layer, Spin
+from fastrbm.units.categorical import Categorical
+from fastrbm.units.spin import Spin
+from fastrbm.units.states import categories_of
+from fastrbm.units.unit import Tilted, Unit
 
 _UP_TO_SINGLE = (torch.float32, torch.bfloat16, torch.float16)
 _SEQUENCES = (list, tuple, Sequence, torch.nn.ParameterList)  # The usual ones are found fastest.
@@ -73,7 +68,7 @@ class Arguments(Placement):
     def __init__(
         self,
         weights: Sequence[Tensor],
-        layers: Sequence[Layer] | None = None,
+        layers: Sequence[Unit] | None = None,
         *,
         lone_name: str | None = None,
     ) -> None:
@@ -240,38 +235,37 @@ class Arguments(Placement):
             return torch.full((), float(value), dtype=self.compute_dtype, device=self.device)
         return self._fit(name, self.floats(name, value), layer)
 
-    def _layer(self, name: str, layer: Layer, index: int) -> Units:
-        if not isinstance(layer, Layer):
+    def _layer(self, name: str, layer: Unit, index: int) -> Unit:
+        if not isinstance(layer, Unit):
             raise TypeError(
-                f"{name} must be an ops.Bernoulli, Gaussian, Spin or Categorical, not "
-                f"{type(layer).__name__}."
+                f"{name} must be an ops.Unit, such as ops.Bernoulli, not {type(layer).__name__}."
             )
         if isinstance(layer, Categorical):
-            categories, bias = (
-                self._categories(name, layer, index),
-                self.floats(f"{name}.bias", layer.bias),
-            )
+            categories = self._categories(name, layer, index)
+            bias = self.floats(f"{name}.bias", layer.bias)
             self.join_batch(f"{name}.bias", bias.shape[:-2])
-            bias = bias.expand(*bias.shape[:-2], self.sizes[index] // categories, categories)
-            return CategoricalUnits(bias.flatten(-2), categories)
-        scale = None if layer.scale is None else self.parameter(f"{name}.scale", layer.scale, index)
-        if not isinstance(layer, Gaussian):
-            bias = self.parameter(f"{name}.bias", layer.bias, index)
-            return (
-                SpinUnits(bias, scale) if isinstance(layer, Spin) else BernoulliUnits(bias, scale)
-            )
-        mean = self.parameter(f"{name}.mean", layer.mean, index)
-        return GaussianUnits(mean, self.parameter(f"{name}.variance", layer.variance, index), scale)
+            sites = self.sizes[index] // categories
+            return layer.replace(bias=bias.expand(*bias.shape[:-2], sites, categories))
+        given: dict[str, Any] = vars(layer)
+        if layer.kind is None:  # Its numbers and its integers stay as they are.
+            given = {k: x for k, x in layer.tensors().items() if x.is_floating_point()}
+        return layer.replace(
+            **{
+                k: x if k == "scale" and x is None else self.parameter(f"{name}.{k}", x, index)
+                for k, x in (given | {"scale": layer.scale}).items()
+            }
+        )
 
-    def layers(self, layers: Sequence[Layer], name: str = "layers") -> list[Units]:
+    def layers(self, layers: Sequence[Unit], name: str = "layers") -> list[Unit]:
         require_sequence(name, layers, len(self.sizes))
         return [self._layer(f"{name}[{i}]", layer, i) for i, layer in enumerate(layers)]
 
-    def path(self, layers: Sequence[Layer], base: Sequence[Layer]) -> list[Units]:
+    def path(self, layers: Sequence[Unit], base: Sequence[Unit]) -> list[Unit]:
         """Check the layers at β = 1 and at β = 0, and return them in that order."""
         target, origin = self.layers(layers), self.layers(base, "base")
         for index, (layer, base_layer) in enumerate(zip(target, origin, strict=True)):
-            if type(layer) is not type(base_layer) or base_layer.scale is not None:
+            kind = type(base_layer.unit if isinstance(base_layer, Tilted) else base_layer)
+            if type(layer) is not kind or base_layer.scale is not None:
                 raise ValueError(
                     f"base[{index}] must be of the kind of layers[{index}], with no scale."
                 )

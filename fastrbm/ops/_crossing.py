@@ -8,11 +8,12 @@ from torch import Tensor
 
 from fastrbm._arguments import count
 from fastrbm._backends.problem import HALVES, Problem
-from fastrbm._backends.units import categories_of, flatten, unflatten
 from fastrbm._torch import is_zero_tensor
 from fastrbm.ops._checks import Arguments, require_tensor
-from fastrbm.ops._layers import Layer
 from fastrbm.ops._signatures import Checked, Optionals, checked
+from fastrbm.units.codes import flatten, unflatten
+from fastrbm.units.states import categories_of
+from fastrbm.units.unit import Unit
 
 MODEL = (
     "SymInt[] batch, Tensor?[] state, Tensor[] weights, Tensor[] parameters, int[] codes, "
@@ -29,7 +30,7 @@ def count_steps(steps: int, *, least: int = 0) -> int:
 
 
 def checked_layers(
-    weights: Sequence[Tensor], layers: Sequence[Layer]
+    weights: Sequence[Tensor], layers: Sequence[Unit]
 ) -> tuple[Sequence[Tensor], Sequence[int]]:
     """Return the layers' parameters and codes, as an op would take them."""
     call = checked(_check_layers, (), weights, layers)
@@ -37,7 +38,7 @@ def checked_layers(
 
 
 def _check_layers(
-    state: Optionals, weights: Sequence[Tensor], layers: Sequence[Layer], _: None
+    state: Optionals, weights: Sequence[Tensor], layers: Sequence[Unit], _: None
 ) -> Checked:
     arguments = Arguments(weights)
     parameters, codes = flatten(arguments.layers(layers))
@@ -86,7 +87,7 @@ def check_call(problem: Problem, key: Tensor | None, steps: int, *, annealed: bo
         steps < 1
         or not (key is None or is_key(key))
         or len(problem.layers) != len(problem.weights) + 1
-        or list(map(type, problem.base)) != list(map(type, problem.layers if annealed else ()))
+        or [x.kind for x in problem.base] != [x.kind for x in problem.layers if annealed]
         or any(
             x is None and (index % 2 == 0 or held is not None)
             for index, (x, held) in enumerate(zip(problem.state, problem.clamp, strict=True))

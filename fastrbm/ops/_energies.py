@@ -10,15 +10,17 @@ from torch import Tensor
 from fastrbm._backends import choice, formulas, gradients, reference
 from fastrbm._backends.choice import autocasting, choose, without_autocast
 from fastrbm._backends.problem import Problem
-from fastrbm._backends.units import BernoulliUnits, CategoricalUnits, flatten, unflatten
 from fastrbm._torch import is_transformed, outside_transforms
 from fastrbm.ops._checks import Arguments
-from fastrbm.ops._layers import Layer
 from fastrbm.ops._library import define, differentiate, wants_plain_gradients
 from fastrbm.ops._signatures import Checked, checked
+from fastrbm.units.bernoulli import Bernoulli
+from fastrbm.units.categorical import Categorical
+from fastrbm.units.codes import are_fused, flatten, unflatten
+from fastrbm.units.unit import Unit
 
 
-def energy(state: Sequence[Tensor], weights: Sequence[Tensor], layers: Sequence[Layer]) -> Tensor:
+def energy(state: Sequence[Tensor], weights: Sequence[Tensor], layers: Sequence[Unit]) -> Tensor:
     """Return ``E`` in nats for a state of ``(..., n_l)`` tensors, as ``(...)``.
 
     The result is float32, or float64 for float64 weights, and is differentiable in every tensor.
@@ -30,13 +32,13 @@ def energy(state: Sequence[Tensor], weights: Sequence[Tensor], layers: Sequence[
     """
     batch, given, weights, parameters, codes, _ = checked(_check_energy, state, weights, layers)
     tensors: list[Any] = [*given, *weights, *parameters]
-    if is_transformed():
+    if is_transformed() or not are_fused(codes):
         return _in_plain_torch(tensors, codes, len(state))
     result: Tensor = _ENERGY(batch, tensors, codes)
     return result
 
 
-def free_energy(visible: Tensor, weight: Tensor, layers: Sequence[Layer]) -> Tensor:
+def free_energy(visible: Tensor, weight: Tensor, layers: Sequence[Unit]) -> Tensor:
     """Return ``-log Σ_h exp(-E(visible, h))`` in nats for two layers: ``(..., n_0) -> (...)``.
 
     The result is float32, or float64 for a float64 weight, and is differentiable in every tensor.
@@ -49,7 +51,7 @@ def free_energy(visible: Tensor, weight: Tensor, layers: Sequence[Layer]) -> Ten
         _check_free_energy, [visible], [weight], layers
     )
     tensors: list[Any] = [*given, *weights, *parameters]
-    if is_transformed():
+    if is_transformed() or not are_fused(codes):
         return _in_plain_torch(tensors, codes, 1)
     with_means = torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])  # noqa: C419
     result: Tensor = _FREE_ENERGY(batch, tensors, codes, with_means)[0]
@@ -57,25 +59,25 @@ def free_energy(visible: Tensor, weight: Tensor, layers: Sequence[Layer]) -> Ten
 
 
 def _check_energy(
-    state: Sequence[Tensor], weights: Sequence[Tensor], layers: Sequence[Layer], _: None
+    state: Sequence[Tensor], weights: Sequence[Tensor], layers: Sequence[Unit], _: None
 ) -> Checked:
     arguments = Arguments(weights, layers)
     return _with_layers(arguments, arguments.state(state, means=True), layers)
 
 
 def _check_free_energy(
-    state: Sequence[Tensor], weights: Sequence[Tensor], layers: Sequence[Layer], _: None
+    state: Sequence[Tensor], weights: Sequence[Tensor], layers: Sequence[Unit], _: None
 ) -> Checked:
     arguments = Arguments(weights, layers, lone_name="weight")
     return _with_layers(arguments, [arguments.units("visible", state[0], 0, means=True)], layers)
 
 
-def _with_layers(arguments: Arguments, state: Sequence[Tensor], layers: Sequence[Layer]) -> Checked:
+def _with_layers(arguments: Arguments, state: Sequence[Tensor], layers: Sequence[Unit]) -> Checked:
     """The energy of a categorical layer's probabilities is that of as many bits."""
     units = arguments.layers(layers)
     for i, x in enumerate(state):
-        if isinstance(layer := units[i], CategoricalUnits) and x.is_floating_point():
-            units[i] = BernoulliUnits(layer.bias)
+        if isinstance(layer := units[i], Categorical) and x.is_floating_point():
+            units[i] = Bernoulli(layer.tensors()["bias"])
     parameters, codes = flatten(units)
     return Checked(
         arguments.batch, state, arguments.weights, parameters, codes, [None] * len(state)
@@ -84,7 +86,7 @@ def _with_layers(arguments: Arguments, state: Sequence[Tensor], layers: Sequence
 
 def _in_plain_torch(tensors: Sequence[Tensor], codes: Sequence[int], n_given: int) -> Tensor:
     """Return the energy if every layer is given, and else the free energy."""
-    dtype, device = tensors[-1].dtype, tensors[-1].device
+    dtype, device = torch.promote_types(tensors[n_given].dtype, torch.float32), tensors[0].device
     if not torch.compiler.is_compiling() and device.type != "meta":
         with outside_transforms():
             reference.check_energy(_problem((), tensors, codes, n_given))
@@ -95,8 +97,8 @@ def _in_plain_torch(tensors: Sequence[Tensor], codes: Sequence[int], n_given: in
     with without_autocast(device):
         if n_given == len(codes):
             return formulas.energy(tensors[:n_given], problem.weights, problem.layers).to(dtype)
-        tilt = formulas.hidden_tilt(tensors[0], problem.weights[0], problem.layers)
-        return formulas.free_energy(tensors[0], tilt, problem.layers).to(dtype)
+        input = formulas.hidden_input(tensors[0], problem.weights[0], problem.layers)
+        return formulas.free_energy(tensors[0], input, problem.layers).to(dtype)
 
 
 def _problem(
@@ -104,7 +106,7 @@ def _problem(
 ) -> Problem:
     """Split an op's tensors: ``n_given`` states, then the weights, then the layers' parameters.
 
-    The last of them always has the dtype that is computed in.
+    Inside an op, the last of them has the dtype that is computed in.
     """
     n_layers = len(codes)
     end = n_given + n_layers - 1
@@ -174,8 +176,8 @@ def _backward(
     if means is not None and (torch.is_grad_enabled() or not ctx.with_means):
         problem = _problem(grad.shape, tensors, ctx.codes, 1).widened()
         with without_autocast(grad.device):
-            tilt = formulas.hidden_tilt(tensors[0], problem.weights[0], problem.layers)
-            means = problem.layers[1].expectation(tilt)
+            input = formulas.hidden_input(tensors[0], problem.weights[0], problem.layers)
+            means = problem.layers[1].mean(input)
     if wants_plain_gradients(grad):
         problem = _problem(grad.shape, tensors, ctx.codes, len(ctx.codes) if means is None else 1)
         with without_autocast(grad.device):

@@ -9,17 +9,17 @@ from fastrbm._backends.choice import choose
 from fastrbm._backends.jumps import SCOUTS, Jump, Marginal
 from fastrbm._backends.marginals import OddLayers, SpikeLayer
 from fastrbm._backends.slabs import Slabs
-from fastrbm._backends.units import unflatten
 from fastrbm.ops._crossing import MISFIT, checked_layers, is_key
-from fastrbm.ops._layers import Layer
 from fastrbm.ops._random import define_random, resolve_key, sampling_mode
+from fastrbm.units.codes import unflatten
+from fastrbm.units.unit import Unit
 
 Tensors = Sequence[Tensor]
 
 
 def jump(
     weights: Tensors,
-    units: Sequence[Layer] | Slabs,
+    units: Sequence[Unit] | Slabs,
     data: Tensors,
     chains: Tensors,
     scouts: Tensor | None,
@@ -40,12 +40,12 @@ def jump(
     return hidden, climbed
 
 
-def marginal(weights: Tensors, units: Sequence[Layer] | Slabs) -> Marginal:
+def marginal(weights: Tensors, units: Sequence[Unit] | Slabs) -> Marginal:
     """Return the law of the units that jump."""
     return _model(weights, *_flat(weights, units))
 
 
-def _flat(weights: Tensors, units: Sequence[Layer] | Slabs) -> tuple[Tensors, Sequence[int]]:
+def _flat(weights: Tensors, units: Sequence[Unit] | Slabs) -> tuple[Tensors, Sequence[int]]:
     if not isinstance(units, Slabs):
         return checked_layers(weights, units)
     vectors = units.visible, units.precision, units.spike_bias, units.slab_mean

@@ -4,28 +4,22 @@ The checks read no values. So arguments that once passed them with nothing to co
 others of the same kinds, shapes, dtypes, devices and layouts.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter, is_
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from fastrbm.ops._layers import Bernoulli, Categorical, Gaussian, Layer, Spin
+from fastrbm.units.categorical import Categorical
+from fastrbm.units.codes import Codes, are_fused
+from fastrbm.units.unit import Unit
 
 Optionals = Sequence[Tensor | None]
 
 _MOST_SIGNATURES = 256
 _SEQUENCES = list, tuple
 _describe = attrgetter("shape", "dtype", "device", "layout")
-
-# Each kind's tensors, as `units.flatten` orders them.
-_TENSORS: dict[type, Callable[[Any], tuple[Any, ...]]] = {
-    Bernoulli: attrgetter("bias", "scale"),
-    Spin: attrgetter("bias", "scale"),
-    Gaussian: attrgetter("mean", "variance", "scale"),
-    Categorical: lambda layer: (layer.bias.flatten(-2),),
-}
 
 
 class Checked(NamedTuple):
@@ -35,20 +29,31 @@ class Checked(NamedTuple):
     state: Optionals
     weights: Sequence[Tensor]
     parameters: Sequence[Tensor]
-    codes: Sequence[int]
+    codes: Codes
     clamp: Optionals
 
+    def run(self, op: Callable[..., Any], plain: Callable[..., Any], *arguments: Any) -> Any:
+        """Call an op. A kind without kernels cannot cross its schema, so it skips that."""
+        return (op if are_fused(self.codes) else plain)(*self, *arguments)
 
-Check = Callable[[Any, Sequence[Tensor], Sequence[Layer], Any], Checked]
+
+Check = Callable[[Any, Sequence[Tensor], Sequence[Unit], Any], Checked]
 
 _passed: dict[Any, tuple[Sequence[int], Sequence[int]]] = {}
+
+
+def _fields(layer: Unit) -> Iterable[Any]:
+    """Return a layer's parameters and its scale, as `codes.flatten` orders them."""
+    if layer.kind is None:
+        raise TypeError("A kind without kernels has no signature.")
+    return layer.tensors().values() if type(layer) is Categorical else vars(layer).values()
 
 
 def checked(
     check: Check,
     state: Optionals,
     weights: Sequence[Tensor],
-    layers: Sequence[Layer],
+    layers: Sequence[Unit],
     clamp: Optionals | None = None,
 ) -> Checked:
     """Return ``check(state, weights, layers, clamp)``, without the work if the answer is known."""
@@ -58,7 +63,7 @@ def checked(
     try:
         held = [None] * len(state) if clamp is None else clamp
         kinds = [x.bias.shape if type(x) is Categorical else type(x) for x in layers]
-        fields = [x for layer in layers for x in _TENSORS[type(layer)](layer)]
+        fields = [x for layer in layers for x in _fields(layer)]
         given = [*state, *weights, *fields, *held]
         lists = type(state), type(weights), type(layers), type(held), len(state), len(weights)
         signature = check, *lists, *kinds, *[x if x is None else _describe(x) for x in given]

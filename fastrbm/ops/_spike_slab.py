@@ -11,9 +11,9 @@ from fastrbm._backends.choice import autocasting, choose
 from fastrbm._backends.slabs import Slabs
 from fastrbm.ops._checks import Arguments
 from fastrbm.ops._crossing import MISFIT, as_samples, count_steps, is_key
-from fastrbm.ops._layers import SpikeSlab
 from fastrbm.ops._product import precise_product
 from fastrbm.ops._random import define_random, resolve_key, sampling_mode
+from fastrbm.ops._spike_slab_units import SpikeSlab
 
 
 def spike_slab_gibbs(

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastrbm._backends.choice import choose
-from fastrbm._backends.units import CategoricalUnits, as_means, flatten, unflatten
+from fastrbm._backends.choice import choose_for
 from fastrbm.ops._checks import Arguments
 from fastrbm.ops._crossing import (
     MODEL,
@@ -18,15 +17,18 @@ from fastrbm.ops._crossing import (
     problem_of,
     unswept,
 )
-from fastrbm.ops._layers import Layer
 from fastrbm.ops._random import define_random, resolve_key, sampling_mode
 from fastrbm.ops._signatures import Checked, Optionals, checked
+from fastrbm.units.categorical import Categorical
+from fastrbm.units.codes import flatten, unflatten
+from fastrbm.units.states import as_means
+from fastrbm.units.unit import Unit
 
 
 def gibbs(
     state: Optionals,
     weights: Sequence[Tensor],
-    layers: Sequence[Layer],
+    layers: Sequence[Unit],
     *,
     steps: int = 1,
     clamp: Optionals | None = None,
@@ -39,7 +41,7 @@ def gibbs(
         state: A ``(..., n_l)`` tensor for each layer. An unclamped odd layer may be None, and bits
             or spins may start from their means. A categorical layer's is ``(..., sites)`` integers.
         weights: A ``(n_l, n_{l+1})`` matrix between each two layers.
-        layers: A `Bernoulli`, `Gaussian`, `Spin` or `Categorical` for each layer.
+        layers: A `Unit` for each layer.
         steps: The number of sweeps. Zero returns a copy of the state.
         clamp: For each layer, None or a boolean mask that broadcasts; true means held.
         generator: The source of the key; torch's global one by default.
@@ -57,14 +59,14 @@ def gibbs(
     """
     steps, call = count_steps(steps), checked(_check_sweep, state, weights, layers, clamp)
     key = resolve_key(weights[0], generator, key)
-    result = _GIBBS(*call, key, steps) if steps else unswept(call.batch, call.state)
+    result = call.run(_GIBBS, _gibbs, key, steps) if steps else unswept(call.batch, call.state)
     return as_samples(result, weights[0])
 
 
 def mean_field(
     state: Optionals,
     weights: Sequence[Tensor],
-    layers: Sequence[Layer],
+    layers: Sequence[Unit],
     *,
     steps: int,
     clamp: Optionals | None = None,
@@ -89,19 +91,17 @@ def mean_field(
     if steps == 0:
         result = list(map(as_means, units, unswept(call.batch, call.state)))
     else:
-        result = _MEAN_FIELD(*call, steps)
+        result = call.run(_MEAN_FIELD, _mean_field, steps)
     means = zip(units, as_samples(result, weights[0]), strict=True)
-    return tuple(
-        [layer.by_site(x) if isinstance(layer, CategoricalUnits) else x for layer, x in means]
-    )
+    return tuple([layer.by_site(x) if isinstance(layer, Categorical) else x for layer, x in means])
 
 
 def anneal(
     state: Optionals,
     weights: Sequence[Tensor],
-    layers: Sequence[Layer],
+    layers: Sequence[Unit],
     *,
-    base: Sequence[Layer],
+    base: Sequence[Unit],
     betas: Tensor | Sequence[float],
     log_weights: Tensor | None = None,
     clamp: Optionals | None = None,
@@ -111,7 +111,7 @@ def anneal(
     """Carry chains from ``betas[0]`` to ``betas[-1]``, a sweep for each step, and weigh them.
 
     At β = 1 the model is the given one. At β = 0 it is ``base``: independent layers of the same
-    kinds, without scales. In between, the weights are multiplied by β and the biases and means are
+    kinds, without scales. In between, the weights are multiplied by β and the parameters are
     interpolated. An even Gaussian layer interpolates its variance and keeps ``scale * variance``;
     an odd one interpolates its precision and keeps its scale.
 
@@ -136,15 +136,8 @@ def anneal(
     if log_weights is not None:
         arguments.placed("log_weights", log_weights, torch.float64)
         arguments.join_batch("log_weights", log_weights.shape)
-    *result, change = _ANNEAL(
-        arguments.batch,
-        start,
-        arguments.weights,
-        *flatten(path),
-        clamp,
-        resolve_key(weights[0], generator, key),
-        betas,
-    )
+    call = Checked(arguments.batch, start, arguments.weights, *flatten(path), clamp)
+    *result, change = call.run(_ANNEAL, _anneal, resolve_key(weights[0], generator, key), betas)
     total = change if log_weights is None else log_weights.detach() + change
     return as_samples(result, weights[0]), total
 
@@ -152,7 +145,7 @@ def anneal(
 def _check_sweep(
     state: Optionals,
     weights: Sequence[Tensor],
-    layers: Sequence[Layer],
+    layers: Sequence[Unit],
     clamp: Optionals | None,
     means: bool = False,
 ) -> Checked:
@@ -163,7 +156,7 @@ def _check_sweep(
 
 
 def _check_means(
-    state: Optionals, weights: Sequence[Tensor], layers: Sequence[Layer], clamp: Optionals | None
+    state: Optionals, weights: Sequence[Tensor], layers: Sequence[Unit], clamp: Optionals | None
 ) -> Checked:
     return _check_sweep(state, weights, layers, clamp, means=True)
 
@@ -173,7 +166,7 @@ def _gibbs(*arguments: Any) -> list[Tensor]:
     problem = problem_of(*model)
     check_call(problem, key, steps, annealed=False)
     with sampling_mode(key.device):
-        return choose(problem.weights[0]).gibbs(problem, key, steps)
+        return choose_for(problem).gibbs(problem, key, steps)
 
 
 def _mean_field(*arguments: Any) -> list[Tensor]:
@@ -181,7 +174,7 @@ def _mean_field(*arguments: Any) -> list[Tensor]:
     problem = problem_of(*model)
     check_call(problem, None, steps, annealed=False)
     with sampling_mode(problem.device):
-        return choose(problem.weights[0]).mean_field(problem, steps)
+        return choose_for(problem).mean_field(problem, steps)
 
 
 def _anneal(*arguments: Any) -> list[Tensor]:
@@ -189,7 +182,7 @@ def _anneal(*arguments: Any) -> list[Tensor]:
     problem = problem_of(*model)
     check_call(problem, key, betas.numel() - 1, annealed=True)
     with sampling_mode(key.device):
-        state, log_weights = choose(problem.weights[0]).anneal(problem, key, betas)
+        state, log_weights = choose_for(problem).anneal(problem, key, betas)
     return [*state, log_weights]
 
 

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from fastrbm._arguments import count
 from fastrbm._backends import swaps
-from fastrbm._backends.choice import choose
+from fastrbm._backends.choice import choose, choose_for
 from fastrbm._backends.problem import Exchange, Ladder
-from fastrbm._backends.units import flatten
 from fastrbm.ops._checks import Arguments, Placement
 from fastrbm.ops._crossing import (
     MISFIT,
@@ -24,9 +23,10 @@ from fastrbm.ops._crossing import (
     problem_of,
     unswept,
 )
-from fastrbm.ops._layers import Layer
 from fastrbm.ops._random import define_random, resolve_key, sampling_mode
-from fastrbm.ops._signatures import Optionals
+from fastrbm.ops._signatures import Checked, Optionals
+from fastrbm.units.codes import flatten
+from fastrbm.units.unit import Unit
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,9 +56,9 @@ torch.export.register_dataclass(TemperedResult, serialized_type_name="fastrbm.op
 def tempered_gibbs(
     state: Optionals,
     weights: Sequence[Tensor],
-    layers: Sequence[Layer],
+    layers: Sequence[Unit],
     *,
-    base: Sequence[Layer],
+    base: Sequence[Unit],
     betas: Tensor | Sequence[float],
     steps: int = 1,
     parity: int | Tensor = 0,
@@ -116,9 +116,9 @@ def tempered_gibbs(
         result, headings = unswept(batch, start), headings.clone()
         accepted, round_trips = torch.zeros_like(headings[1:]), torch.zeros_like(headings[0])
     else:
-        model = batch, start, arguments.weights, parameters, codes, clamp
-        *result, accepted, headings, round_trips = _TEMPERED_GIBBS(
-            *model, key, betas, parity, headings, steps
+        call = Checked(batch, start, arguments.weights, parameters, codes, clamp)
+        *result, accepted, headings, round_trips = call.run(
+            _TEMPERED_GIBBS, _tempered_gibbs, key, betas, parity, headings, steps
         )
     # Each operation is a launch on a GPU, so one vector gives both the next parity and the turns.
     odd = (torch.arange(steps % 2, steps % 2 + len(betas), device=key.device) + parity) % 2
@@ -225,7 +225,7 @@ def _tempered_gibbs(*arguments: Any) -> list[Tensor]:
         raise ValueError(MISFIT)
     with sampling_mode(key.device):
         ladder = Ladder(betas, parity, headings.contiguous())
-        state, *tallies = choose(problem.weights[0]).tempered_gibbs(problem, key, ladder, steps)
+        state, *tallies = choose_for(problem).tempered_gibbs(problem, key, ladder, steps)
     return [*state, *tallies]
 
 

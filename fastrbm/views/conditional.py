@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from fastrbm import ops
-from fastrbm._backends.units import GaussianUnits, scaled, unit_mask
-from fastrbm.ops._layers import Layer
+from fastrbm.units.gaussian import Gaussian
+from fastrbm.units.states import scaled, unit_mask
+from fastrbm.units.unit import Unit
 from fastrbm.views.paths import LayeredPath, working_dtype
 from fastrbm.views.protocol import State
 from fastrbm.views.stack import Partial, Sides, Stack
@@ -25,8 +26,8 @@ DRAW_COST = 200
 
 
 def _with_biases(stack: Stack, weights: list[Tensor], biases: list[Tensor]) -> Stack:
-    lowest: Layer = stack.layers[0]
-    if isinstance(units := stack.units(weights[0].dtype)[0], GaussianUnits):
+    lowest: Unit = stack.layers[0]
+    if isinstance(units := stack.units(weights[0].dtype)[0], Gaussian):
         scale = None if units.scale is None else units.scale.detach()
         lowest = ops.Gaussian(biases[0], units.variance.detach(), scale=scale)
     else:
@@ -97,7 +98,7 @@ class LayeredConditional:
 
     def visible_mean(self, state: State) -> Tensor:
         lowest = self._sides.units[0]
-        return lowest.expectation(scaled(lowest, state[1] @ self.stack.weights[0].T))
+        return lowest.mean(scaled(lowest, state[1] @ self.stack.weights[0].T))
 
     def inputs(self, state: State) -> Tensor:
         return torch.cat([*self._sides.tilts(1, state).values()], -1)
@@ -105,8 +106,8 @@ class LayeredConditional:
     def statistics(self, state: State) -> tuple[Tensor, Tensor]:
         odd, layers = self._sides.tilts(1, state), self._sides.units
         tilts = self._sides.tilts(0, state) | odd
-        means = [layer.expectation(tilts[i]) for i, layer in enumerate(layers)]
-        if isinstance(layers[0], GaussianUnits):
+        means = [layer.mean(tilts[i]) for i, layer in enumerate(layers)]
+        if isinstance(layers[0], Gaussian):
             means[0] = self._completed(means[0]).double()
             means.append(means[0].square())
         return torch.cat([*odd.values()], -1), torch.cat(means, -1)
@@ -116,7 +117,7 @@ class LayeredConditional:
         *means, squares = moments.double().split([*sizes, moments.shape[-1] - sum(sizes)], -1)
         if is_broad:
             means[1:] = [x.clamp(_RARE, 1 - _RARE) for x in means[1:]]
-        if isinstance(lowest, GaussianUnits):
+        if isinstance(lowest, Gaussian):
             squares = squares - means[0].square() + lowest.variance
         return LayeredPath.of(self.stack, means, squares, self.visible, self.observed)
 
@@ -139,16 +140,16 @@ class LayeredConditional:
             self.stack.sides(torch.float64),
             self._odd(bits[:, None].to(self.device, torch.float64)),
         )
-        lowest, tilt = sides.units[0], sides.tilts(0, state)[0]
+        lowest, input = sides.units[0], sides.tilts(0, state)[0]
         log_mass = sides.log_mass(1, state)
         if self.visible is not None and self.observed is not None:
             held = self.stack.domain.units(self.visible, torch.float64)
             held = held * unit_mask(lowest, self.observed)  # type: ignore[operator]
-            log_mass = log_mass + tilt[:, 0] @ held.T
+            log_mass = log_mass + input[:, 0] @ held.T
             log_mass -= torch.einsum(
-                "srd,rd->sr", lowest.log_partition(tilt), self.observed.double()
+                "srd,rd->sr", lowest.log_partition(input), self.observed.double()
             )
-        return log_mass, lowest.expectation(tilt)
+        return log_mass, lowest.mean(input)
 
     def from_hidden(self, hidden: Tensor, generator: torch.Generator | None) -> State:
         like, layers = self.stack.weights[0], self.stack.layers

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastrbm import _memory, ops
 from fastrbm._arguments import uniform
-from fastrbm.ops._layers import Layer
+from fastrbm.units.unit import Unit
 from fastrbm.views.conditional import LayeredConditional
 from fastrbm.views.paths import LayeredLadder
 from fastrbm.views.protocol import State
@@ -69,7 +69,7 @@ class LayeredView(Stack):
         return self.sweep((means[0], *(x.clamp(0, 1) for x in means[1:])), 1, generator)
 
     def _uncoupled(
-        self, n_chains: int, layers: Sequence[Layer], generator: torch.Generator | None
+        self, n_chains: int, layers: Sequence[Unit], generator: torch.Generator | None
     ) -> State:
         """Draw each layer from its own parameters alone."""
         zeros = [torch.zeros_like(weight) for weight in self.weights]
@@ -103,7 +103,7 @@ class LayeredView(Stack):
     def sweep(self, state: State, steps: int, generator: torch.Generator | None) -> State:
         return ops.gibbs(state, self.weights, self.layers, steps=steps, generator=generator)
 
-    def for_jumps(self) -> tuple[Sequence[Tensor], Sequence[Layer]]:
+    def for_jumps(self) -> tuple[Sequence[Tensor], Sequence[Unit]]:
         return self.weights, self.layers
 
     def certify(self) -> None:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from fastrbm import ops
-from fastrbm._backends.units import scaled
 from fastrbm.ops._checks import cast
-from fastrbm.ops._layers import Layer
+from fastrbm.units.states import scaled
+from fastrbm.units.unit import Unit
 from fastrbm.views.protocol import State
 from fastrbm.views.stack import Stack
 
@@ -32,13 +32,13 @@ def _measured_from(stack: Stack, mean: Tensor) -> tuple[Stack, Tensor]:
     """Return an equivalent stack and its visibles' origin, working in the dtype of ``mean``."""
     dtype = working_dtype(stack)
     lowest, *hidden = stack.units(mean.dtype)
-    biases = [layer.parameters()["bias"] for layer in hidden]
-    first: Layer
+    biases = [layer.tensors()["bias"] for layer in hidden]
+    first: Unit
     if stack.domain.discrete:
-        first = stack.visible_layer(cast(lowest.parameters()["bias"], dtype))
+        first = stack.visible_layer(cast(lowest.tensors()["bias"], dtype))
         mean = torch.zeros_like(mean)
     else:
-        own_mean, variance = lowest.parameters().values()
+        own_mean, variance, *_ = lowest.tensors().values()
         biases[0] = biases[0] + scaled(lowest, mean) @ cast(stack.weights[0], mean.dtype)
         scale = None if lowest.scale is None else cast(lowest.scale, dtype)
         first = ops.Gaussian(cast(own_mean - mean, dtype), cast(variance, dtype), scale=scale)
@@ -46,7 +46,7 @@ def _measured_from(stack: Stack, mean: Tensor) -> tuple[Stack, Tensor]:
     return Stack([cast(weight.detach(), dtype) for weight in stack.weights], layers), mean
 
 
-def _visible_base(stack: Stack, bias: Tensor, mean: Tensor, variance: Tensor) -> Layer:
+def _visible_base(stack: Stack, bias: Tensor, mean: Tensor, variance: Tensor) -> Unit:
     dtype, lowest = stack.weights[0].dtype, stack.layers[0]
     if not isinstance(lowest, ops.Gaussian):
         return stack.visible_layer(bias.to(dtype))
@@ -60,7 +60,7 @@ class LayeredPath:
 
     stack: Stack
     origin: Tensor
-    base: Sequence[Layer]
+    base: Sequence[Unit]
     visible: Tensor | None
     observed: Tensor | None
 
@@ -97,7 +97,7 @@ class LayeredPath:
         layers = Stack(self.stack.weights, self.base).units(torch.float64)
         terms = [layer.log_partition(self.origin.new_zeros(())) for layer in layers]
         if self.visible is not None and self.observed is not None:
-            held = -layers[0].potential(self._measured(self.visible))
+            held = -layers[0].energy(self._measured(self.visible))
             terms[0] = held.where(self.observed, terms[0])
         first, *others = (x.sum(-1) for x in terms)
         return sum(others, first)
@@ -133,7 +133,9 @@ class LayeredLadder:
         dtype, lowest = working_dtype(stack), stack.layers[0]
         origin = bias = torch.zeros_like(variance, dtype=dtype)
         if mean is None and isinstance(lowest, ops.Gaussian):
-            mean = origin = torch.add(lowest.mean, stack.weights[0].sum(1, dtype=dtype), alpha=0.5)
+            mean = origin = torch.add(
+                lowest.location, stack.weights[0].sum(1, dtype=dtype), alpha=0.5
+            )
         self.stack, self.origin = _measured_from(stack, origin)
         if mean is not None and stack.domain.discrete:
             chances = stack.domain.probability(mean)

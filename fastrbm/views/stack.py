@@ -10,12 +10,14 @@ from torch import Tensor
 from fastrbm import ops
 from fastrbm._backends import formulas
 from fastrbm._backends.gathering import gather_held
-from fastrbm._backends.units import BernoulliUnits, Units, scaled, unflatten
 from fastrbm._domains import BINARY, REAL, SPIN, Domain
 from fastrbm._torch import is_transformed
 from fastrbm.ops._checks import cast
 from fastrbm.ops._crossing import checked_layers
-from fastrbm.ops._layers import Layer
+from fastrbm.units.bernoulli import Bernoulli
+from fastrbm.units.codes import unflatten
+from fastrbm.units.states import scaled
+from fastrbm.units.unit import Unit
 from fastrbm.views.protocol import State
 
 # A state whose odd layers may be absent.
@@ -29,7 +31,7 @@ class Sides:
     """The odd layers and the even ones, each of which are independent given the others."""
 
     weights: Sequence[Tensor]
-    units: Sequence[Units]
+    units: Sequence[Unit]
 
     def tilts(self, parity: int, state: Partial) -> dict[int, Tensor]:
         """Return the input of each odd or each even layer, from the others."""
@@ -46,14 +48,14 @@ class Sides:
         """
         tilts = self.tilts(1 - parity, state)
         terms = [
-            layer.log_partition(tilts[i]) if i in tilts else -layer.potential(x)  # type: ignore[arg-type]
+            layer.log_partition(tilts[i]) if i in tilts else -layer.energy(x)  # type: ignore[arg-type]
             for i, (layer, x) in enumerate(zip(self.units, state, strict=True))
         ]
         return torch.stack([term.sum(-1, dtype=torch.float64) for term in terms]).sum(0)
 
     def means(self, parity: int, state: Partial) -> State:
         """Return the state with the layers of this parity at their means, given the others."""
-        means = {i: self.units[i].expectation(x) for i, x in self.tilts(parity, state).items()}
+        means = {i: self.units[i].mean(x) for i, x in self.tilts(parity, state).items()}
         return tuple(means.get(i, x) for i, x in enumerate(state))  # type: ignore[misc]
 
 
@@ -62,7 +64,7 @@ class Stack:
     """Visibles of any kind under any number of Bernoulli layers without scales."""
 
     weights: Sequence[Tensor]
-    layers: Sequence[Layer]
+    layers: Sequence[Unit]
 
     @property
     def sizes(self) -> list[int]:
@@ -94,13 +96,13 @@ class Stack:
     def typed(self, visible: Tensor) -> Tensor:
         return self.domain.typed(visible, self.weights[0])
 
-    def visible_layer(self, bias: Tensor) -> Layer:
+    def visible_layer(self, bias: Tensor) -> Unit:
         """Return discrete visibles of this kind with a bias for each unit."""
         if categories := self.domain.categories:
             return ops.Categorical(bias.unflatten(-1, (-1, categories)))
         return ops.Spin(bias) if self.domain == SPIN else ops.Bernoulli(bias)
 
-    def units(self, dtype: torch.dtype | None = None) -> list[Units]:
+    def units(self, dtype: torch.dtype | None = None) -> list[Unit]:
         """Return the layers' mathematics, in ``dtype`` or else the weights'."""
         dtype = dtype or self.weights[0].dtype
         parameters, codes = checked_layers(self.weights, self.layers)
@@ -108,7 +110,7 @@ class Stack:
 
     def biases(self) -> list[Tensor]:
         """Return each layer's biases, or a Gaussian one's means, with an entry for each unit."""
-        firsts = (next(iter(layer.parameters().values())) for layer in self.units())
+        firsts = (next(iter(layer.tensors().values())) for layer in self.units())
         return [x.expand(*x.shape[:-1], n) for x, n in zip(firsts, self.sizes, strict=True)]
 
     def sides(self, dtype: torch.dtype | None = None) -> Sides:
@@ -127,13 +129,13 @@ class Stack:
         even: Sequence[Tensor] = state  # type: ignore[assignment]
         units, terms = self.units(), []
         for i in range(0, len(self.weights), 2):
-            bias = units[i + 1].parameters()["bias"]
+            bias = units[i + 1].tensors()["bias"]
             if i + 1 < len(self.weights):
                 bias = torch.nn.functional.linear(even[i + 2], self.weights[i + 1], bias)
             layers = self.layers[i], ops.Bernoulli(bias)
             terms.append(ops.free_energy(even[i], self.weights[i], layers))
         if len(units) % 2:
-            terms.append(units[-1].potential(even[-1]).sum(-1, dtype=terms[0].dtype))
+            terms.append(units[-1].energy(even[-1]).sum(-1, dtype=terms[0].dtype))
         return sum(terms[1:], terms[0])
 
     def means(self, parity: int, state: Partial) -> State:
@@ -145,13 +147,13 @@ class Stack:
         If a gradient is wanted, the sweeps run in plain torch, which records them.
         """
         lowest, first, *upper = self.units()
-        bias = formulas.sent(lowest, visible, self.weights[0]) + first.parameters()["bias"]
+        bias = formulas.sent(lowest, visible, self.weights[0]) + first.tensors()["bias"]
         if not upper:
             return visible, bias.sigmoid()
         # The visibles' input is the same in every sweep, so it is the bias of a shorter stack.
         weights, units = (
             self.weights[1:],
-            [BernoulliUnits(cast(bias, self.weights[0].dtype)), *upper],
+            [Bernoulli(cast(bias, self.weights[0].dtype)), *upper],
         )
         means = _bottom_up(weights, units)
         if means[-1].requires_grad or is_transformed():
@@ -184,7 +186,7 @@ class Stack:
             return ops.mean_field(start, self.weights, self.layers, steps=steps, clamp=clamp)
         # Known sites gather their rows into the first hidden bias, and then send nothing.
         observed = observed.expand(visible.shape)
-        bias = self.units()[1].parameters()["bias"] + gather_held(visible, observed, like)
+        bias = self.units()[1].tensors()["bias"] + gather_held(visible, observed, like)
         layers = [self.layers[0], ops.Bernoulli(bias.to(like.dtype)), *self.layers[2:]]
         known, by_site = observed.unsqueeze(-1), (-1, categories)
         guess = torch.where(known, 0, prior.unflatten(-1, by_site))
@@ -196,26 +198,26 @@ class Stack:
 
 
 def _relaxed(
-    means: Sequence[Tensor], weights: Sequence[Tensor], units: Sequence[Units], steps: int
+    means: Sequence[Tensor], weights: Sequence[Tensor], units: Sequence[Unit], steps: int
 ) -> Sequence[Tensor]:
     """Run mean field by the op, on layers of bits."""
-    layers = [ops.Bernoulli(layer.parameters()["bias"]) for layer in units]
+    layers = [ops.Bernoulli(layer.tensors()["bias"]) for layer in units]
     # The op refuses NaN, which a row of features passes on as an RBM's does.
     bad = means[0].isnan().any(-1, keepdim=True)
-    layers[0] = ops.Bernoulli(units[0].parameters()["bias"].masked_fill(bad, 0))
+    layers[0] = ops.Bernoulli(units[0].tensors()["bias"].masked_fill(bad, 0))
     start = [x.masked_fill(bad, 0) for x in means]
     result = ops.mean_field(start, weights, layers, steps=steps)
     return [x.masked_fill(bad, math.nan) for x in result]
 
 
-def _bottom_up(weights: Sequence[Tensor], units: Sequence[Units]) -> list[Tensor]:
+def _bottom_up(weights: Sequence[Tensor], units: Sequence[Unit]) -> list[Tensor]:
     """Set each layer of bits in turn, while those above it are undecided.
 
     A start at one half stays the same if a unit's 0 and 1 are swapped.
     """
     means: list[Tensor] = []
     for i, layer in enumerate(units):
-        field = layer.parameters()["bias"]
+        field = layer.tensors()["bias"]
         if i < len(weights):
             field = torch.add(field, weights[i].sum(1), alpha=0.5)
         means.append((field + means[-1] @ weights[i - 1] if i else field).sigmoid())

@@ -11,7 +11,10 @@ from fastrbm._backends import cuda, miniatures, verification
 from fastrbm._backends.flows import Autoregression
 from fastrbm._backends.problem import Exchange, Problem
 from fastrbm._backends.reference import ReferenceBackend
-from fastrbm._backends.units import BernoulliUnits, CategoricalUnits, GaussianUnits, SpinUnits
+from fastrbm.units.bernoulli import Bernoulli
+from fastrbm.units.categorical import Categorical
+from fastrbm.units.gaussian import Gaussian
+from fastrbm.units.spin import Spin
 
 module = emulated_cuda.load(sys.argv[1])
 cuda._load = lambda: (module, None)
@@ -19,11 +22,11 @@ miniatures.ROWS, verification._STRAY_CHAINS = 17, 0
 
 torch.manual_seed(0)
 some = torch.ones(1, 1)
-bits, reals = BernoulliUnits(some), GaussianUnits(some, some, some)
+bits, reals = Bernoulli(some), Gaussian(some, some, scale=some)
 plain = Problem([1], [some, None], [some], [bits, bits], [None, None])
 deep = Problem([1], [some] * 3, [some] * 2, [reals, bits, bits], [some, some, None])
 annealed = Problem(
-    [1], deep.state, deep.weights, deep.layers, deep.clamp, [GaussianUnits(some, some), bits, bits]
+    [1], deep.state, deep.weights, deep.layers, deep.clamp, [Gaussian(some, some), bits, bits]
 )
 
 laddered, exchange = replace(plain, base=plain.layers), Exchange([], some, some, some)
@@ -64,13 +67,13 @@ sites = Problem(
     [1],
     [some.long(), some, some],
     [torch.ones(3, 1), some],
-    [CategoricalUnits(some, 3), SpinUnits(some), reals],
+    [Categorical(torch.ones(1, 3)), Spin(some), reals],
     [some, some, None],
-    [CategoricalUnits(some, 3), SpinUnits(some), GaussianUnits(some, some)],
+    [Categorical(torch.ones(1, 3)), Spin(some), Gaussian(some, some)],
 )
 for op in cuda.SWEEPS:
     compare(cuda.SITE_SWEEPS, op, sites)
 compare_with_held_ends(
-    cuda.SITE_SWEEPS, CategoricalUnits(torch.zeros(450), 3), torch.randint(3, (3, 150)), 450
+    cuda.SITE_SWEEPS, Categorical(torch.zeros(150, 3)), torch.randint(3, (3, 150)), 450
 )
 compare(cuda.SITE_ENERGIES, "energy", sites)

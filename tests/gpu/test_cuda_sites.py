@@ -12,7 +12,8 @@ import fastrbm
 from fastrbm import ops
 from fastrbm._backends import choice, cuda, dispatch, faults, verification
 from fastrbm._backends.problem import Problem
-from fastrbm._backends.units import BernoulliUnits, CategoricalUnits
+from fastrbm.units.bernoulli import Bernoulli
+from fastrbm.units.categorical import Categorical
 
 pytestmark = pytest.mark.kernels
 each_op = pytest.mark.parametrize("op", cuda.SWEEPS)
@@ -130,7 +131,7 @@ def test_nine_layers_are_refused(kernels):
 def test_the_sweeps_have_rivals_and_leave_large_calls_to_them(gpu_backend, device):
     gpu_backend("cuda")
     family, weight = cuda.Family(), torch.zeros((), device=device).expand(3000, 1000)
-    layers = [CategoricalUnits(weight[:, 0], 3), BernoulliUnits(weight[0])]
+    layers = [Categorical(weight[:, 0].unflatten(-1, (-1, 3))), Bernoulli(weight[0])]
     small, large = (Problem([n], [None] * 2, [weight], layers, [None] * 2) for n in (16, 4096))
     assert family.variants("gibbs", small, False) == [cuda.SITE_SWEEPS]
     assert family.variants("gibbs", large, False) == []

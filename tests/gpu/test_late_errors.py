@@ -38,7 +38,7 @@ def late(request, monkeypatch, device):
 
 def spoil_variance(state, model):
     model.layers[1].variance[2] = -1
-    return {}, r"layers\[1\].variance must be positive"
+    return {}, r"layers\[1\].variance or precision must be positive"
 
 
 def spoil_state(state, model):

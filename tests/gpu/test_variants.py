@@ -16,7 +16,7 @@ from fastrbm._backends import choice, cuda, dispatch, verification
 from fastrbm._backends.problem import Problem
 from fastrbm._backends.reference import ReferenceBackend
 from fastrbm._backends.triton import tiles
-from fastrbm._backends.units import BernoulliUnits
+from fastrbm.units.bernoulli import Bernoulli
 
 pytestmark = pytest.mark.kernels
 each_family = pytest.mark.parametrize("name", ["triton", "cuda"])
@@ -145,7 +145,7 @@ def test_the_likeliest_teams_all_run_at_once(gpu_backend, device, rows, team, gr
         pytest.skip("needs the emulation")
     gpu_backend("cuda")
     weight = torch.zeros(784, 500)
-    layers = [BernoulliUnits(torch.zeros(size)) for size in weight.shape]
+    layers = [Bernoulli(torch.zeros(size)) for size in weight.shape]
     problem = Problem([rows], [torch.zeros(rows, 784), None], [weight], layers, [None] * 2)
     likeliest = choice.FAMILIES["cuda"].variants("gibbs", problem, False)[0]
     assert likeliest == cuda.Kernels(team, groups, plain=True)
@@ -153,7 +153,7 @@ def test_the_likeliest_teams_all_run_at_once(gpu_backend, device, rows, team, gr
 
 def test_a_team_is_offered_only_if_it_also_fits_the_model_that_checks_it(gpu_backend):
     gpu_backend("cuda")
-    layers, weights = [BernoulliUnits(torch.zeros(2))] * 5, [torch.zeros(2, 2)] * 4
+    layers, weights = [Bernoulli(torch.zeros(2))] * 5, [torch.zeros(2, 2)] * 4
     problem = Problem([20_000], [torch.zeros(2)] * 5, weights, layers, [None] * 5)
     (kernels,) = choice.FAMILIES["cuda"].variants("mean_field", problem, False)
     assert kernels.groups > 1 and kernels.plan("mean_field", problem, [70, 37, 70, 37, 70]).fits

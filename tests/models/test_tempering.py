@@ -1,7 +1,6 @@
 import copy
 import io
 import math
-from dataclasses import replace
 
 import oracle
 import pytest
@@ -38,10 +37,10 @@ def test_every_rung_follows_the_family_whose_base_is_fitted_to_the_chains(kind, 
     base = [ops.Bernoulli(torch.zeros(size)) for size in target.sizes]
     if "Gaussian" in kind:
         visible, first, *upper = target.layers
-        origin = (visible.mean + target.weights[0].sum(1) / 2) * (name == "centred")
-        first = replace(first, bias=first.bias + origin * visible.scale @ target.weights[0])
+        origin = (visible.location + target.weights[0].sum(1) / 2) * (name == "centred")
+        first = first.replace(bias=first.bias + origin * visible.scale @ target.weights[0])
         target = oracle.Model(
-            target.weights, [replace(visible, mean=visible.mean - origin), first, *upper]
+            target.weights, [visible.replace(location=visible.location - origin), first, *upper]
         )
         base[0] = ops.Gaussian(
             state["mean"] * (name == "cho"), state["variance"].maximum(visible.variance)

@@ -1,7 +1,5 @@
 """The ops on a layered model behind one signature, for tests that treat them alike."""
 
-from dataclasses import replace
-
 import oracle
 import torch
 
@@ -13,7 +11,7 @@ def gibbs(state, model, **options):
 
 
 def anneal(state, model, **options):
-    base = [replace(layer, scale=None) for layer in model.layers]
+    base = [layer.replace(scale=None) for layer in model.layers]
     defaults = {"base": base, "betas": [0.25, 0.5, 1.0], "key": _key(model)}
     state, log_weights = ops.anneal(state, *model, **defaults | options)
     return [*state, log_weights]

@@ -24,7 +24,7 @@ def assert_sweep(start, result, model, key, clamp=None):
         words = philox.words(key, 0, index, x.shape)
         if isinstance(layer, ops.Gaussian):
             noise = philox.normals(words, torch.float64)[..., : x.shape[-1]]
-            expected = layer.mean + layer.variance * tilt + layer.variance.sqrt() * noise
+            expected = layer.location + layer.variance * tilt + layer.variance.sqrt() * noise
             # Near a radius of zero, Box and Muller's transform magnifies the word's rounding.
             good = (x - expected).abs() <= layer.variance * margin + 1e-4 * layer.variance.sqrt()
         else:

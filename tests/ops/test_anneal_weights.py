@@ -29,7 +29,7 @@ def path(kinds, sizes):
     base = [
         ops.Bernoulli(layer.bias - 0.4)
         if isinstance(layer, ops.Bernoulli)
-        else ops.Gaussian(layer.mean + 0.2, 1.15 * layer.variance)
+        else ops.Gaussian(layer.location + 0.2, 1.15 * layer.variance)
         for layer in model.layers
     ]
     return model, base

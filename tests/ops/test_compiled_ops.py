@@ -107,7 +107,7 @@ def test_two_identical_calls_draw_differently(compiler):
     model.weights[0].requires_grad_()
 
     def twice(state, weights, layers):
-        base = [ops.Gaussian(layers[0].mean, layers[0].variance), ops.Bernoulli(layers[1].bias)]
+        base = [ops.Gaussian(layers[0].location, layers[0].variance), ops.Bernoulli(layers[1].bias)]
         draws = [ops.gibbs(state, weights, layers)[0] for _ in range(2)]
         draws += [ops.anneal(state, weights, layers, base=base, betas=[0, 1])[0][0] for _ in "ab"]
         for _ in range(2):

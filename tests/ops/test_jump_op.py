@@ -11,9 +11,9 @@ from oracle import FALSE_ALARM, assert_identical, key
 import fastrbm
 from fastrbm._backends import choice, jumps, philox
 from fastrbm._backends.marginals import OddLayers, SpikeLayer
-from fastrbm._backends.units import flatten
 from fastrbm.ops._jumps import _model, jump
 from fastrbm.training import jumps as training
+from fastrbm.units.codes import flatten
 from fastrbm.views.layered import LayeredView
 from fastrbm.views.spike_slab import SpikeSlabView
 
@@ -27,7 +27,9 @@ def example(kinds, sizes=(7, 19, 4, 5, 3)):
         model = oracle.random_model(kinds, sizes[: len(kinds)])
         if kinds[0] == "G":
             lowest = model.layers[0]
-            scaled = fastrbm.ops.Gaussian(lowest.mean, lowest.variance, scale=lowest.variance**-0.5)
+            scaled = fastrbm.ops.Gaussian(
+                lowest.location, lowest.variance, scale=lowest.variance**-0.5
+            )
             model.layers[0] = scaled
         return LayeredView(*model), model, lambda n: tuple(oracle.random_state(model, n))
     model = slab_oracle.random_model(*sizes[:2], modulated=kinds != "slabs")

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import re
-from dataclasses import replace
 
 import op_calls
 import pytest
@@ -48,7 +47,7 @@ def test_a_bad_state_is_named(op, fault):
 def test_a_bad_parameter_is_named(index, name, fault):
     (state, model), (spoil, kind) = example("GB", 4), SPOILERS[fault]
     layer = model.layers[index]
-    model.layers[index] = replace(layer, **{name: spoil(getattr(layer, name))})
+    model.layers[index] = layer.replace(**{name: spoil(getattr(layer, name))})
     for op in op_calls.LAYERED:
         with raises(kind, f"layers[{index}].{name}"):
             op(state, model)

@@ -4,9 +4,12 @@ import pytest
 import torch
 from oracle import key
 
-from fastrbm._backends.units import GAUSSIAN, SCALED
+from fastrbm.units.codes import SCALED, TENSOR
 
 raw = torch.ops.fastrbm
+
+
+BERNOULLI, GAUSSIAN = TENSOR, 1 + 2 * TENSOR
 
 
 def arguments(name, batch=(4,), requires_grad=False):
@@ -17,7 +20,10 @@ def arguments(name, batch=(4,), requires_grad=False):
         state, log_ratio = [floats(3, *batch, 5), torch.ones(3, *batch).int()], floats(2, *batch)
         return {"state": state, "log_ratio": log_ratio, "parity": torch.tensor(1), "key": key()}
     state, weights = [floats(*batch, 5), floats(*batch, 3)], [floats(5, 3)]
-    parameters, codes = [floats(5), floats(), floats(5), floats(*batch, 3)], [GAUSSIAN | SCALED, 0]
+    parameters, codes = (
+        [floats(5), floats(), floats(5), floats(*batch, 3)],
+        [GAUSSIAN + TENSOR + SCALED, BERNOULLI],
+    )
     if name == "energy":
         return {"batch": batch, "tensors": state + weights + parameters, "codes": codes}
     if name == "free_energy":
@@ -37,7 +43,7 @@ def arguments(name, batch=(4,), requires_grad=False):
     if name in ("gibbs", "mean_field"):
         return sweep | {"steps": 2}
     parameters += [floats(5), floats(5), floats(3)]
-    codes += [GAUSSIAN, 0]
+    codes += [GAUSSIAN, BERNOULLI]
     sweep["betas"] = torch.tensor([0.0, 0.5, 1.0])
     if name == "anneal":
         return sweep
@@ -57,7 +63,7 @@ ANY_OP = {
     "no codes": ("codes", lambda _: []),
     "too few codes": ("codes", lambda codes: codes[:-1]),
     "too many codes": ("codes", lambda codes: [*codes, 0]),
-    "a code that wants more tensors": ("codes", at(1, GAUSSIAN | SCALED)),
+    "a code that wants more tensors": ("codes", at(1, GAUSSIAN + TENSOR + SCALED)),
 }
 SWEEP = {
     "no state": ("state", lambda _: []),
@@ -94,7 +100,7 @@ BETAS = {
     "no betas": ("betas", lambda betas: betas[:0]),
     "one beta": ("betas", lambda betas: betas[:1]),
     "a scalar beta": ("betas", lambda betas: betas[0]),
-    "a base of another kind": ("codes", lambda codes: [*codes[:2], 0, GAUSSIAN]),
+    "a base of another kind": ("codes", lambda codes: [*codes[:2], BERNOULLI, GAUSSIAN]),
     "no base": ("codes", lambda codes: codes[:2]),
 }
 PARITY = {

@@ -1,7 +1,5 @@
 """The checks that are skipped for a known signature could not have said anything new."""
 
-from dataclasses import replace
-
 import op_calls
 import pytest
 import torch
@@ -77,7 +75,7 @@ def test_a_change_to_any_tensor_is_checked_again(op, change):
         ([state[0], change(state[1])], model),
         (state, model._replace(weights=[change(model.weights[0])])),
         *(
-            (state, model._replace(layers=[lower, replace(upper, **{name: change(x)})]))
+            (state, model._replace(layers=[lower, upper.replace(**{name: change(x)})]))
             for name, x in vars(upper).items()
         ),
     ]

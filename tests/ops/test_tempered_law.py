@@ -41,7 +41,7 @@ MODELS = {
 def far_base(model):
     """Return layers so unlike the model's that a wrong swap shows."""
     return [
-        ops.Gaussian(layer.mean - 0.8, 2 * layer.variance)
+        ops.Gaussian(layer.location - 0.8, 2 * layer.variance)
         if isinstance(layer, ops.Gaussian)
         else ops.Bernoulli(0.5 - layer.bias)
         for layer in model.layers

@@ -19,7 +19,6 @@ from fastrbm._backends.triton.kernels.packing import pack_matrix, pack_visible
 from fastrbm._backends.triton.kernels.terms import Planes, Product
 from fastrbm._backends.triton.launch import Launch, over
 from fastrbm._backends.triton.workspace import Workspace
-from fastrbm._backends.units import named_tensors
 
 
 def _sent(space: Workspace, index: int, state: Tensor | None, grad: Operand) -> Planes:
@@ -69,7 +68,7 @@ class Backward:
         layers = self.problem.layers
         slots = [(i, "state") for i in range(len(self.given))]
         slots += [(i, "weight") for i in range(len(layers) - 1)]
-        slots += [(i, name) for i, layer in enumerate(layers) for name in named_tensors(layer)]
+        slots += [(i, name) for i, layer in enumerate(layers) for name in layer.tensors()]
         tensors = zip(slots, gradients.inputs(self.problem), needed, strict=True)
         wanted = {slot: tensor for slot, tensor, need in tensors if need}
         results = {(i, name): self._of_weight(i) for i, name in wanted if name == "weight"}
@@ -107,7 +106,7 @@ class Backward:
             else:
                 buffers[name] = self.problem.empty((*self.problem.batch, size))
                 outputs[name] = Derivative(buffers[name], None)
-        names = "state", "mean" if "mean" in outputs else "bias", "variance", "scale"
+        names = "state", "location" if "location" in outputs else "bias", "variance", "scale"
         sources = space.neighbours(index) if tensors.keys() & {"state", "scale"} else []
         Launch(
             layer_gradients,

@@ -8,7 +8,7 @@ from fastrbm._backends.triton.kernels.sites import average_sites
 from fastrbm._backends.triton.kernels.sweeps import Clamp
 from fastrbm._backends.triton.sweeps import Launches, Sweeps
 from fastrbm._backends.triton.workspace import Workspace
-from fastrbm._backends.units import categories_of
+from fastrbm.units.states import categories_of
 
 
 class MeanField(Sweeps):

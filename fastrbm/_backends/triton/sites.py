@@ -13,7 +13,7 @@ from fastrbm._backends.triton.kernels.sites import start_sites
 from fastrbm._backends.triton.kernels.terms import INTERPRETED
 from fastrbm._backends.triton.launch import Launch
 from fastrbm._backends.triton.workspace import Workspace
-from fastrbm._backends.units import categories_of
+from fastrbm.units.states import categories_of
 
 
 def gather_rows(indices: Tensor, weight: Tensor, out: Tensor) -> None:

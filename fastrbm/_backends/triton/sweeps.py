@@ -20,7 +20,8 @@ from fastrbm._backends.triton.kernels.terms import Planes
 from fastrbm._backends.triton.launch import Launch
 from fastrbm._backends.triton.sites import Sites
 from fastrbm._backends.triton.workspace import Workspace
-from fastrbm._backends.units import CategoricalUnits, categories_of
+from fastrbm.units.categorical import Categorical
+from fastrbm.units.states import categories_of
 
 # Each is called with the number of the step.
 Launches = list[Callable[[int], None]]
@@ -30,7 +31,7 @@ def layers_of_bits(problem: Problem) -> list[int]:
     """Return the layers that a sampler multiplies as int8. One bfloat16 term costs less."""
     if problem.weights[0].dtype == torch.bfloat16:
         return []
-    plain = (i for i, x in enumerate(problem.layers) if not isinstance(x, CategoricalUnits))
+    plain = (i for i, x in enumerate(problem.layers) if not isinstance(x, Categorical))
     return [i for i in plain if operands.sends_bits(problem, i)]
 
 
@@ -43,7 +44,7 @@ class Sweeps:
         self.sites = {
             i: Sites(space, i, indexed=self.has_indices(i))
             for i, layer in enumerate(problem.layers)
-            if isinstance(layer, CategoricalUnits)
+            if isinstance(layer, Categorical)
         }
         self.counts = [
             1 if key is not None and operands.sends_bits(problem, i) else 3 for i in layers

@@ -108,7 +108,7 @@ class Frame:
         held, moves = self.visible[seen].double(), shifts[1][:, seen].double()
         view = cast(LayeredView, self._model.view())
         if not self.base.binary:
-            precision = view.units(torch.float64)[0].parameters()["variance"].reciprocal()
+            precision = view.units(torch.float64)[0].tensors()["variance"].reciprocal()
             pulls = moves * precision.expand_as(seen)[seen]
             return result + pulls @ (held - means[:, seen]).T - (pulls * moves).sum(1, True) / 2
         fields = (points.float() @ view.weights[0].float().T + view.biases()[0].float())[:, ~seen]

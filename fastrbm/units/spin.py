@@ -1,0 +1,31 @@
+"""Ising spins."""
+
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+from torch import Tensor
+
+from fastrbm.units.bernoulli import Bernoulli
+from fastrbm.units.linear import Linear
+from fastrbm.units.unit import Parameter
+
+
+@dataclass(frozen=True, eq=False)
+class Spin(Linear, kind=2):
+    """Units in {-1, 1} with the energy ``-bias * x``. Parameters are as for `Bernoulli`."""
+
+    bias: Parameter
+    _: KW_ONLY
+    scale: Parameter | None = None
+
+    def energy(self, x: Tensor) -> Tensor:
+        return -self.bias * x
+
+    def log_partition(self, input: Tensor) -> Tensor:
+        return Bernoulli(2 * self.bias).log_partition(2 * input) - (self.bias + input)
+
+    def mean(self, input: Tensor) -> Tensor:
+        return torch.tanh(self.bias + input)
+
+    def draw(self, input: Tensor, noise: Tensor) -> Tensor:
+        return 2 * Bernoulli(2 * self.bias).draw(2 * input, noise) - 1
