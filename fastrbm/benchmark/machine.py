@@ -42,7 +42,7 @@ def _layered_calls(one: Tensor) -> list[_Call]:
         (8192, (4096, 4096), bits),
     ):
         problem = Problem([rows], [one, one], [one.expand(sizes)], [lowest, bits], [None, None])
-        annealed = replace(problem, base=[replace(lowest, scale=None), bits])
+        annealed = replace(problem, base=[lowest.replace(scale=None), bits])
         summed_out = replace(problem, state=[one, None])
         needed = (False, *[True] * (len(gradients.inputs(summed_out)) - 1))
         calls += [
