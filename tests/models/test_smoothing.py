@@ -71,13 +71,24 @@ def test_means_are_given_the_later_frames_too(kind, annealed, monkeypatch):
 def test_chains_over_the_gaps_find_the_same_means(kind, row_cost, monkeypatch):
     model, x = attentive(kind)
     monkeypatch.setattr(enumeration, "ROW_COST", row_cost)
-    # Every mean is final at once, as if too few particles were left.
+    # Every frame is thin at once, as if too few particles were left.
     monkeypatch.setattr(particles, "_AMPLE", 2)
-    monkeypatch.setattr(particles, "_FINAL", 2)
+    monkeypatch.setattr(particles, "_THIN", 2)
     x[0, 0] = x[1, 2] = math.nan
     cells, law = posterior(model, x, torch.linspace(-14, 14, 141))
     errors = model.impute(x[None], steps=60 if row_cost else 200)[0][x.isnan()] - law @ cells
     assert (errors / (law @ (cells - law @ cells).square()).sqrt()).abs().max() < LIMIT
+
+
+def test_chains_start_from_what_the_frames_after_a_sharp_one_say():
+    values, rows = torch.linspace(-1, 1, 2**14)[:, None], torch.arange(2**14)
+    gap = particles._Gap(0, values, torch.zeros(1), values.var(0), rows)
+    stretch = particles._Stretch(-8000 * (values[:, 0].double().abs() - 0.5) ** 2, [gap])
+    parents = stretch.resample(1, None)
+    assert (stretch.joined() > 0).float().mean() == pytest.approx(0.5, abs=0.1)
+    stretch.log_weights += 10 * values[parents, 0]
+    stretch.resample(2, None)
+    assert (stretch.joined() > 0).all()
 
 
 @pytest.mark.parametrize("n_common", [1, 4])

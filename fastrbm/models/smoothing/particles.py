@@ -27,8 +27,12 @@ _LEAST_PARTICLES, _MOST_PARTICLES = 256, 2**14
 _FORGOTTEN, _PROBES = 1e-3, 16
 
 # Resampling leaves ever fewer particles of an earlier frame. Below the first share of them its mean
-# moves only by what is beyond so many standard errors, and below the second it is final.
-_AMPLE, _SIGNIFICANT, _FINAL = 1 / 8, 1.5, 1 / 16
+# moves only by what is beyond so many standard errors, and below the second it is thin.
+_AMPLE, _SIGNIFICANT, _THIN = 1 / 8, 1.5, 1 / 16
+
+# One sharp frame can thin it before the next have had their say. So it is final only after this
+# many further resamplings, or with fewer particles than this.
+_LAST_UPDATES, _FEWEST = 4, 16
 
 # Real cells then go on by their gradients, in chains with this many multiplications a step.
 _CHAIN_EFFORT, _LEAST_CHAINS, _MOST_CHAINS = 2**25, 16, 256
@@ -43,7 +47,8 @@ class _Gap:
     mean: Tensor
     variance: Tensor
     ancestors: Tensor  # The row of each living particle, until the mean is final
-    kept: Tensor | None = None  # Some draws from that time
+    kept: Tensor | None = None  # Some draws from when it became thin, or last moved
+    left: int = _LAST_UPDATES + 1  # It is final at 0.
 
     def update(self, weights: Tensor, drawn: Tensor) -> None:
         shares = torch.zeros_like(weights).index_add_(0, self.ancestors, weights)
@@ -51,11 +56,14 @@ class _Gap:
         if n >= _AMPLE * len(weights):
             self.mean, self.variance = mean, variance
             return
-        # The test of Lepski, with the garrote's shrinkage.
-        change, noise = mean - self.mean, _SIGNIFICANT**2 * variance.maximum(self.variance) / n
+        # The test of Lepski, with the garrote's shrinkage. Few particles understate their variance,
+        # so the earlier one counts as one more.
+        change, noise = mean - self.mean, _SIGNIFICANT**2 * (variance + self.variance / n) / n
         self.mean = self.mean + (change - noise / change).where(change**2 > noise, 0)
-        if n < _FINAL * len(weights):
-            self.kept, self.ancestors = self.values[self.ancestors[drawn]], drawn[:0]
+        if n < _THIN * len(weights):
+            if self.kept is None or (change**2 / noise).nanmean() > 1:
+                self.kept = self.values[self.ancestors[drawn]]
+            self.left = (self.left - 1) * (n >= _FEWEST)
 
 
 def _moments(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
@@ -76,10 +84,9 @@ class _Stretch:
         weights = self.log_weights.softmax(0)
         parents = self.parents[time] = picks(weights, len(weights), generator)
         for gap in self.gaps:
-            if gap.kept is None:
+            if gap.left:
                 gap.update(weights, parents[:_MOST_CHAINS])
-            if gap.kept is None:
-                gap.ancestors = gap.ancestors[parents]
+                gap.ancestors = gap.ancestors[parents if gap.left else parents[:0]]
         self.log_weights.zero_()
         return parents
 
