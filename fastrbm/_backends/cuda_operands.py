@@ -57,10 +57,11 @@ class Layers:
                 operands.operand(
                     problem.clamp[i], problem, size // categories_of(layer), torch.bool
                 ),
-                *operands.parameters(layer, problem, size)[:3],
+                *(*(x := operands.parameters(layer, problem, size)).own, operands.ABSENT)[:2],
+                x.scale,
             ]
             if problem.base:
-                own += operands.parameters(problem.base[i], problem, size)[:2]
+                own += operands.parameters(problem.base[i], problem, size).own
             self.operands.append(own)
             tensors = [*map(flat, own), _ABSENT, _ABSENT][:7]
             self.flat.append((tensors, type(layer) is Spin, address(ends[i]) if ends else 0))

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from fastrbm._backends.problem import Exchange, Ladder, Problem
-from fastrbm.units.categorical import Categorical
 from fastrbm.units.linear import Linear
 from fastrbm.units.unit import Unit
 
@@ -37,12 +36,15 @@ ABSENT = Operand(None, None)
 
 
 class Parameters(NamedTuple):
-    """A layer. The location is its bias or its mean, and the kind is as in csrc/common/units.h."""
+    """A layer: its own parameters in order, any scale, and what selects its kind's formulas."""
 
-    location: Operand = ABSENT
-    variance: Operand = ABSENT
+    own: tuple[Operand, ...] = ()
     scale: Operand = ABSENT
     kind: Any = 0
+
+    @property
+    def by_row(self) -> bool:
+        return any(x.row_stride is not None for x in (*self.own, self.scale))
 
 
 def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
@@ -100,11 +102,10 @@ def _merged(sizes: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int
     return axes
 
 
-def parameters(layer: Unit, problem: Problem, units: int) -> Parameters:
+def parameters(layer: Unit, problem: Problem, units: int, kind: Any = None) -> Parameters:
     own = {name: operand(x, problem, units) for name, x in layer.tensors().items()}
-    scale, kind = own.pop("scale", ABSENT), 0 if isinstance(layer, Categorical) else layer.kind
-    location, variance, *_ = *own.values(), ABSENT
-    return Parameters(location, variance, scale, kind)
+    scale = own.pop("scale", ABSENT)
+    return Parameters(tuple(own.values()), scale, kind)
 
 
 def schedule(betas: Tensor, problem: Problem) -> Tensor:

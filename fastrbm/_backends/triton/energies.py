@@ -20,6 +20,8 @@ from fastrbm._backends.triton.kernels.terms import Planes, Product
 from fastrbm._backends.triton.launch import Launch, over
 from fastrbm._backends.triton.workspace import Workspace
 
+_UNWANTED = Derivative(None, None)
+
 
 def _sent(space: Workspace, index: int, state: Tensor | None, grad: Operand) -> Planes:
     planes, sizes = space.message(index), (space.rows, space.sizes[index])
@@ -106,7 +108,10 @@ class Backward:
             else:
                 buffers[name] = self.problem.empty((*self.problem.batch, size))
                 outputs[name] = Derivative(buffers[name], None)
-        names = "state", "location" if "location" in outputs else "bias", "variance", "scale"
+        names = [name for name in self.problem.layers[index].tensors() if name != "scale"]
+        of_state, of_scale, *of_own = (
+            outputs.get(x, _UNWANTED) for x in ("state", "scale", *names)
+        )
         sources = space.neighbours(index) if tensors.keys() & {"state", "scale"} else []
         Launch(
             layer_gradients,
@@ -115,7 +120,7 @@ class Backward:
             *(space.rows, size, across, self.problem.terms),
             tuple(space.product(i, self._message(i), index) for i in sources) or None,
             *(space.layer(index), space.operand(self.state[index], index), self.grad),
-            *(outputs.get(name, Derivative(None, None)) for name in names),
+            *(of_state, tuple(of_own), of_scale),
             *(index % 2 == 1, index >= len(self.given), *tile.constants),
         )()
         return {name: buffers[name].sum_to_size(tensor.shape) for name, tensor in tensors.items()}

@@ -229,7 +229,7 @@ class Sweeps:
     def _tile_of(self, index: int) -> tiles.Tile:
         space, of_bits = self.space, [i in self.bits for i in self.space.neighbours(index)]
         annealing, layer = self.annealing[index], space.layer(index)
-        by_row = any(x.row_stride is not None for x in (*layer[:3], *annealing.base[:3]))
+        by_row = layer.by_row or annealing.base.by_row
         if self.key is None or space.problem.clamp[index] is not None:
             return tiles.for_layer(space.tile, 3, of_bits)
         burden = (self.counts[index] > 1) + (annealing.betas is not None) + by_row

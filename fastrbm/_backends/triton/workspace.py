@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from fastrbm._backends import faults, grids, operands
@@ -13,13 +12,12 @@ from fastrbm._backends.triton import tiles
 from fastrbm._backends.triton.kernels.digits import Bits, Grid, pack_digits
 from fastrbm._backends.triton.kernels.packing import pack_matrix
 from fastrbm._backends.triton.kernels.terms import INTERPRETED, Planes, Product
+from fastrbm._backends.triton.kernels.units import kind_of
 from fastrbm._backends.triton.launch import Launch
 from fastrbm._backends.triton.tiles import Tile
 
 # Kernels without a product only stream memory, in tiles of this many rows.
 _STREAMED_ROWS = 16
-
-_KINDS = [tl.constexpr(kind) for kind in range(3)]
 
 
 def _round_up(size: int, multiple: int) -> int:
@@ -50,9 +48,9 @@ class Workspace:
 
     def layer(self, index: int, *, base: bool = False) -> Parameters:
         if (index, base) not in self._layers:
-            layers = self.problem.base if base else self.problem.layers
-            layer = operands.parameters(layers[index], self.problem, self.sizes[index])
-            self._layers[index, base] = Parameters(*layer[:3], _KINDS[layer.kind])
+            layer = (self.problem.base if base else self.problem.layers)[index]
+            size, kind = self.sizes[index], kind_of(layer)
+            self._layers[index, base] = operands.parameters(layer, self.problem, size, kind)
         return self._layers[index, base]
 
     def planes(self, count: int, rows: int, columns: int) -> Planes:

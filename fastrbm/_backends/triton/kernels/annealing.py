@@ -25,7 +25,7 @@ class Annealing(NamedTuple):
 
 class Tilted(NamedTuple):
     units: units.Units
-    tilt: tl.tensor
+    input: tl.tensor
 
 
 @triton.jit
@@ -74,14 +74,14 @@ def gain(
 ) -> tl.tensor:
     """A free unit of an even layer is summed out, and its ``x`` is not used."""
     if odd or held is not None:
-        kept = units.potential(old.units, x, kind) - units.potential(new.units, x, kind)
+        kept = units.energy(old.units, x, kind) - units.energy(new.units, x, kind)
     if odd:
         change = kept
     else:
-        change = units.log_partition(new.units, new.tilt, kind)
-        change -= units.log_partition(old.units, old.tilt, kind)
+        change = units.log_partition(new.units, new.input, kind)
+        change -= units.log_partition(old.units, old.input, kind)
         if held is not None:
-            change = tl.where(held, kept + (new.tilt - old.tilt) * x, change)
+            change = tl.where(held, kept + (new.input - old.input) * x, change)
     return change
 
 

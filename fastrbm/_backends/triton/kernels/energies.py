@@ -49,7 +49,7 @@ def layer_energy(
     depth: tl.constexpr,
     strip: tl.constexpr,
 ) -> None:
-    """Sum a layer's potential and its coupling to the one below. Without a state, sum it out."""
+    """Sum a layer's own energy and its coupling to the one below. Without a state, sum it out."""
     tile = locate(n_rows, n_units, across, height, width)
     fields = multiply(products, across, terms, height, width, depth)
     kind: tl.constexpr = layer.kind
@@ -57,17 +57,16 @@ def layer_energy(
     for start in tl.range(0, width, strip, num_stages=1, disable_licm=True):
         place = strip_at(tile, tile_of(across)[1] * width + start, strip)
         own = units.read_units(layer, place)
-        tilt = own.scale * strip_of(fields, start, strip)
+        input = own.scale * strip_of(fields, start, strip)
         if state.data is None:
-            energy = -units.log_partition(own, tilt, kind)
+            energy = -units.log_partition(own, input, kind)
             if means is not None:
-                write(means, place, units.expectation(own, tilt, kind))
+                write(means, place, units.mean(own, input, kind))
         else:
             x = read(state, place, 0.0)
-            energy = units.potential(own, x, kind) - tilt * x
+            energy = units.energy(own, x, kind) - input * x
         energies += row_sums(place, energy)
-        if kind == units.GAUSSIAN:
-            units.report(faults, units.VARIANCE, index, own.variance)
+        units.report_units(faults, units.VARIANCE, index, own, kind)
     add_row_sums(sums, across, tile, energies, None)
 
 
@@ -106,8 +105,7 @@ def layer_gradients(
     state: Operand,
     grad: Operand,
     of_state: Derivative,
-    of_location: Derivative,
-    of_variance: Derivative,
+    of_own: tl.tuple,
     of_scale: Derivative,
     odd: tl.constexpr,
     summed_out: tl.constexpr,
@@ -119,6 +117,7 @@ def layer_gradients(
     """Give the derivatives of Σ grad * E in a layer. Odd layers have sent ``-grad`` along."""
     tile = locate(n_rows, n_units, across, height, width)
     row_tile = tile_of(across)[0]
+    kind: tl.constexpr = layer.kind
     if products is not None:
         fields = multiply(products, across, terms, height, width, depth)
     for start in tl.range(0, width, strip, num_stages=1, disable_licm=True):
@@ -129,19 +128,12 @@ def layer_gradients(
             read(state, place, 0.0),
             -read(grad, place, 0.0),
         )
+        statistics = units.statistics(own, x, own.scale * field, kind, summed_out)
+        for i in tl.static_range(len(statistics)):
+            _give(of_own[i], place, row_tile, outer * statistics[i])
         if odd:
             field = outer * field
-        if layer.variance.data is not None:
-            slope = (x - own.location) / own.variance
-            _give(of_location, place, row_tile, outer * slope)
-            square = slope * slope
-            if summed_out:
-                square += 1 / own.variance
-            _give(of_variance, place, row_tile, 0.5 * outer * square)
-        else:
-            slope = -own.location
-            _give(of_location, place, row_tile, outer * x)
-        _give(of_state, place, row_tile, own.scale * field - outer * slope)
+        _give(of_state, place, row_tile, own.scale * field - outer * units.slope(own, x, kind))
         _give(of_scale, place, row_tile, x * field)
 
 

@@ -3,6 +3,9 @@
 import triton
 import triton.language as tl
 
+# What a unit draws with, as `philox.noise` has them.
+BITS, NORMAL = map(tl.constexpr, range(2))
+
 
 @triton.jit
 def _sine(quarter_turns: tl.tensor) -> tl.tensor:
@@ -47,25 +50,25 @@ def noise(
     rows: tl.tensor,
     first_unit: tl.tensor,
     width: tl.constexpr,
-    gaussian: tl.constexpr,
+    form: tl.constexpr,
 ) -> tl.tensor:
-    """Return standard normals, or else 24-bit integers, for an aligned strip of 16 or 64 units."""
+    """Return the random numbers of an aligned strip of 16 or 64 units."""
     tl.static_assert(width == 16 or width == 64)
     a, b, c, d = philox(seed, position, first_unit // 64 * 16 + tl.arange(0, 16)[None, :], rows)
     if width == 16:
         upper, second = (first_unit & 32) != 0, (first_unit & 16) != 0
         a, b = tl.where(upper, c, a), tl.where(upper, d, b)
-        if gaussian:
+        if form == NORMAL:
             a, b = _box_muller(a, b)
         values = tl.where(second, b, a)
     else:
-        if gaussian:
+        if form == NORMAL:
             a, b = _box_muller(a, b)
             c, d = _box_muller(c, d)
         values = (
             tl.join(tl.join(a, c), tl.join(b, d)).permute(0, 2, 3, 1).reshape(rows.shape[0], 64)
         )
-    if not gaussian:
+    if form == BITS:
         values = (values >> 8).to(tl.float32)
     return values
 

@@ -104,7 +104,6 @@ def pack_visible(
     place = locate(n_rows, n_units, across, height, width)
     kind: tl.constexpr = layer.kind
     x, own = read(state, place, 0.0), units.read_units(layer, place)
-    if kind == units.GAUSSIAN:
-        units.report(faults, units.VARIANCE, 0, own.variance)
+    units.report_units(faults, units.VARIANCE, 0, own, kind)
     store_terms(planes, place.rows, place.units, tl.where(inside(place), own.scale * x, 0.0), 3)
-    add_row_sums(sums, across, place, row_sums(place, units.potential(own, x, kind)), None)
+    add_row_sums(sums, across, place, row_sums(place, units.energy(own, x, kind)), None)

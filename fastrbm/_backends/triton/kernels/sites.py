@@ -73,17 +73,17 @@ def _field(logits: Logits, place: Place, first_pass: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _bias(logits: Logits, base: Operand, place: Place, beta: tl.tensor) -> tl.tensor:
-    bias = read(logits.layer.location, place, 0.0)
-    if base.data is not None:
-        origin = read(base, place, 0.0)
+def _bias(logits: Logits, base: Parameters, place: Place, beta: tl.tensor) -> tl.tensor:
+    bias = read(logits.layer.own[0], place, 0.0)
+    if base.own.__len__() > 0:
+        origin = read(base.own[0], place, 0.0)
         bias = origin + beta * (bias - origin)
     return bias
 
 
 @triton.jit
 def _logit(
-    logits: Logits, base: Operand, place: Place, beta: tl.tensor, field: tl.tensor
+    logits: Logits, base: Parameters, place: Place, beta: tl.tensor, field: tl.tensor
 ) -> tl.tensor:
     logit = _bias(logits, base, place, beta) + beta * field
     return tl.where(place.units < place.n_units, logit, -units.INF)
@@ -106,7 +106,7 @@ def _with(mass: Mass, logit: tl.tensor) -> Mass:
 @triton.jit
 def _pick(
     logits: Logits,
-    base: Operand,
+    base: Parameters,
     sites: Place,
     categories: tl.tensor,
     beta: tl.tensor,
@@ -185,7 +185,7 @@ def draw_sites(
     chunk: tl.constexpr,
 ) -> None:
     """Draw the free sites of ``indices`` if there is a key, and weigh all if there are sums."""
-    sites, base = _locate(n_rows, n_sites, across, height, width), annealing.base.location
+    sites, base = _locate(n_rows, n_sites, across, height, width), annealing.base
     summed_out: tl.constexpr = annealing.sums is not None and not odd
     before = 1.0
     if annealing.betas is not None:
@@ -271,7 +271,7 @@ def average_sites(
     mass, start = _no_mass(sites), tl.zeros((), tl.int32)
     while start < end:
         place = _units_of(sites, start + tl.arange(0, chunk)[None, None, :], categories)
-        bias = read(logits.layer.location, place, -units.INF)
+        bias = read(logits.layer.own[0], place, -units.INF)
         mass = _with(mass, bias + _field(logits, place, True))
         start += chunk
     if logits.gathers.__len__() > 0:
@@ -281,7 +281,7 @@ def average_sites(
     while start < end:
         category = start + tl.arange(0, chunk)[None, None, :]
         place = _units_of(sites, category, categories)
-        real, bias = inside(place), read(logits.layer.location, place, 0.0)
+        real, bias = inside(place), read(logits.layer.own[0], place, 0.0)
         x = tl.where(
             real, tl.exp(bias + _field(logits, place, False) - mass.most) / mass.total, 0.0
         )

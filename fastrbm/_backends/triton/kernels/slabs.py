@@ -11,7 +11,7 @@ from fastrbm._backends import slabs
 from fastrbm._backends.operands import Operand
 from fastrbm._backends.triton.kernels import units
 from fastrbm._backends.triton.kernels.functions import softplus
-from fastrbm._backends.triton.kernels.noise import noise
+from fastrbm._backends.triton.kernels.noise import BITS, NORMAL, noise
 from fastrbm._backends.triton.kernels.packing import SIZES
 from fastrbm._backends.triton.kernels.places import (
     Place,
@@ -68,7 +68,8 @@ def _noise(
         tl.load(key + 1) + step + (layer << 48),
         tile_of(across)[1] * width,
     )
-    return noise(tl.load(key), position, tile.rows + zero, first_unit, width, layer != SPIKE)
+    form: tl.constexpr = BITS if layer == SPIKE else NORMAL
+    return noise(tl.load(key), position, tile.rows + zero, first_unit, width, form)
 
 
 @triton.jit
@@ -111,7 +112,7 @@ def pack_slab_start(
     width: tl.constexpr,
 ) -> None:
     place = locate(n_rows, n_units, across, height, width)
-    x = units.checked_state(read(visible, place, 0.0), True)
+    x = units.checked_state(read(visible, place, 0.0), units.GAUSSIAN)
     units.report(faults, units.VISIBLE, 0, x)
     _send(message, place, x, 3)
     if squares is not None:

@@ -17,7 +17,6 @@ from fastrbm._backends.triton.kernels.annealing import (
 )
 from fastrbm._backends.triton.kernels.digits import note_spoiled, store_bits
 from fastrbm._backends.triton.kernels.fields import Sources, summed, terms_unless_held
-from fastrbm._backends.triton.kernels.noise import noise
 from fastrbm._backends.triton.kernels.places import (
     Place,
     add_row_sums,
@@ -69,7 +68,7 @@ def _anneal(
         new = tilted(own, base, beta_at(annealing, place, step, 1), field, kind, odd)
     if random is not None:
         now = old if odd else new
-        x = units.draw(now.units, now.tilt, random, kind)
+        x = units.draw(now.units, now.input, random, kind)
     x = _held_or(clamp, place, x, kind)
     if annealing.sums is not None:
         held = None if clamp.held.data is None else read(clamp.held, place, 0.0) != 0
@@ -87,11 +86,10 @@ def _report_parameters(
     annealing: Annealing,
 ) -> None:
     kind: tl.constexpr = layer.kind
-    if kind == units.GAUSSIAN:
-        units.report(faults, units.VARIANCE, index, units.read_units(layer, place).variance)
-        if annealing.betas is not None:
-            base = units.read_units(annealing.base, place)
-            units.report(faults, units.BASE_VARIANCE, index, base.variance)
+    units.report_units(faults, units.VARIANCE, index, units.read_units(layer, place), kind)
+    if annealing.betas is not None:
+        base = units.read_units(annealing.base, place)
+        units.report_units(faults, units.BASE_VARIANCE, index, base, kind)
     if clamp.held.data is not None:
         units.report(faults, units.STATE, index, _held_or(clamp, place, 0.0, kind))
 
@@ -157,8 +155,8 @@ def half_sweep(
             # counters their layout. Otherwise Triton runs Philox in two others.
             zero = strips(groups[i], 16)[0].to(tl.int32, bitcast=True) & (n_rows >> 31)
             counters = in_slots(annealing, tile).rows + zero
-            randoms = noise(
-                seed, position, counters, first_unit + i * group, group, kind == units.GAUSSIAN
+            randoms = units.random_numbers(
+                seed, position, counters, first_unit + i * group, group, kind
             )
         for start in tl.range(0, group, strip, num_stages=1, disable_licm=True):
             place = strip_at(tile, first_unit + i * group + start, strip)
@@ -171,7 +169,7 @@ def half_sweep(
             if annealing.betas is None:
                 scale = own.scale
                 if key is None:
-                    x = units.expectation(own, scale * field, kind)
+                    x = units.mean(own, scale * field, kind)
                 else:
                     x = units.draw(own, scale * field, random, kind)
                 x = _held_or(clamp, place, x, kind)

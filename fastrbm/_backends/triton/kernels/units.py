@@ -1,4 +1,7 @@
-"""The arithmetic of a layer's units, as in fastrbm/_backends/units.py, and checks of values."""
+"""The arithmetic of each kind of unit, as in fastrbm/units, and checks of values.
+
+No kernel outside this module asks what kind a real unit is.
+"""
 
 from typing import NamedTuple
 
@@ -7,8 +10,12 @@ import triton.language as tl
 
 from fastrbm._backends.operands import Parameters
 from fastrbm._backends.triton.kernels.functions import sigmoid, softplus
+from fastrbm._backends.triton.kernels.noise import BITS, NORMAL, noise
 from fastrbm._backends.triton.kernels.places import Place, read
 from fastrbm._backends.values import Fault
+from fastrbm.units.gaussian import Gaussian
+from fastrbm.units.spin import Spin
+from fastrbm.units.unit import Unit
 
 _FAULTS = [tl.constexpr(int(fault)) for fault in Fault]
 BETAS, VARIANCE, BASE_VARIANCE, STATE, RESULT, LADDER, LOG_RATIO = _FAULTS[: Fault.BETA]
@@ -18,14 +25,20 @@ TINY = tl.constexpr(2.0**-126)
 
 
 class Units(NamedTuple):
-    """A tile of parameters. Bits and spins carry a variance of 1, which nothing reads."""
+    """A tile of each of a layer's own parameters, and of its scale."""
 
-    location: tl.tensor
-    variance: tl.tensor
+    own: tl.tuple
     scale: tl.tensor
 
 
-BERNOULLI, GAUSSIAN, SPIN = map(tl.constexpr, range(3))
+# The kinds from `GAUSSIAN` on are real. A site's categories have a bias each, as bits do.
+BERNOULLI, SPIN, GAUSSIAN = map(tl.constexpr, range(3))
+
+
+def kind_of(layer: Unit) -> tl.constexpr:
+    if isinstance(layer, Gaussian):
+        return GAUSSIAN
+    return SPIN if isinstance(layer, Spin) else BERNOULLI
 
 
 @triton.jit
@@ -43,50 +56,94 @@ def report(faults: tl.tensor, fault: tl.constexpr, layer: tl.tensor, x: tl.tenso
 
 @triton.jit
 def read_units(layer: Parameters, place: Place) -> Units:
-    variance, scale = tl.full((1, 1), 1.0, tl.float32), tl.full((1, 1), 1.0, tl.float32)
-    if layer.variance.data is not None:
-        variance = read(layer.variance, place, 1.0)
-        variance = require((variance >= TINY) & (variance < INF), variance)
+    """The later half of a real kind's parameters, its variances or precisions, must be positive."""
+    own, scale = (), tl.full((1, 1), 1.0, tl.float32)
+    for i in tl.static_range(tl.constexpr(layer.own.__len__())):
+        if layer.kind >= GAUSSIAN and 2 * i >= layer.own.__len__():
+            x = read(layer.own[i], place, 1.0)
+            own += (require((x >= TINY) & (x < INF), x),)
+        else:
+            own += (read(layer.own[i], place, 0.0),)
     if layer.scale.data is not None:
         scale = read(layer.scale, place, 1.0)
-    return Units(read(layer.location, place, 0.0), variance, scale)
+    return Units(own, scale)
+
+
+@triton.jit
+def report_units(
+    faults: tl.tensor, fault: tl.constexpr, index: tl.tensor, units: Units, kind: tl.constexpr
+) -> None:
+    """Tell the host if `read_units` has met a parameter that is not positive and must be."""
+    if kind >= GAUSSIAN:
+        for i in tl.static_range(len(units.own) // 2, len(units.own)):
+            report(faults, fault, index, units.own[i])
 
 
 @triton.jit
 def checked_state(x: tl.tensor, kind: tl.constexpr) -> tl.tensor:
     low: tl.constexpr = -1 if kind == SPIN else 0
-    return require(tl.abs(x) < INF if kind == GAUSSIAN else (x >= low) & (x <= 1), x)
+    return require(tl.abs(x) < INF if kind >= GAUSSIAN else (x >= low) & (x <= 1), x)
 
 
 @triton.jit
-def potential(units: Units, x: tl.tensor, kind: tl.constexpr) -> tl.tensor:
+def energy(units: Units, x: tl.tensor, kind: tl.constexpr) -> tl.tensor:
     if kind == GAUSSIAN:
-        value = 0.5 * (x - units.location) * (x - units.location) / units.variance
+        location, variance = units.own
+        value = 0.5 * (x - location) * (x - location) / variance
     else:
-        value = -tl.where((x == 0) & (units.location == -INF), 0.0, units.location) * x
+        value = -tl.where((x == 0) & (units.own[0] == -INF), 0.0, units.own[0]) * x
     return value
 
 
 @triton.jit
-def log_partition(units: Units, tilt: tl.tensor, kind: tl.constexpr) -> tl.tensor:
-    if kind == GAUSSIAN:
-        normaliser = 0.5 * tl.log(units.variance) + 0.9189385332046727
-        value = tilt * (units.location + 0.5 * units.variance * tilt) + normaliser
-    elif kind == SPIN:
-        value = softplus(2 * (units.location + tilt)) - (units.location + tilt)
+def slope(units: Units, x: tl.tensor, kind: tl.constexpr) -> tl.tensor:
+    if kind == GAUSSIAN:  # noqa: SIM108
+        value = (x - units.own[0]) / units.own[1]
     else:
-        value = softplus(units.location + tilt)
+        value = -units.own[0]
     return value
 
 
 @triton.jit
-def expectation(units: Units, tilt: tl.tensor, kind: tl.constexpr) -> tl.tensor:
+def statistics(
+    units: Units, x: tl.tensor, input: tl.tensor, kind: tl.constexpr, summed_out: tl.constexpr
+) -> tl.tuple:
+    """Return the derivative of minus the energy in each parameter, or else its mean.
+
+    The ``x`` of a layer that is summed out is its mean.
+    """
     if kind == GAUSSIAN:
-        value = units.location + units.variance * tilt
-    elif kind == SPIN:
-        value = 2 * sigmoid(2 * (units.location + tilt)) - 1
+        first = slope(units, x, kind)
+        square = first * first
+        if summed_out:
+            square += 1 / units.own[1]
+        values = first, 0.5 * square
     else:
-        value = sigmoid(units.location + tilt)
+        values = (x,)
+    return values
+
+
+@triton.jit
+def log_partition(units: Units, input: tl.tensor, kind: tl.constexpr) -> tl.tensor:
+    if kind == GAUSSIAN:
+        location, variance = units.own
+        normaliser = 0.5 * tl.log(variance) + 0.9189385332046727
+        value = input * (location + 0.5 * variance * input) + normaliser
+    elif kind == SPIN:
+        value = softplus(2 * (units.own[0] + input)) - (units.own[0] + input)
+    else:
+        value = softplus(units.own[0] + input)
+    return value
+
+
+@triton.jit
+def mean(units: Units, input: tl.tensor, kind: tl.constexpr) -> tl.tensor:
+    if kind == GAUSSIAN:
+        value = units.own[0] + units.own[1] * input
+    elif kind == SPIN:
+        value = 2 * sigmoid(2 * (units.own[0] + input)) - 1
+    else:
+        value = sigmoid(units.own[0] + input)
     return value
 
 
@@ -98,14 +155,27 @@ def fire(logit: tl.tensor, bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def draw(units: Units, tilt: tl.tensor, noise: tl.tensor, kind: tl.constexpr) -> tl.tensor:
-    """``noise`` is standard normal, or else 24 random bits."""
+def random_numbers(
+    seed: tl.tensor,
+    position: tl.tensor,
+    rows: tl.tensor,
+    first_unit: tl.tensor,
+    width: tl.constexpr,
+    kind: tl.constexpr,
+) -> tl.tensor:
+    """Return the `noise` that `draw` takes."""
+    form: tl.constexpr = NORMAL if kind == GAUSSIAN else BITS
+    return noise(seed, position, rows, first_unit, width, form)
+
+
+@triton.jit
+def draw(units: Units, input: tl.tensor, random: tl.tensor, kind: tl.constexpr) -> tl.tensor:
     if kind == GAUSSIAN:
-        x = expectation(units, tilt, kind) + tl.sqrt(units.variance) * noise
+        x = mean(units, input, kind) + tl.sqrt(units.own[1]) * random
     elif kind == SPIN:
-        x = 2 * fire(2 * (units.location + tilt), noise) - 1
+        x = 2 * fire(2 * (units.own[0] + input), random) - 1
     else:
-        x = fire(units.location + tilt, noise)
+        x = fire(units.own[0] + input, random)
     return x
 
 
@@ -113,14 +183,16 @@ def draw(units: Units, tilt: tl.tensor, noise: tl.tensor, kind: tl.constexpr) ->
 def tempered(
     units: Units, base: Units, beta: tl.tensor, kind: tl.constexpr, odd: tl.constexpr
 ) -> Units:
-    variance, scale = units.variance, units.scale
+    own, scale = (), units.scale
     if kind == GAUSSIAN:
-        location = beta * units.location + (1 - beta) * base.location
+        location = beta * units.own[0] + (1 - beta) * base.own[0]
         if odd:
-            variance = 1 / (beta / units.variance + (1 - beta) / base.variance)
+            variance = 1 / (beta / units.own[1] + (1 - beta) / base.own[1])
         else:
-            variance = beta * units.variance + (1 - beta) * base.variance
-            scale = units.scale * units.variance / variance
+            variance = beta * units.own[1] + (1 - beta) * base.own[1]
+            scale = units.scale * units.own[1] / variance
+        own = location, variance
     else:
-        location = base.location + beta * (units.location - base.location)
-    return Units(location, variance, scale)
+        for i in tl.static_range(len(units.own)):
+            own += (base.own[i] + beta * (units.own[i] - base.own[i]),)
+    return Units(own, scale)
