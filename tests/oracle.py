@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from scipy import stats
 
-from fastrbm.ops import Bernoulli, Categorical, Gaussian, Spin
+from fastrbm.ops import Bernoulli, Categorical, DReLU, Gaussian, Spin
 
 # The chance that one statistical assertion fails on correct code, for a fresh seed.
 FALSE_ALARM = 1e-6
@@ -55,18 +55,33 @@ def categories(layer):
     return layer.bias.shape[-1] if isinstance(layer, Categorical) else 1
 
 
+def sides(layer):
+    """Return the sign, bias and precision of each half-Gaussian. Other kinds have none."""
+    if isinstance(layer, DReLU):
+        plus = 1, layer.bias_plus, layer.precision_plus
+        return [plus, (-1, layer.bias_minus, layer.precision_minus)]
+    return []
+
+
+def is_real(layer):
+    return isinstance(layer, Gaussian) or bool(sides(layer))
+
+
 def widened(state):
     return [x.double() if x.is_floating_point() else x for x in state]
 
 
 def random_layers(kinds, sizes, *, scaled=False, rows=(), q=3):
-    """``kinds`` has a B, G, S or C for each layer; ``rows`` is the parameters' batch shape."""
+    """``kinds`` has a B, G, S, C or D for each layer; ``rows`` is the parameters' batch shape."""
     layers = []
     for kind, size in zip(kinds, sizes, strict=True):
         location = 0.5 * torch.randn(*rows, size)
         scale = 0.6 + 0.8 * torch.rand(*rows, size) if scaled else None
         if kind == "C":
             layers.append(Categorical(0.5 * torch.randn(*rows, size, q)))
+        elif kind == "D":
+            precisions = 0.8 + 1.2 * torch.rand(2, *rows, size)
+            layers.append(DReLU(location, 0.5 * torch.randn(*rows, size), *precisions, scale=scale))
         elif kind in "BS":
             layers.append((Bernoulli if kind == "B" else Spin)(location, scale=scale))
         else:
@@ -74,20 +89,28 @@ def random_layers(kinds, sizes, *, scaled=False, rows=(), q=3):
     return layers
 
 
+def shifted(layer, shift, widening):
+    """Return a real layer without a scale, whose peaks are moved and whose variances are grown."""
+    if isinstance(layer, Gaussian):
+        return Gaussian(layer.location + shift, widening * layer.variance)
+    _, biases, precisions = zip(*sides(layer), strict=True)
+    return type(layer)(*(x + shift for x in biases), *(x / widening for x in precisions))
+
+
 def random_model(kinds, sizes, *, scaled=False, rows=(), spread=None, q=3):
-    """By default fields are of order 1, and two Gaussian layers are coupled weakly enough."""
+    """By default fields are of order 1, and two real layers are coupled weakly enough."""
     weights, units = [], [n * q if kind == "C" else n for kind, n in zip(kinds, sizes, strict=True)]
     for pair, shape in zip(pairwise(kinds), pairwise(units), strict=True):
         weight = torch.randn(shape)
         if spread is None:
-            weight *= (0.3 if pair == ("G", "G") else 1.6) / torch.linalg.matrix_norm(weight, 2)
+            weight *= (0.3 if {*pair} <= {*"GD"} else 1.6) / torch.linalg.matrix_norm(weight, 2)
         weights.append(weight if spread is None else spread * weight)
     return Model(weights, random_layers(kinds, sizes, scaled=scaled, rows=rows, q=q))
 
 
 def random_state(model, *batch, fractional=False):
     def draw(layer, size):
-        if isinstance(layer, Gaussian):
+        if is_real(layer):
             return torch.randn(*batch, size)
         if isinstance(layer, Categorical):
             return torch.randint(categories(layer), (*batch, size))
@@ -120,6 +143,8 @@ def _scaled(layer, x):
 def _potential(layer, x):
     if isinstance(layer, Gaussian):
         return ((x - layer.location) ** 2 / (2 * layer.variance)).sum(-1)
+    if sides(layer):
+        return sum((sign * x > 0) * (p * x**2 / 2 - b * x) for sign, b, p in sides(layer)).sum(-1)
     bias = layer.bias.flatten(-2) if isinstance(layer, Categorical) else layer.bias
     return -(bias * one_hot(layer, x)).sum(-1)
 
@@ -147,12 +172,42 @@ def _site_logits(layer, field):
     return layer.bias + field.unflatten(-1, (-1, categories(layer)))
 
 
+def _log_mass(side, field, beyond=0.0):
+    """Return the log of a half-Gaussian's mass further than ``beyond`` from zero."""
+    sign, bias, precision = side
+    peak = sign * (bias + field) / precision.sqrt()
+    tail = torch.special.log_ndtr(peak - beyond * precision.sqrt())
+    return peak**2 / 2 + torch.log(2 * math.pi / precision) / 2 + tail
+
+
+def _log_partition(layer, field):
+    return torch.stack([_log_mass(side, field) for side in sides(layer)]).logsumexp(0)
+
+
+def rectified_mean(layer, field):
+    """By parts, a side's first moment is its mass times its peak, and a term from its edge at 0."""
+    total = _log_partition(layer, field)
+    return sum(
+        ((_log_mass((sign, b, p), field) - total).exp() * (b + field) + sign * (-total).exp()) / p
+        for sign, b, p in sides(layer)
+    )
+
+
+def rectified_share_below(layer, field, x):
+    """Return the distribution function."""
+    total = _log_partition(layer, field)
+    plus, *minus = ((_log_mass(side, field, x.abs()) - total).exp() for side in sides(layer))
+    return torch.where(x < 0, sum(minus), 1 - plus)
+
+
 def free_energy(visible, model):
     """The closed form, in the dtype of the arguments."""
     hidden, field = model.layers[1], tilt(1, [visible], model)
     if isinstance(hidden, Gaussian):
         summed = field * hidden.location + field**2 * hidden.variance / 2
         summed = summed + torch.log(2 * math.pi * hidden.variance) / 2
+    elif sides(hidden):
+        summed = _log_partition(hidden, field)
     elif isinstance(hidden, Categorical):
         summed = _site_logits(hidden, field).exp().sum(-1).log()
     elif isinstance(hidden, Spin):
@@ -169,6 +224,8 @@ def mean_field(state, model, clamp, steps):
         layer, field = model.layers[index], tilt(index, means, model)
         if isinstance(layer, Gaussian):
             best = layer.location + layer.variance * field
+        elif sides(layer):
+            best = rectified_mean(layer, field)
         elif isinstance(layer, Categorical):
             best = _site_logits(layer, field).softmax(-1).flatten(-2)
         elif isinstance(layer, Spin):
@@ -207,7 +264,8 @@ def tempered(model, base, beta):
     layers = []
     for index, (start, end) in enumerate(zip(base, model.layers, strict=True)):
         if not isinstance(end, Gaussian):
-            layers.append(end.replace(bias=between(start.bias, end.bias)))
+            moved = {k: between(x, getattr(end, k)) for k, x in vars(start).items() if k != "scale"}
+            layers.append(end.replace(**moved))
             continue
         if index % 2:
             variance, scale = 1 / between(1 / start.variance, 1 / end.variance), end.scale
@@ -235,7 +293,7 @@ def _quadrature():
 class Enumeration:
     """Every state of a tiny model, as a table of (even layers' states, odd layers' states).
 
-    ``state`` and ``clamp`` are one row each, as for ``ops.gibbs``. A free Gaussian unit takes 60
+    ``state`` and ``clamp`` are one row each, as for ``ops.gibbs``. A free real unit takes 60
     quadrature nodes, so a model can afford three.
     """
 
@@ -264,7 +322,7 @@ class Enumeration:
         """Return a unit's (value, log-volume) pairs."""
         if held is not None and held[unit]:
             points = [(state[index][unit].item(), 0.0)]
-        elif isinstance(self.model.layers[index], Gaussian):
+        elif is_real(self.model.layers[index]):
             points = _quadrature()
         elif isinstance(self.model.layers[index], Spin):
             points = [(-1.0, 0.0), (1.0, 0.0)]
@@ -288,7 +346,7 @@ class Enumeration:
         return torch.minimum(pairs, pairs.T).sum().item()
 
     def sample(self, count):
-        """Draw float32 states from the model. Gaussian units land on quadrature nodes."""
+        """Draw float32 states from the model. Real units land on quadrature nodes."""
         picks = torch.multinomial(self.law.flatten(), count, replacement=True)
         indices = torch.unravel_index(picks, self.law.shape)
         dtypes = [torch.int64 if categories(x) > 1 else torch.float32 for x in self.model.layers]
@@ -298,9 +356,7 @@ class Enumeration:
         cells = 0
         for layer, x in zip(self.model.layers, state, strict=True):
             cuts = (
-                _CUTS
-                if isinstance(layer, Gaussian)
-                else [c - 0.5 for c in range(1, max(categories(layer), 2))]
+                _CUTS if is_real(layer) else [c - 0.5 for c in range(1, max(categories(layer), 2))]
             )
             for unit in x.unbind(-1):
                 cells = cells * (len(cuts) + 1) + sum(unit > cut for cut in cuts)

@@ -27,6 +27,13 @@ def assert_sweep(start, result, model, key, clamp=None):
             expected = layer.location + layer.variance * tilt + layer.variance.sqrt() * noise
             # Near a radius of zero, Box and Muller's transform magnifies the word's rounding.
             good = (x - expected).abs() <= layer.variance * margin + 1e-4 * layer.variance.sqrt()
+        elif oracle.sides(layer):
+            # The draw inverts the distribution function, which falls as the input rises.
+            uniform = ((words[..., : x.shape[-1]] >> 9).double() + 0.5) / 2**23
+            slack = 1e-5 * (x.abs() + 1 / (1 + tilt.abs()))
+            least = oracle.rectified_share_below(layer, tilt + margin, x - slack)
+            most = oracle.rectified_share_below(layer, tilt - margin, x + slack)
+            good = (least <= uniform) & (uniform <= most)
         else:
             k = (words[..., : x.shape[-1]] >> 8).double()
             excess = layer.bias + tilt - torch.log((k + 0.5) / (2**24 - k))

@@ -12,6 +12,7 @@ from oracle import (
     random_layers,
     random_model,
     random_state,
+    shifted,
     tempered,
     z_score,
 )
@@ -20,6 +21,7 @@ from fastrbm import ops
 
 CHAINS = 20_000
 SIZES = {"BB": (3, 2), "BBBB": (2, 1, 2, 1), "GB": (2, 2), "BG": (2, 1), "GGB": (1, 1, 2)}
+SIZES |= {"DD": (1, 1)}
 
 
 def path(kinds, sizes):
@@ -29,7 +31,7 @@ def path(kinds, sizes):
     base = [
         ops.Bernoulli(layer.bias - 0.4)
         if isinstance(layer, ops.Bernoulli)
-        else ops.Gaussian(layer.location + 0.2, 1.15 * layer.variance)
+        else shifted(layer, 0.2, 1.15)
         for layer in model.layers
     ]
     return model, base

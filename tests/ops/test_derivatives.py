@@ -14,8 +14,8 @@ from torch.testing import assert_close
 
 from fastrbm import ops
 
-CASES = [("energy", kinds) for kinds in ("BB", "GGB")]
-CASES += [("free_energy", kinds) for kinds in ("BB", "GB", "BG", "GG")]
+CASES = [("energy", kinds) for kinds in ("BB", "GGB", "DDB")]
+CASES += [("free_energy", kinds) for kinds in ("BB", "GB", "BG", "GG", "DD")]
 each_case = pytest.mark.parametrize(("name", "kinds"), CASES)
 
 

@@ -28,7 +28,7 @@ def assert_free_energy(state, model):
     assert_as_accurate_as_torch(actual, lambda x, m: oracle.free_energy(x[0], m), state, model)
 
 
-@pytest.mark.parametrize("kinds", ["BB", "GB", "BG", "GG"])
+@pytest.mark.parametrize("kinds", ["BB", "GB", "BG", "GG", "BD", "DD"])
 def test_the_free_energy_sums_out_the_hidden_layer(backend, kinds):
     model = random_model(kinds, (3, 2), scaled=True)
     state = random_state(model, fractional=True)
@@ -43,7 +43,7 @@ def test_the_free_energy_sums_out_the_hidden_layer(backend, kinds):
     [((5, 3), False, ()), ((130, 67), True, (64,)), ((64, 128), True, ()), ((784, 500), False, ())],
     ids=str,
 )
-@pytest.mark.parametrize("kinds", ["BB", "GB", "BG", "GG"])
+@pytest.mark.parametrize("kinds", ["BB", "GB", "BG", "GG", "BD", "DD"])
 def test_two_layers_are_as_accurate_as_plain_torch(backend, kinds, sizes, scaled, rows, fractional):
     model = random_model(kinds, sizes, scaled=scaled, rows=rows, spread=0.2)
     state = random_state(model, 64, fractional=fractional)
@@ -51,7 +51,7 @@ def test_two_layers_are_as_accurate_as_plain_torch(backend, kinds, sizes, scaled
     assert_free_energy(state, model)
 
 
-@pytest.mark.parametrize("kinds", ["BBBB", "GBGBB"])
+@pytest.mark.parametrize("kinds", ["BBBB", "GBGBB", "DGDB"])
 def test_deep_energies_are_as_accurate_as_plain_torch(backend, kinds):
     model = random_model(kinds, (90, 65, 1, 130, 7)[: len(kinds)], scaled=True, spread=0.3)
     assert_energy(random_state(model, 64), model)
@@ -111,7 +111,7 @@ def test_a_unit_with_a_bias_of_minus_infinity_is_as_good_as_absent(backend):
     assert ops.energy(state, *model).isposinf().all()
 
 
-@pytest.mark.parametrize("kinds", ["BB", "GG"])
+@pytest.mark.parametrize("kinds", ["BB", "GG", "DD"])
 def test_nan_in_one_row_stays_in_that_row(backend, kinds):
     model = random_model(kinds, (70, 9))
     state = random_state(model, 3)

@@ -24,6 +24,7 @@ MODELS = {
     "gaussian visibles": ("GB", (2, 2), True),
     "gaussian hiddens": ("BG", (2, 2), True),
     "both gaussian": ("GG", (2, 1), True),
+    "drelu hiddens": ("BD", (2, 2), True),
     "deep gaussian": ("GBBG", (1, 1, 2, 1), True),
 }
 

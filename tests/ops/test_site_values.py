@@ -27,6 +27,8 @@ SHAPES = [
     ("SS", (131, 130), 0, 5),
     ("SBS", (70, 65, 17), 0, 41),
     ("GS", (17, 70), 0, 3),
+    ("DC", (70, 5), 4, 5),
+    ("CD", (31, 100), 21, 9),
 ]
 
 
@@ -111,7 +113,7 @@ def test_mean_field_sums_once_over_the_sites_that_all_rows_hold(backend):
     assert_close(ops.mean_field(means, *model, steps=0), means)
 
 
-@pytest.mark.parametrize("kinds", ["CB", "BC", "CC", "SS"])
+@pytest.mark.parametrize("kinds", ["CB", "BC", "CC", "SS", "CD"])
 def test_derivatives_are_those_of_one_hot_rows(backend, kinds):
     state, model, *_ = example(kinds, (3, 2), 4, 5)
     model, outer = model.map(torch.Tensor.requires_grad_), torch.randn(5)

@@ -13,8 +13,10 @@ from oracle import (
     Enumeration,
     Model,
     energy,
+    is_real,
     random_model,
     random_state,
+    shifted,
     tempered,
     z_score,
 )
@@ -32,6 +34,7 @@ MODELS = {
     "gaussian visibles": ("GB", [[0, 0], [0, 0]]),
     "gaussian hiddens": ("BG", [[0, 0], [0]]),
     "both gaussian": ("GGB", [[0], [0], [0, 0]]),
+    "both drelu": ("DD", [[0], [0]]),
     "deep gaussian": ("GBBB", [[0], [0, 0], [0], [0]]),
     "clamped": ("GBBB", [[1, 0], [0, 1], [1, 0], [0]]),
     "clamped odd gaussian": ("BG", [[0, 1, 0], [1, 0]]),
@@ -41,9 +44,7 @@ MODELS = {
 def far_base(model):
     """Return layers so unlike the model's that a wrong swap shows."""
     return [
-        ops.Gaussian(layer.location - 0.8, 2 * layer.variance)
-        if isinstance(layer, ops.Gaussian)
-        else ops.Bernoulli(0.5 - layer.bias)
+        shifted(layer, -0.8, 2) if is_real(layer) else ops.Bernoulli(0.5 - layer.bias)
         for layer in model.layers
     ]
 
