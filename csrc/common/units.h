@@ -42,9 +42,9 @@ struct NoMath {
 template <class... Units>
 FASTRBM_INLINE constexpr Traits traits_among(Kinds<Units...>, Kind kind) {
   Traits traits = {};
-  ((traits = kind == Units::kKind
-                 ? Traits{Units::kParameters, Units::kPositive, Units::kNoise, Storage::kReal}
-                 : traits),
+  ((traits = kind == Units::kKind ? Traits{Units::kParameters, Units::kPositive, Units::kNoise,
+                                           Storage::kReal, Units::kNeedsInput}
+                                  : traits),
    ...);
   return traits;
 }

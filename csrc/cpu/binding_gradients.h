@@ -13,7 +13,7 @@ class GradientCall : Intake {
   // `means` are those of a last layer that was summed out, or None.
   GradientCall(py::handle grad, py::handle means, const Items& tensors, const Items& codes,
                const Items& needed, const RuntimeArguments& settings)
-      : Intake(settings), grad_(grad, kFloat32), layers_(codes.size()), categories_(codes.size()) {
+      : Intake(settings), grad_(grad, kFloat32), layers_(codes.size()) {
     require(layers_.size() > 1 && needed.size() == tensors.size(), "the lists do not fit");
     like_ = py::reinterpret_borrow<py::object>(grad);
     set_batch(grad_.shape.copy_to(sizes_));
@@ -21,14 +21,14 @@ class GradientCall : Intake {
     for (size_t i = 0; i < tensors.size(); ++i) {
       const bool indexed = i < layers_.size() && torch_.dtype.of(tensors[i]).is(torch_.int64);
       given_.emplace_back(tensors[i], indexed ? kInt64 : kFloat32);
-      if (indexed) categories_[i] = codes[i].cast<int64_t>() / kCategory;
-      require(!indexed || categories_[i] > 1, "only sites have indices");
+      if (indexed) layers_[i].categories = codes[i].cast<int64_t>() / kCategory;
+      require(!indexed || layers_[i].categories > 1, "only sites have indices");
       needed_.push_back(needed[i].cast<bool>());
     }
     means_ = optional(means, kFloat32);
     for (size_t l = 0; l < layers_.size(); ++l) {
       layers_[l].summed_out = means_.owner && l + 1 == layers_.size();
-      require(!(layers_[l].summed_out && categories_[l]), "a weight holds integers");
+      require(!(layers_[l].summed_out && layers_[l].categories), "a weight holds integers");
       take_state(layers_[l].summed_out ? means_ : next(layers_[l].of_state), l);
     }
     for (size_t l = 1; l < layers_.size(); ++l) {
@@ -39,13 +39,12 @@ class GradientCall : Intake {
     }
     for (size_t l = 0; l < layers_.size(); ++l) {
       const int64_t code = codes[l].cast<int64_t>();
-      take_parameter(layers_[l].location, layers_[l].units);
-      require(code % kTensor <= int(Kind::kCategorical), "a layer is of another kind");
-      if (Kind(code % kTensor) == Kind::kGaussian) take_parameter(layers_[l].variance, layers_[l].units);
+      const int count = traits_of(layers_[l].kind = known_kind(code % kTensor)).parameters;
+      for (int k = 0; k < count; ++k) take_parameter(layers_[l].parameters[k], layers_[l].units);
       if (code & kScaled) take_parameter(layers_[l].scale, layers_[l].units);
     }
     require(outputs_.size() == given_.size(), "there are too many tensors");
-    require(products_ <= kMostProducts, "there is too much work");
+    require(products_ <= kMostProducts || is_slow_in_torch(), "there is too much work");
   }
 
   // One for each tensor that needs it.
@@ -59,13 +58,16 @@ class GradientCall : Intake {
       if (needed_[i]) *outputs_[i] = add<float>(results, given_[i].shape);
     }
     for (size_t l = 0; l < layers_.size(); ++l) {
-      // The field from indices gathers, which is cheaper and passes over the other categories.
-      const bool beside_sites = categories_[l] || (l > 0 && categories_[l - 1]) ||
-                                (l + 1 < layers_.size() && categories_[l + 1]);
-      if (beside_sites && (layers_[l].of_state || layers_[l].scale.gradient)) return py::none();
+      // Torch gathers the field from indices faster.
+      const bool beside_sites = (l > 0 && layers_[l - 1].categories) ||
+                                (l + 1 < layers_.size() && layers_[l + 1].categories);
+      const bool left = layers_[l].categories || (beside_sites && !is_slow_in_torch());
+      if (left && (layers_[l].of_state || layers_[l].scale.gradient)) return py::none();
     }
     std::vector<Buffer<float>> marks;
-    for (const Indices& given : indices_) marks.push_back(mark(given));
+    for (GradientLayer& layer : layers_) {
+      if (layer.indices) marks.push_back(mark(layer));
+    }
     return run(results, [&] { energy_gradients(layers_, batch_->rows(), grad, runtime_); });
   }
 
@@ -78,10 +80,10 @@ class GradientCall : Intake {
   // Over more rows its sums are also more precise.
   static constexpr int64_t kMostRows = 1 << 12;
 
-  struct Indices {
-    size_t layer;
-    std::pair<const int64_t*, int64_t> rows;
-  };
+  // Torch finds the means that need an input in float64.
+  bool is_slow_in_torch() const {
+    return means_.owner && traits_of(layers_.back().kind).needs_input;
+  }
 
   const Strided& next(float*& gradient) {
     require(outputs_.size() < given_.size(), "there are too few tensors");
@@ -102,24 +104,23 @@ class GradientCall : Intake {
     require(sizes_.size() == shape_.size() + 1 && sizes_.back() > 0 &&
                 std::equal(shape_.begin(), shape_.end(), sizes_.begin()),
             "a state is broadcast");
-    const int64_t width = sizes_.back(), categories = categories_[l];
+    const int64_t width = sizes_.back(), categories = layers_[l].categories;
     if (!categories) {
       const auto [first, pitch] = rows_of<float>(x, width);
       layers_[l].units = width, layers_[l].state = {first, pitch, 1};
       return;
     }
-    indices_.push_back({l, rows_of<int64_t>(x, width)});
+    std::tie(layers_[l].indices, layers_[l].index_pitch) = rows_of<int64_t>(x, width);
     layers_[l].units = width * categories;
   }
 
   // Makes a categorical layer's state a bit for each category, whose derivatives are the same.
-  Buffer<float> mark(const Indices& given) {
-    GradientLayer& layer = layers_[given.layer];
-    const int64_t rows = batch_->rows(), units = layer.units, categories = categories_[given.layer];
+  Buffer<float> mark(GradientLayer& layer) {
+    const int64_t rows = batch_->rows(), units = layer.units, categories = layer.categories;
     Buffer<float> marks(rows * units);
     std::atomic<bool> good{true};
     runtime_.each(rows, kReadCost * rows * units, [&](int64_t r) {
-      const int64_t* index = given.rows.first + r * given.rows.second;
+      const int64_t* index = layer.indices + r * layer.index_pitch;
       std::fill_n(marks.at(r * units), units, 0.0f);
       for (int64_t first = 0; first < units; first += categories, ++index) {
         if (*index < 0 || *index >= categories) return void(good = false);
@@ -143,8 +144,6 @@ class GradientCall : Intake {
   std::vector<Strided> given_;
   std::vector<bool> needed_;
   std::vector<GradientLayer> layers_;
-  std::vector<int64_t> categories_;  // of each layer that is given as indices, or else 0
-  std::vector<Indices> indices_;
   std::vector<float**> outputs_;  // for each tensor that has been taken
   double products_ = 0;
 };

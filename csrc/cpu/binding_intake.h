@@ -16,17 +16,31 @@ class Intake {
 
   static Key key(int64_t seed, int64_t offset) { return {uint64_t(seed), uint64_t(offset)}; }
 
-  py::object location_of(py::handle layer, Kind kind) const {
-    if (kind == Kind::kCategorical) return layer.attr("tensors")()["bias"];
-    return (kind == Kind::kGaussian ? torch_.mean : torch_.bias).of(layer);
+  // The tensors of a fastrbm.ops.Unit.
+  struct Unit {
+    Kind kind;
+    Strided parameters[kMostParameters], scale;
+  };
+
+  static Kind known_kind(int64_t number) {
+    require(number == int(number) && traits_of(Kind(number)).parameters,
+            "a layer is of no known kind");
+    return Kind(number);
   }
 
-  static Kind kind_of(py::handle layer, const Items& classes) {
-    const py::handle type = py::type::handle_of(layer);
-    size_t kind = 0;
-    while (kind < classes.size() && !type.is(classes[kind])) ++kind;
-    require(kind < classes.size(), "a layer is of no known kind");
-    return Kind(kind);
+  Unit unit_of(py::handle layer) const {
+    Unit unit;
+    unit.kind = known_kind(torch_.kind.of(layer).cast<int64_t>());
+    const py::dict tensors = torch_.tensors.called_on(layer);
+    const size_t count = traits_of(unit.kind).parameters;
+    require(tensors.size() == count + !torch_.scale.of(layer).is_none(),
+            "a parameter is no tensor");
+    size_t k = 0;
+    for (const auto item : tensors) {
+      (k < count ? unit.parameters[k] : unit.scale) = Strided(item.second, kFloat32);
+      ++k;
+    }
+    return unit;
   }
 
   static Strided optional(py::handle x, Type dtype) {

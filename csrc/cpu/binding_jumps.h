@@ -11,13 +11,16 @@ namespace fastrbm::cpu {
 class JumpCall : Intake {
  public:
   // `layers` are the visibles and a Bernoulli layer, with vectors for their parameters.
-  JumpCall(py::handle kinds, py::handle weight, py::handle layers, const RuntimeArguments& settings)
+  JumpCall(py::handle weight, py::handle layers, const RuntimeArguments& settings)
       : Intake(settings) {
-    const Items units(layers), classes(kinds);
+    const Items units(layers);
     Restricted& model = job_.model;
     require(units.size() == 2, "expected two layers");
-    model.kind = kind_of(units[0], classes);
-    require(model.kind != Kind::kCategorical && kind_of(units[1], classes) == Kind::kBernoulli,
+    visible_ = unit_of(units[0]), hidden_ = unit_of(units[1]);
+    model.kind = visible_.kind;
+    const bool real = model.kind == Kind::kGaussian;
+    require((real || traits_of(model.kind).storage == Storage::kBit) &&
+                hidden_.kind == Kind::kBernoulli,
             "a layer is of another kind");
     like_ = py::reinterpret_borrow<py::object>(weight);
     const Strided& matrix = keep(weight);
@@ -25,16 +28,15 @@ class JumpCall : Intake {
             "expected a matrix");
     model.visibles = matrix.shape[0], model.hiddens = matrix.shape[1];
     model.weight = matrix.matrix();
-    const auto row = [&](const Name& name, int layer) {
-      const Strided& x = keep(name.of(units[layer]));
-      require(x.has_shape({layer ? model.hiddens : model.visibles}), "expected a vector");
+    const auto row = [&](const Strided& x, int64_t size) {
+      require(x.has_shape({size}), "expected a vector");
       return x.matrix();
     };
-    const bool real = model.kind == Kind::kGaussian;
-    model.location = row(real ? torch_.mean : torch_.bias, 0);
-    model.hidden_bias = row(torch_.bias, 1);
-    if (real) model.variance = row(torch_.variance, 0), model.scale = row(torch_.scale, 0);
-    require(torch_.scale.of(units[1]).is_none() && (real || torch_.scale.of(units[0]).is_none()),
+    model.location = row(visible_.parameters[0], model.visibles);
+    model.hidden_bias = row(hidden_.parameters[0], model.hiddens);
+    if (real) model.variance = row(visible_.parameters[1], model.visibles);
+    if (real) model.scale = row(visible_.scale, model.visibles);
+    require(!hidden_.scale.owner && (real || !visible_.scale.owner),
             "a discrete layer has a scale");
   }
 
@@ -73,17 +75,17 @@ class JumpCall : Intake {
   }
 
   std::forward_list<Strided> given_;
+  Unit visible_, hidden_;
   Jump job_ = {};
 };
 
 inline void bind_jumps(py::module_& module) {
   using py::handle;
-  module.def("jump", [](handle kinds, handle weight, handle layers, handle data, handle chains,
-                        handle scouts, JumpCall::Settings settings, int64_t seed, int64_t offset,
+  module.def("jump", [](handle weight, handle layers, handle data, handle chains, handle scouts,
+                        JumpCall::Settings settings, int64_t seed, int64_t offset,
                         const RuntimeArguments& runtime) {
     return if_suited([&] {
-      return JumpCall(kinds, weight, layers, runtime)
-          .jump(data, chains, scouts, settings, seed, offset);
+      return JumpCall(weight, layers, runtime).jump(data, chains, scouts, settings, seed, offset);
     });
   });
 }

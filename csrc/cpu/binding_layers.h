@@ -10,15 +10,14 @@ namespace fastrbm::cpu {
 // tensors, or None if the engine met a bad value.
 class Call : Intake {
  public:
-  // `kinds` are the layers' classes, in the order of Kind. `base` may be empty.
-  Call(py::handle kinds, Batch::Sizes batch, py::handle state, py::handle weights,
-       py::handle layers, py::handle clamp, py::handle base, const RuntimeArguments& settings)
+  // `base` may be empty.
+  Call(Batch::Sizes batch, py::handle state, py::handle weights, py::handle layers,
+       py::handle clamp, py::handle base, const RuntimeArguments& settings)
       : Intake(settings) {
-    const Items matrices(weights), states(state), units(layers), masks(clamp), bases(base),
-        classes(kinds);
+    const Items matrices(weights), states(state), units(layers), masks(clamp), bases(base);
     const size_t count = matrices.size() + 1;
-    require(count > 1 && states.size() == count && units.size() == count && classes.size() == 4 &&
-                masks.size() == count && (!bases.size() || bases.size() == count),
+    require(count > 1 && states.size() == count && units.size() == count && masks.size() == count &&
+                (!bases.size() || bases.size() == count),
             "there must be one weight between each two layers");
     like_ = py::reinterpret_borrow<py::object>(matrices[0]);
     layers_.resize(count);
@@ -26,8 +25,9 @@ class Call : Intake {
     for (size_t l = 0; l + 1 < count; ++l) add_weight(l, matrices[l]);
     for (size_t l = 0; l < count; ++l) {
       Given& given = given_[l];
-      layers_[l].kind = kind_of(units[l], classes);
-      given.own = parameters(units[l], layers_[l]);
+      given.own = unit_of(units[l]);
+      layers_[l].kind = given.own.kind;
+      layers_[l].categories = categories_of(units[l], layers_[l]);
       const bool indexed = layers_[l].kind == Kind::kCategorical &&
                            (states[l].is_none() || torch_.dtype.of(states[l]).is(torch_.int64));
       given.width = indexed ? layers_[l].sites() : layers_[l].units;
@@ -38,10 +38,9 @@ class Call : Intake {
                                 : l % 2 && !given.clamp.owner,
               "a state is missing, or of the wrong width");
       if (!bases.size()) continue;
-      require(kind_of(bases[l], classes) == layers_[l].kind, "a base is of another kind");
-      const int64_t categories = layers_[l].categories;
-      given.base = parameters(bases[l], layers_[l]);
-      require(!given.base.scale.owner && categories == layers_[l].categories,
+      given.base = unit_of(bases[l]);
+      require(given.base.kind == given.own.kind && !given.base.scale.owner &&
+                  categories_of(bases[l], layers_[l]) == layers_[l].categories,
               "a base does not fit");
     }
     set_batch(std::move(batch));
@@ -112,12 +111,9 @@ class Call : Intake {
   }
 
  private:
-  struct Parameters {
-    Strided location, variance, scale;
-  };
   struct Given {
     Strided state, clamp;
-    Parameters own, base;
+    Unit own, base;
     int64_t width;  // of the state and the clamp
   };
 
@@ -138,17 +134,11 @@ class Call : Intake {
         {static_cast<const float*>(weight.data), weight.strides[0], weight.strides[1]});
   }
 
-  // Also sets the layer's categories.
-  Parameters parameters(py::handle given, Layer& layer) const {
-    const bool real = layer.kind == Kind::kGaussian;
-    if (layer.kind == Kind::kCategorical) {
-      layer.categories = torch_.categories.of(given).cast<int64_t>();
-      require(layer.categories > 1 && layer.units % layer.categories == 0,
-              "bad number of categories");
-    }
-    return {{location_of(given, layer.kind), kFloat32},
-            real ? Strided(torch_.variance.of(given), kFloat32) : Strided(),
-            optional(torch_.scale.of(given), kFloat32)};
+  int64_t categories_of(py::handle given, const Layer& layer) const {
+    if (layer.kind != Kind::kCategorical) return 1;
+    const int64_t categories = torch_.categories.of(given).cast<int64_t>();
+    require(categories > 1 && layer.units % categories == 0, "bad number of categories");
+    return categories;
   }
 
   using Intake::bind;
@@ -156,11 +146,11 @@ class Call : Intake {
     given.width == layer.units ? bind(given.state, given.width, layer.state)
                                : bind(given.state, given.width, layer.indices);
     bind(given.clamp, given.width, layer.clamp);
-    bind(given.own.location, layer.units, layer.location);
-    bind(given.own.variance, layer.units, layer.variance);
     bind(given.own.scale, layer.units, layer.scale);
-    bind(given.base.location, layer.units, layer.base_location);
-    bind(given.base.variance, layer.units, layer.base_variance);
+    for (int k = 0; k < kMostParameters; ++k) {
+      bind(given.own.parameters[k], layer.units, layer.parameters[k]);
+      bind(given.base.parameters[k], layer.units, layer.base[k]);
+    }
   }
 
   py::list new_state(bool of_means = false) {
@@ -186,8 +176,8 @@ class Call : Intake {
 inline void bind_layers(py::module_& module) {
   using py::handle;
   py::class_<Call>(module, "Call")
-      .def(py::init<handle, Batch::Sizes, handle, handle, handle, handle, handle,
-                    const RuntimeArguments&>())
+      .def(
+          py::init<Batch::Sizes, handle, handle, handle, handle, handle, const RuntimeArguments&>())
       .def("gibbs", &Call::gibbs)
       .def("anneal", &Call::anneal)
       .def("tempered_gibbs", &Call::tempered_gibbs)

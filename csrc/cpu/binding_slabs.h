@@ -36,8 +36,8 @@ class SlabCall : Intake {
     bind(visible_, visibles, model_.visible.state);
     bind(clamp_, visibles, model_.visible.clamp);
     bind(precision_, visibles, model_.precision);
-    bind(spike_bias_, hiddens, model_.spike.location);
-    bind(slab_mean_, hiddens, model_.slab.location);
+    bind(spike_bias_, hiddens, model_.spike.parameters[0]);
+    bind(slab_mean_, hiddens, model_.slab.parameters[0]);
     bind(beta_, 1, model_.beta);
   }
 

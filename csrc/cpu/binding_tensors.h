@@ -68,7 +68,7 @@ struct Torch {
   py::object int64 = module.attr("int64"), to_dlpack = module.attr("to_dlpack");
   const Functions* functions = functions_of(tensor);
   Name data_ptr{"data_ptr"}, dtype{"dtype"}, is_neg{"is_neg"};
-  Name new_empty{"new_empty"}, bias{"bias"}, mean{"location"}, scale{"scale"}, variance{"variance"};
+  Name new_empty{"new_empty"}, kind{"kind"}, tensors{"tensors"}, scale{"scale"};
   Name categories{"categories"}, new_like{"new"};
 
   static const Torch& get() {

@@ -63,38 +63,77 @@ class Differentiator {
   void of_units(size_t l) const {
     const GradientLayer& layer = layers_[l];
     const int64_t units = layer.units;
-    const Buffer<float> field =
-        layer.of_state || layer.scale.gradient ? received(l) : Buffer<float>();
-    const Consecutive locations(layer.location.value, units), scales(layer.scale.value, units);
-    const float *location = locations.data, *scale = scales.data, *input = field.at(0);
+    const Traits traits = traits_of(layer.kind);
+    const bool of_parameters = std::any_of(layer.parameters, layer.parameters + traits.parameters,
+                                           [](const Differentiated& x) { return x.gradient; });
+    const bool needs_field = layer.of_state || layer.scale.gradient ||
+                             (of_parameters && layer.summed_out && traits.needs_input);
+    const Buffer<float> received_sums = needs_field ? received(l) : Buffer<float>();
+    const ConsecutiveParameters parameters([&](int k) { return layer.parameters[k].value; }, units);
+    const Consecutive scale(layer.scale.value, units);
+    const float* field = received_sums.at(0);
     add_up(layer, layer.scale,
-           [=](int64_t r, int64_t i, float x) { return x * input[r * units + i]; });
-    // `slope` is that of the potential.
-    const auto of_state = [&](const auto& slope) {
-      if (!layer.of_state) return;
-      const std::vector<float> ones(scale ? 0 : units, 1.0f);
-      map<true>(layer.state, units, layer.of_state,
-                [=, by = scale ? scale : ones.data()](int64_t r, int64_t i, float x) {
-                  return by[i] * input[r * units + i] - slope(i, x);
-                });
-    };
-    if (!layer.variance.value.data) {
-      add_up(layer, layer.location, [](int64_t, int64_t, float x) { return x; });
-      return of_state([=](int64_t i, float) { return -location[i]; });
+           [=](int64_t r, int64_t i, float x) { return x * field[r * units + i]; });
+    if (traits.storage == Storage::kReal) {
+      const Derivatives job = {
+          layer.kind, layer.state, {field, units, 1}, rows_,      units,
+          0,          units,       parameters.data,   scale.data, factors_.data()};
+      if (of_parameters) of_real_parameters(layer, job);
+      if (layer.of_state) of_real_state(layer, job);
+      return;
     }
-    std::vector<float> precisions(units);
-    for (int64_t i = 0; i < units; ++i) precisions[i] = 1 / layer.variance.value(0, i);
-    const float *precision = precisions.data(), free = layer.summed_out;
-    const auto slope = [=](int64_t i, float x) { return (x - location[i]) * precision[i]; };
-    add_up(layer, layer.location, [=](int64_t, int64_t i, float x) { return slope(i, x); });
-    // The square of a layer that was summed out is averaged over its units' law.
-    add_up(layer, layer.variance, [=](int64_t, int64_t i, float x) {
-      return 0.5f * (slope(i, x) * slope(i, x) + free * precision[i]);
-    });
-    of_state(slope);
+    add_up(layer, layer.parameters[0], [](int64_t, int64_t, float x) { return x; });
+    if (!layer.of_state) return;
+    const std::vector<float> ones(scale.data ? 0 : units, 1.0f);
+    const float *by = scale.data ? scale.data : ones.data(), *bias = parameters.data[0];
+    map<true>(layer.state, units, layer.of_state,
+              [=](int64_t r, int64_t i, float) { return by[i] * field[r * units + i] + bias[i]; });
   }
 
  private:
+  static Derivatives of_rows(Derivatives job, int64_t first, int64_t end) {
+    job.state = job.state.from(first, 0), job.field = job.field.from(first, 0);
+    job.rows = end - first, job.factors += first;
+    return job;
+  }
+
+  void of_real_parameters(const GradientLayer& layer, const Derivatives& job) const {
+    const Traits traits = traits_of(layer.kind);
+    const int64_t units = layer.units;
+    // Means that need the input cost as much as draws, and are worth dividing finely.
+    const bool costly = layer.summed_out && traits.needs_input;
+    const int64_t span = costly ? kTile : kSpan;
+    const double cost = (costly ? kDrawCost : kTouchCost) * traits.parameters * rows_ * units;
+    std::vector<double> totals(traits.parameters * units);
+    runtime_.each(divide_up(units, span), cost, [&](int64_t task) {
+      for (int64_t row = 0; row < rows_; row += kSummedRows) {
+        Derivatives band = of_rows(job, row, std::min(row + kSummedRows, rows_));
+        band.first = task * span, band.end = std::min(band.first + span, units);
+        runtime_.kernels->add_statistics(band, layer.summed_out, totals.data());
+      }
+    });
+    for (int k = 0; k < traits.parameters; ++k)
+      give(layer.parameters[k], &totals[k * units], units);
+  }
+
+  void of_real_state(const GradientLayer& layer, const Derivatives& job) const {
+    const int64_t tasks = std::min(rows_, runtime_.workers());
+    runtime_.each(tasks, kTouchCost * rows_ * layer.units, [&](int64_t task) {
+      const int64_t first = rows_ * task / tasks, end = rows_ * (task + 1) / tasks;
+      runtime_.kernels->write_state_gradients(of_rows(job, first, end),
+                                              layer.of_state + first * layer.units);
+    });
+  }
+
+  static void give(const Differentiated& parameter, const double* totals, int64_t units) {
+    if (!parameter.gradient) return;
+    if (parameter.is_single) {
+      *parameter.gradient = std::accumulate(totals, totals + units, 0.0);
+    } else {
+      std::copy_n(totals, units, parameter.gradient);
+    }
+  }
+
   // A product of few rows takes as long as writing it, which is fastest from end to end.
   void write_thin(Matrix lower, Matrix upper, int64_t below, int64_t above, float* out) const {
     const Buffer<float> right(divide_up(above, kTile) * rows_ * kTile);
@@ -138,6 +177,21 @@ class Differentiator {
     return {{own.at(0), units, 1}, std::move(own)};
   }
 
+  // Adds up the weights that the indices pick. That is cheaper than a product, and passes over the
+  // other categories.
+  void gather(const GradientLayer& sites, Matrix weight, int64_t units, float* out) const {
+    const int64_t count = sites.units / sites.categories;
+    runtime_.each(rows_, kTouchCost / 2 * rows_ * count * units, [&](int64_t r) {
+      float* __restrict sums = out + r * units;
+      std::fill_n(sums, units, 0.0f);
+      for (int64_t site = 0; site < count; ++site) {
+        const int64_t unit = site * sites.categories + sites.indices[r * sites.index_pitch + site];
+        const float* from = weight.from(unit, 0).data;
+        for (int64_t i = 0; i < units; ++i) sums[i] += from[i * weight.across];
+      }
+    });
+  }
+
   // The sum over a layer's neighbours.
   Buffer<float> received(size_t l) const {
     const int64_t units = layers_[l].units;
@@ -146,8 +200,12 @@ class Differentiator {
       if (other >= layers_.size()) continue;
       const Matrix weight = other < l ? layers_[l].weight : layers_[other].weight.transposed();
       Buffer<float> part(rows_ * units);
-      multiply(sent_[other].matrix, weight, {rows_, layers_[other].units, units}, part.at(0),
-               runtime_);
+      if (layers_[other].indices) {
+        gather(layers_[other], weight, units, part.at(0));
+      } else {
+        multiply(sent_[other].matrix, weight, {rows_, layers_[other].units, units}, part.at(0),
+                 runtime_);
+      }
       if (float* sum = total.at(0)) {
         std::transform(sum, sum + rows_ * units, part.at(0), sum, std::plus<float>());
       } else {
@@ -186,8 +244,7 @@ class Differentiator {
             for (int64_t i = 0; i < width; ++i) totals[first + i] += sums[i];
           }
         });
-    if (parameter.is_single) totals = {std::accumulate(totals.begin(), totals.end(), 0.0)};
-    std::copy(totals.begin(), totals.end(), parameter.gradient);
+    give(parameter, totals.data(), layer.units);
   }
 
   const std::vector<GradientLayer>& layers_;

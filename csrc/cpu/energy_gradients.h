@@ -14,12 +14,16 @@ struct Differentiated {
   bool is_single = false;  // one number serves every unit
 };
 
-// Bits, spins or Gaussians, and the weights into them from the layer below.
+// A layer, and the weights into them from the layer below.
 struct GradientLayer {
+  Kind kind;
   int64_t units;
   Matrix state, weight;  // the units of a row of the state are consecutive
-  bool summed_out;       // the state is its means
-  Differentiated location, variance, scale;
+  // Sites may have these as well as their state, which then marks the same categories.
+  const int64_t* indices = nullptr;
+  int64_t index_pitch, categories = 0;
+  bool summed_out;  // the state is its means
+  Differentiated parameters[kMostParameters], scale;
   float *of_state = nullptr, *of_weight = nullptr;  // contiguous; null if not wanted
 };
 

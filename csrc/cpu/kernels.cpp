@@ -1,9 +1,9 @@
 // Compiled once for each instruction set. The table below is its only external symbol.
 #include "cpu/simd/bernoulli.h"
 #include "cpu/simd/categorical.h"
+#include "cpu/simd/derivatives.h"
 #include "cpu/simd/doubles.h"
 #include "cpu/simd/gated.h"
-#include "cpu/simd/gaussian.h"
 #include "cpu/simd/in_place.h"
 #include "cpu/simd/input.h"
 #include "cpu/simd/inverse.h"
@@ -15,6 +15,7 @@
 #include "cpu/simd/outer.h"
 #include "cpu/simd/panels.h"
 #include "cpu/simd/products.h"
+#include "cpu/simd/real.h"
 #include "cpu/simd/score.h"
 #include "cpu/simd/slabs.h"
 #include "cpu/simd/streams.h"
@@ -27,7 +28,7 @@ namespace fastrbm::cpu::FASTRBM_ISA {
 namespace {
 
 bool draw(const Draw& job) {
-  return job.patch.layer->kind == Kind::kGaussian ? draw_gaussian(job) : draw_bernoulli(job);
+  return job.patch.layer->is_real() ? draw_real(job) : draw_bernoulli(job);
 }
 
 }  // namespace
@@ -51,7 +52,9 @@ const Kernels kKernels = {survey,
                           relax_lone,
                           score,
                           update_sites,
-                          add_potentials,
+                          add_statistics,
+                          write_state_gradients,
+                          add_energies,
                           couple,
                           couple_lone,
                           read_bits,

@@ -23,7 +23,7 @@ struct Patch {
 
 // What `survey` finds in a patch of the caller's input.
 enum Finding : unsigned {
-  kBadVariance = 1,     // not positive and finite
+  kBadVariance = 1,     // or another parameter that must be positive and finite
   kBadState = 2,        // outside the layer's domain
   kFractional = 4,      // a state that is neither 0 nor 1
   kFractionalHeld = 8,  // the same, clamped
@@ -165,12 +165,23 @@ struct Score {
 };
 
 // Whole rows of a layer, with consecutive units and parameters that they all share.
-struct Potentials {
+struct OwnEnergies {
+  Kind kind;
   Matrix state;
   int64_t rows, units;
-  const float *location, *variance, *scale;  // the last two may be null
-  float* sent;                               // [row][unit]: gets the state times any scale
-  double* energies;                          // [row]
+  const float* const* parameters;
+  const float* scale;  // may be null
+  float* sent;         // [row][unit]: gets the state times any scale
+  double* energies;    // [row]
+};
+
+// Some such rows of a real layer, from the unit `first` to `end`. Each row counts by its factor.
+struct Derivatives {
+  Kind kind;
+  Matrix state, field;  // the latter is the sum over the neighbours, if it is needed
+  int64_t rows, units, first, end;
+  const float* const* parameters;
+  const float *scale, *factors;  // the first may be null
 };
 
 // The sums into one tile from such rows. Weights to neighbouring units of the tile are consecutive.
@@ -271,7 +282,12 @@ struct Kernels {
   // Those three for a categorical layer. The inflows and the sinks are those of its first tile.
   bool (*update_sites)(const Draw&, SiteTask, float* scratch);
 
-  void (*add_potentials)(const Potentials&);
+  // Adds to [parameter][unit]. The state of a layer that was summed out is its means.
+  void (*add_statistics)(const Derivatives&, bool summed_out, double* totals);
+  // Writes the derivatives of minus the energy in the state, as [row][unit].
+  void (*write_state_gradients)(const Derivatives&, float* out);
+
+  void (*add_energies)(const OwnEnergies&);
   void (*couple)(const Coupling&);
   // The product of two rows through a matrix whose own rows are `pitch` apart.
   double (*couple_lone)(const float* lower, int64_t depth, const float* weights, int64_t pitch,

@@ -14,7 +14,7 @@ namespace {
 // A side of up to this many units is short, and so are both of a matrix of this many weights.
 constexpr int64_t kShortSide = kTile, kFewWeights = 1 << 14;
 
-// A block's rows stay in L2 from their potentials to their products. They go in bands of six.
+// A block's rows stay in L2 from their own energies to their products. They go in bands of six.
 constexpr int64_t kBand = 6, kMostRows = 96, kBlockValues = 1 << 16;
 
 // Starting and finishing a layer's row, in multiply-adds.
@@ -34,10 +34,15 @@ bool is_wide(int64_t lower, int64_t upper) {
   return std::min(lower, upper) > kShortSide && lower * upper > kFewWeights;
 }
 
+bool must_be_positive(const Layer& layer, int k) { return traits_of(layer.kind).positive >> k & 1; }
+
 bool suits(const Problem& problem, int given) {
   for (int l = 0; l < problem.n_layers; ++l) {
     const Layer& layer = problem.layers[l];
-    if (layer.kind == Kind::kCategorical || layer.variance.n_axes) return false;
+    if (layer.kind == Kind::kCategorical) return false;
+    for (int k = 0; k < kMostParameters; ++k) {
+      if (must_be_positive(layer, k) && layer.parameters[k].n_axes) return false;
+    }
     if (l < given && (!layer.is_uniform() || layer.state.n_axes > 1 ||
                       (layer.state.unit_stride != 1 && layer.units > 1)))
       return false;
@@ -52,7 +57,8 @@ bool suits(const Problem& problem, int given) {
 
 // A layer, and the weights into it from the one below.
 struct Stage {
-  Consecutive location, variance, scale;
+  ConsecutiveParameters parameters;  // of a layer that is summed out, the positive ones alone
+  Consecutive scale;
   Buffer<float> panels;  // [tile][lower unit][64]; absent if the weights are read in place
   int64_t sent_at;       // where a worker's scratch holds the rows times the scale
 };
@@ -78,13 +84,16 @@ class Scorer {
     for (int l = 0; l < problem.n_layers; ++l) add_stage(l);
   }
 
-  bool has_good_variances() const {
+  bool has_positive_parameters() const {
     using Limits = std::numeric_limits<float>;
     int good = 1;
     for (int l = 0; l < problem_.n_layers; ++l) {
-      const float* x = stages_[l].variance.data;
-      for (int64_t i = 0, end = x ? problem_.layers[l].units : 0; i < end; ++i)
-        good &= (x[i] >= Limits::min()) & (x[i] <= Limits::max());
+      const Layer& layer = problem_.layers[l];
+      for (int k = 0; k < kMostParameters; ++k) {
+        const float* x = stages_[l].parameters.data[k];
+        for (int64_t i = 0, end = must_be_positive(layer, k) ? layer.units : 0; i < end; ++i)
+          good &= (x[i] >= Limits::min()) & (x[i] <= Limits::max());
+      }
     }
     return good;
   }
@@ -107,12 +116,13 @@ class Scorer {
  private:
   void add_stage(int l) {
     const Layer& layer = problem_.layers[l];
-    const auto given = [&](const Operand<float>& x) {
-      return Consecutive({l < given_ ? x.data : nullptr, 0, x.unit_stride}, layer.units);
+    const auto row = [&](const Operand<float>& x, bool checked = false) {
+      return Matrix{l < given_ || checked ? x.data : nullptr, 0, x.unit_stride};
     };
-    const Matrix variance = {layer.variance.data, 0, layer.variance.unit_stride};
-    stages_.push_back(
-        {given(layer.location), {variance, layer.units}, given(layer.scale), {}, room_});
+    const auto parameter = [&](int k) {
+      return row(layer.parameters[k], must_be_positive(layer, k));
+    };
+    stages_.push_back({{parameter, layer.units}, {row(layer.scale), layer.units}, {}, room_});
     if (stages_[l].scale.data) room_ += block_rows_ * layer.units;
     if (l == 0) return;
     const Layer& lower = problem_.layers[l - 1];
@@ -155,8 +165,8 @@ class Scorer {
       Matrix own;
       if (l < given_) {
         own = {layer.state.row(first), layer.state.n_axes ? layer.state.axes[0].stride : 0, 1};
-        kernels.add_potentials({own, rows, layer.units, stage.location.data, stage.variance.data,
-                                stage.scale.data, scratch + stage.sent_at, totals});
+        kernels.add_energies({layer.kind, own, rows, layer.units, stage.parameters.data,
+                              stage.scale.data, scratch + stage.sent_at, totals});
         if (stage.scale.data) own = {scratch + stage.sent_at, layer.units, 1};
       }
       if (l > 0) couple(l, first, rows, lower, own, totals);
@@ -199,7 +209,7 @@ class Scorer {
     const int64_t depth = problem_.layers[l - 1].units, column = patch.tile * kTile;
     const float* panel = stages_[l].panels.at(column * depth);
     const int width = width_at(column, patch.layer->units);
-    // The next block's potentials would otherwise wait for memory, with nothing to compute.
+    // The next block's energies would otherwise wait for memory, with nothing to compute.
     const bool fetches = patch.tile == 0 && depth > kShortSide && !stages_[l - 1].scale.data &&
                          patch.first_row + patch.rows < problem_.rows;
     const int64_t ahead = fetches ? block_rows_ * lower.down : 0;
@@ -228,7 +238,7 @@ bool score_narrow(const Problem& problem, bool summed_out, float* energies,
   const int given = problem.n_layers - summed_out;
   if (!suits(problem, given)) return false;
   const Scorer scorer(problem, given, runtime);
-  if (!scorer.has_good_variances()) return false;
+  if (!scorer.has_positive_parameters()) return false;
   runtime.poll();
   scorer.write(energies);
   return true;

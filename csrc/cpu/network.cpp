@@ -97,7 +97,7 @@ Network::Network(const Problem& problem, Task task, int64_t steps, const Runtime
 
       // A scale that varies by row and by unit fits neither before the sum nor after it.
       const Layer& layer = problem.layers[source];
-      const bool real = task == Task::kMeanField || layer.kind == Kind::kGaussian ||
+      const bool real = task == Task::kMeanField || layer.is_real() ||
                         (layer.scale.n_axes && layer.scale.unit_stride);
       const bool in_place = nodes[source].in_place =
           stays_in_place(problem, source, real, steps, sweeping(), held);
@@ -123,7 +123,7 @@ bool Network::can_join(int index) const {
   };
   const std::vector<int>& incoming = nodes[index].incoming;
   return task == Task::kMeanField && problem.rows == 1 && layer.kind == Kind::kBernoulli &&
-         layer.is_uniform() && !layer.scale.data && layer.location.unit_stride == 1 &&
+         layer.is_uniform() && !layer.scale.data && layer.parameters[0].unit_stride == 1 &&
          std::all_of(incoming.begin(), incoming.end(), is_summed_ahead);
 }
 

@@ -36,13 +36,30 @@ class Batch {
 // The first row of a matrix as consecutive floats, which are copied only if they are not.
 class Consecutive {
  public:
+  Consecutive() = default;
   Consecutive(Matrix row, int64_t count);
   Consecutive(Consecutive&&) = default;
+  Consecutive& operator=(Consecutive&&) = default;
 
-  const float* data;  // null if the matrix is absent
+  const float* data = nullptr;  // null if the matrix is absent
 
  private:
   std::vector<float> copy_;
+};
+
+// The same for each of a layer's parameters.
+class ConsecutiveParameters {
+ public:
+  // Parameter k is row(k).
+  template <class Row>
+  ConsecutiveParameters(const Row& row, int64_t count) {
+    for (int k = 0; k < kMostParameters; ++k) data[k] = (own_[k] = {row(k), count}).data;
+  }
+
+  const float* data[kMostParameters];
+
+ private:
+  Consecutive own_[kMostParameters];
 };
 
 }  // namespace fastrbm::cpu

@@ -44,16 +44,17 @@ struct Matrix {
   }
 };
 
+// In the order of the kind's tensors. Discrete units have one, their bias.
+using Parameters = Operand<float>[kMostParameters];
+
 struct Layer {
   Kind kind = Kind::kBernoulli;
   int64_t units = 0;
   Operand<float> state;
   Operand<uint8_t> clamp;
-  Operand<float> location;  // a Gaussian layer's mean, any other's bias
-  Operand<float> variance;
+  Parameters parameters;
+  Parameters base;  // for annealing
   Operand<float> scale;
-  Operand<float> base_location;  // for annealing
-  Operand<float> base_variance;
   float* out = nullptr;  // contiguous (rows, units)
 
   // A categorical layer has a unit for each category of each site, site by site. Its state and its
@@ -64,10 +65,17 @@ struct Layer {
 
   FASTRBM_INLINE bool has_indices() const { return kind == Kind::kCategorical && !state.data; }
   FASTRBM_INLINE int64_t sites() const { return units / categories; }
-  // Whether all rows share the parameters, and no unit is clamped.
-  FASTRBM_INLINE bool is_uniform() const {
-    return !clamp.data && !location.n_axes && !scale.n_axes && !base_location.n_axes;
+  FASTRBM_INLINE bool is_real() const { return traits_of(kind).storage == Storage::kReal; }
+  FASTRBM_INLINE bool has_base() const { return base[0].data; }
+  // Whether the scale differs between rows, or any of these parameters or of their bases.
+  FASTRBM_INLINE bool varies_by_row(uint32_t which = ~0u) const {
+    bool varies = scale.n_axes;
+    for (int k = 0; k < kMostParameters; ++k)
+      varies |= which >> k & 1 && (parameters[k].n_axes || base[k].n_axes);
+    return varies;
   }
+  // Whether all rows share the parameters, and no unit is clamped.
+  FASTRBM_INLINE bool is_uniform() const { return !clamp.data && !varies_by_row(); }
   // The value of a Bernoulli unit or a spin that is off.
   FASTRBM_INLINE float low() const { return kind == Kind::kSpin ? -1.0f : 0.0f; }
 };

@@ -11,8 +11,8 @@ namespace fastrbm::cpu {
 struct SlabModel {
   int64_t rows;
   Layer visible;              // with a state and a clamp
-  Layer spike;                // with its bias as the location
-  Layer slab;                 // with its mean, which all rows share, as the location
+  Layer spike;                // with its bias
+  Layer slab;                 // with its mean, which all rows share
   Operand<float> precision;   // shared by all rows
   Matrix weight, modulation;  // (visible, hidden); the modulation may be absent
   Operand<float> beta;        // one for each row; absent for 1

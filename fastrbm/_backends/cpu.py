@@ -22,11 +22,7 @@ from fastrbm._backends.problem import Exchange, Ladder, Problem, Tempered
 from fastrbm._backends.resampling import Population
 from fastrbm._backends.slabs import Slabs
 from fastrbm._torch import EXTENSION_PATH
-from fastrbm.units.bernoulli import Bernoulli
-from fastrbm.units.categorical import Categorical
 from fastrbm.units.codes import flatten
-from fastrbm.units.gaussian import Gaussian
-from fastrbm.units.spin import Spin
 
 # The instruction set, the address of torch_parallel_for, the threads, method, split and grid.
 Runtime = tuple[str, int, int, int, int, int]
@@ -52,8 +48,6 @@ BEST = next((name for name, runs in INSTRUCTION_SETS.items() if runs), "")
 # Multiply-adds below which looking for zeros costs more than it can save.
 _LEAST_SPARSE_PRODUCT = 2**21
 
-# As in csrc/common/units.h.
-_KINDS = Bernoulli, Gaussian, Spin, Categorical
 # As in csrc/cpu/runtime.h.
 _METHODS = {"automatic": 0, "lists": 1, "tables": 2}
 _SPLITS = {"automatic": 0, "rows": 1, "tiles": 2}
@@ -203,7 +197,7 @@ class CpuBackend:
         if isinstance(model := job.model, OddLayers) and len(model.weights) == 1 and not job.kept:
             given = model.weights[0], model.layers, job.data[0], job.chains[0], job.scouts
             settings = jumps.SCOUTS, jumps.FLIPS, jumps.RESTART_RATE, job.pool
-            if results := native.jump(_KINDS, *given, settings, *key.tolist(), self.runtime()):
+            if results := native.jump(*given, settings, *key.tolist(), self.runtime()):
                 return results[0], results[1]
         return jumps.jump(job, key, self.uniforms)
 
@@ -251,7 +245,7 @@ class CpuBackend:
 
     def _call(self, problem: Problem) -> Any:
         model = problem.widened().weights, problem.layers, problem.clamp, problem.base
-        return native.Call(_KINDS, problem.batch, problem.state, *model, self.runtime())
+        return native.Call(problem.batch, problem.state, *model, self.runtime())
 
     def _masked_call(self, layer: Masked) -> Any:
         x, weight, _, *mask = layer

@@ -73,15 +73,15 @@ inline Result call(Op op, const Model& model, const cpu::Runtime& runtime, Key k
     };
     to.kind = from.gaussian ? fastrbm::Kind::kGaussian : fastrbm::Kind::kBernoulli;
     to.units = from.units;
-    bind(to.location, from.location);
-    bind(to.variance, from.variance);
+    bind(to.parameters[0], from.location);
+    bind(to.parameters[1], from.variance);
     bind(to.scale, from.scale);
     if (l % 2 == 0 || op == Op::kEnergy || (sampling && from.clamp.data))
       bind(to.state, from.state);
     if (sampling) bind(to.clamp, from.clamp);
     if (op == Op::kAnneal || op == Op::kTempered) {
-      bind(to.base_location, from.base_location);
-      bind(to.base_variance, from.base_variance);
+      bind(to.base[0], from.base_location);
+      bind(to.base[1], from.base_variance);
     }
     if (sampling || (op == Op::kFreeEnergy && l == 1)) {
       result.layers[l].assign(model.rows() * from.units, NAN);

@@ -37,8 +37,8 @@ struct SlabCase {
     model.visible.units = visibles;
     model.spike.units = model.slab.units = hiddens;
     model.visible.state = bind(start.array);
-    model.spike.location = bind(bias.array);
-    model.slab.location = bind(mean.array);
+    model.spike.parameters[0] = bind(bias.array);
+    model.slab.parameters[0] = bind(mean.array);
     model.precision = bind(precision.array);
     model.weight = weight.matrix;
     if (modulated) model.modulation = modulation.matrix;

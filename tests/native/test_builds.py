@@ -103,7 +103,7 @@ def planted(build, directory, path, old, new, unit):
         ("common/philox.h", "<< 48", "<< 47", "block.cpp", {"layout", "sweeps"}),
         ("common/units.h", "16777216.0f - k", "15000000.0f - k", "portable", {"distribution"}),
         ("common/units.h", "16777216.0f - k", "16760000.0f - k", "portable", {"sweeps"}),
-        ("common/units.h", "mean + 0.5f", "mean + 0.45f", "portable", {"energies", "partition"}),
+        ("common/units/gaussian.h", "n + 0.5f", "n + 0.45f", "portable", {"energies", "partition"}),
         ("cpu/engine.cpp", "if (failed)", "if (false)", "engine.cpp", {"bad_values"}),
     ],
     ids=["counter", "firing", "slight_firing", "log_partition", "nan_ignored"],

@@ -10,10 +10,11 @@ constexpr float kLogTwoPi = 1.8378770664093453f;
 template <class Math>
 struct Gaussian {
   using Real = typename Math::Real;
-  static constexpr Kind kKind = Kind(1);
+  static constexpr Kind kKind = Kind::kGaussian;
   static constexpr int kParameters = 2;
   static constexpr uint32_t kPositive = 0b10;
   static constexpr Noise kNoise = Noise::kNormal;
+  static constexpr bool kNeedsInput = false;
 
   Real location, variance, deviation, scale;
 
@@ -25,12 +26,16 @@ struct Gaussian {
     return 0.5f * (x - location) * (x - location) / variance;
   }
 
+  FASTRBM_INLINE Real slope(Real x) const { return (x - location) * (1.0f / variance); }
+
   FASTRBM_INLINE Real log_varying(Real input) const {
     return input * (location + 0.5f * variance * input);
   }
-  FASTRBM_INLINE Real log_constant() const { return 0.5f * (Math::log(variance) + kLogTwoPi); }
+  FASTRBM_INLINE Real log_constant_over(const Gaussian& other) const {
+    return 0.5f * Math::log(variance / other.variance);
+  }
   FASTRBM_INLINE Real log_partition(Real input) const {
-    return log_varying(input) + log_constant();
+    return log_varying(input) + 0.5f * (Math::log(variance) + kLogTwoPi);
   }
 
   FASTRBM_INLINE Real mean(Real input) const { return location + variance * input; }
@@ -38,6 +43,8 @@ struct Gaussian {
   FASTRBM_INLINE Real sample(Real input, Real normal) const {
     return Math::fma(deviation, normal, mean(input));
   }
+
+  FASTRBM_INLINE Real widest() const { return deviation; }
 
   // Even layers interpolate the variance and keep scale * variance (Cho, Raiko and Ilin's family).
   // Odd layers interpolate the precision and keep their scale, so that the sums they send to the
@@ -51,13 +58,13 @@ struct Gaussian {
   }
 
   FASTRBM_INLINE void statistics(Real x, Real* out) const {
-    out[0] = (x - location) / variance;
+    out[0] = slope(x);
     out[1] = 0.5f * out[0] * out[0];
   }
 
-  FASTRBM_INLINE void mean_statistics(Real input, Real* out) const {
-    out[0] = input;
-    out[1] = 0.5f * (input * input + 1.0f / variance);
+  FASTRBM_INLINE void mean_statistics(Real mean, Real, Real* out) const {
+    statistics(mean, out);
+    out[1] += 0.5f / variance;
   }
 };
 

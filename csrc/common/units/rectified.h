@@ -14,6 +14,7 @@ struct Rectified {
   static constexpr int kParameters = 2 * kSides;
   static constexpr uint32_t kPositive = ((1u << kSides) - 1) << kSides;
   static constexpr Noise kNoise = Noise::kUniform;
+  static constexpr bool kNeedsInput = true;
 
   Real bias[kSides], precision[kSides];
   Real step[kSides];  // the value of x for each unit of excess
@@ -36,8 +37,12 @@ struct Rectified {
     return x < 0.0f ? below : side_energy(0, x);
   }
 
+  FASTRBM_INLINE Real slope(Real x) const {
+    return x < 0.0f ? precision[kSides - 1] * x - bias[kSides - 1] : precision[0] * x - bias[0];
+  }
+
   FASTRBM_INLINE Real log_varying(Real input) const { return log_partition(input); }
-  FASTRBM_INLINE Real log_constant() const { return Real{}; }
+  FASTRBM_INLINE Real log_constant_over(const Rectified&) const { return Real{}; }
   FASTRBM_INLINE Real log_partition(Real input) const {
     const Parts parts = parts_of(input);
     return parts.exponent + Math::log(parts.mass);
@@ -45,7 +50,7 @@ struct Rectified {
 
   FASTRBM_INLINE Real mean(Real input) const {
     Real means[kParameters];
-    mean_statistics(input, means);
+    mean_statistics(Real{}, input, means);
     return kSides == 2 ? means[0] + means[1] : means[0];
   }
 
@@ -66,6 +71,10 @@ struct Rectified {
     }
   }
 
+  FASTRBM_INLINE Real widest() const {
+    return step[0] < -step[kSides - 1] ? -step[kSides - 1] : step[0];
+  }
+
   FASTRBM_INLINE Rectified tempered(const Real* base, float beta, bool) const {
     Real moved[kParameters];
     FASTRBM_UNROLL
@@ -84,7 +93,7 @@ struct Rectified {
     }
   }
 
-  FASTRBM_INLINE void mean_statistics(Real input, Real* out) const {
+  FASTRBM_INLINE void mean_statistics(Real, Real input, Real* out) const {
     const Parts parts = parts_of(input);
     FASTRBM_UNROLL
     for (int s = 0; s < kSides; ++s) {

@@ -7,16 +7,19 @@
 //   log(x)             for positive, normal x
 //
 // It has these members, none of which branches. A NaN among the arguments gives a NaN.
-//   kKind, kParameters, kPositive, kNoise    its `Traits`
-//   of(parameters, scale)                    a unit, from an array in the order of its tensors
+//   kKind, kParameters, kPositive, kNoise, kNeedsInput    its `Traits`
+//   of(parameters, scale)      a unit, from an array in the order of its tensors
 //   scale
-//   energy(x)
-//   log_partition(input)                     log_varying(input) + log_constant()
+//   energy(x), slope(x)        and its derivative
+//   log_partition(input)
+//   log_varying(input)         the same, less a part that the input does not change
+//   log_constant_over(other)   that part, less another unit's
 //   mean(input)
 //   sample(input, noise)
-//   tempered(base, beta, odd)                the unit on its path from an array of base parameters
-//   statistics(x, out)                       the derivatives of minus the energy in the parameters
-//   mean_statistics(input, out)              their means
+//   widest()                   the standard deviation of its widest peak
+//   tempered(base, beta, odd)  the unit on its path from an array of base parameters
+//   statistics(x, out)         the derivatives of minus the energy in the parameters
+//   mean_statistics(mean, input, out)    their means
 // An input is the scaled sum over the unit's neighbours.
 #pragma once
 
@@ -29,8 +32,8 @@ namespace fastrbm {
 // How a layer's values are stored, which is all that an engine may branch on.
 enum class Storage { kBit, kIndex, kReal };
 
-// The kinds that are not real. A real kind has its number in its own header.
-enum class Kind { kBernoulli = 0, kSpin = 2, kCategorical = 3, kGaussian = 1 };
+// The kinds that code other than their own must name. Any other has its number in its own header.
+enum class Kind { kBernoulli = 0, kGaussian = 1, kSpin = 2, kCategorical = 3 };
 
 enum class Noise {
   kBits,     // word >> 8
@@ -43,6 +46,7 @@ struct Traits {
   uint32_t positive;  // a bit for each parameter that must be
   Noise noise;
   Storage storage;
+  bool needs_input = false;  // for `mean_statistics`, which may otherwise be given any
 };
 
 // The uniform noise, from the top 23 bits of a word as a number.

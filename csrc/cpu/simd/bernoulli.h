@@ -27,7 +27,7 @@ class BernoulliBand {
               layer.is_uniform();
     // The quantum is a power of two, so folding the scale into it rounds nothing.
     for (int v = 0; simple_ && v < kVectors; ++v)
-      gains_[v] = fine_gain(v), biases_[v] = view_.location(0)[v];
+      gains_[v] = fine_gain(v), biases_[v] = view_.bias(0)[v];
     if (job.coarse.grid) take_coarse_sums(*job.coarse.grid);
   }
 
@@ -59,8 +59,8 @@ class BernoulliBand {
       const Floats gain = abs(gains_[v]), bias = abs(biases_[v]);
       // Either way to a logit rounds a few numbers of this size. A sum's part is below 4096, so
       // beside a larger bias both ways give a certain unit.
-      const Floats size = 0x1p31f * gain + (HasBase ? bias + abs(view_.base_location(0)[v])
-                                                    : min(bias, splat(8192.0f)));
+      const Floats size = 0x1p31f * gain +
+                          (HasBase ? bias + abs(view_.base_bias(0)[v]) : min(bias, splat(8192.0f)));
       const Floats error = gain * Span{grid.radius}[v] + 0x1p-20f * size;
       margins_[v] = exp_unlimited((spins_ ? error + error : error) + 1e-5f);
       biases_[v] = fma(gains_[v], Span{grid.centre}[v], biases_[v]);
@@ -81,13 +81,13 @@ class BernoulliBand {
         held_[i] = 0;
       } else {
         view_.gather(job_.inflows, job_.n_inflows, own, logits);
-        const Span bias = view_.location(own.row), scale = view_.scale(own.row);
+        const Span bias = view_.bias(own.row), scale = view_.scale(own.row);
         FASTRBM_UNROLL
         for (int v = 0; v < kVectors; ++v) logits[v] = fma(scale[v], logits[v], bias[v]);
         held_[i] = view_.held(own.row);
       }
       if constexpr (HasBase) {
-        const Span base = view_.base_location(own.row);
+        const Span base = view_.base_bias(own.row);
         const Floats beta = splat(drawn_beta(job_, own));
         FASTRBM_UNROLL
         for (int v = 0; v < kVectors; ++v) {
@@ -160,9 +160,9 @@ class BernoulliBand {
     const uint32_t coarse = static_cast<const uint32_t*>(inflow.sums)[own.replica * kTile + column];
     const Ints sum = Ints{} + exact_sum(job_.coarse, own.replica, column, coarse);
     const int v = column / kLanes;
-    Floats logit = fma(fine_gain(v), to_floats(sum), view_.location(0)[v]);
+    Floats logit = fma(fine_gain(v), to_floats(sum), view_.bias(0)[v]);
     if constexpr (HasBase) {
-      const Floats base = view_.base_location(0)[v];
+      const Floats base = view_.base_bias(0)[v];
       logit = fma(splat(drawn_beta(job_, own)), logit - base, base);
     }
     const Floats odds = exp(limited(-(spins_ ? logit + logit : logit)));
@@ -175,7 +175,7 @@ class BernoulliBand {
     Floats ratios[kBandRows];
     for (int i = 0; i < rows_; ++i) {
       const Seat own = seat(i);
-      const Span base = view_.base_location(own.row);
+      const Span base = view_.base_bias(own.row);
       const auto logit = [&](float beta) {
         return [&, beta](int v) {
           const Floats slope =
@@ -215,7 +215,7 @@ class BernoulliBand {
       view_.restore_held(own, held, x);
       view_.emit(sinks, own, x, view_.scale(own.row));
       if (weighs && job_.odd) {
-        const Span bias = view_.location(own.row), base = view_.base_location(own.row);
+        const Span bias = view_.bias(own.row), base = view_.base_bias(own.row);
         for (int v = 0; v < kVectors; ++v) change = fma(bias[v] - base[v], x[v], change);
       } else if (weighs && held) {
         for (int v = 0; v < kVectors; ++v)
@@ -241,7 +241,7 @@ class BernoulliBand {
 };
 
 bool draw_bernoulli(const Draw& job) {
-  if (job.patch.layer->base_location.data) return BernoulliBand<true>(job).run();
+  if (job.patch.layer->has_base()) return BernoulliBand<true>(job).run();
   return BernoulliBand<false>(job).run();
 }
 

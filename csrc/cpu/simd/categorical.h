@@ -31,7 +31,7 @@ class SiteBand {
         categories_(layer_.categories),
         count_(sites_in(job.patch)),
         first_unit_(job.patch.tile * kTile * categories_),
-        has_base_(layer_.base_location.data),
+        has_base_(layer_.has_base()),
         draws_(task == SiteTask::kDraw && !job.weigh_only),
         weighs_(has_base_ && job.log_weights),
         slopes_(reinterpret_cast<Floats*>(scratch)),
@@ -104,11 +104,11 @@ class SiteBand {
     for (int i = 0; i < kLanes; ++i) {
       Row field;
       view.gather(inflows, job_.n_inflows, seats_[i], field);
-      const Span bias = view.location(seats_[i].row);
+      const Span bias = view.bias(seats_[i].row);
       FASTRBM_UNROLL
       for (int v = 0; v < kVectors; ++v) logits[i][v] = field[v] + bias[v];
       if (!has_base_) continue;
-      const Span base = view.base_location(seats_[i].row);
+      const Span base = view.base_bias(seats_[i].row);
       for (int v = 0; v < kVectors; ++v) logits[i][v] -= bases[i][v] = base[v];
     }
     turn(logits, view.width, slopes_ + at);
@@ -223,7 +223,7 @@ class SiteBand {
         const int64_t unit = first_unit_ + site * categories_ + indices[site];
         const auto at = [&](const Operand<float>& x) { return x.row(row)[unit * x.unit_stride]; };
         change +=
-            (seat.beta_after - seat.beta_before) * (at(layer_.location) - at(layer_.base_location));
+            (seat.beta_after - seat.beta_before) * (at(layer_.parameters[0]) - at(layer_.base[0]));
       }
     }
     if (job_.log_weights) job_.log_weights[seat.replica] += change;

@@ -1,7 +1,7 @@
 // What the draws of every kind of unit share, with the annealing increment on the way.
 //
 // Annealing tracks the law of the odd layers with the even ones summed out. A step draws the odd
-// layers at beta_before and adds the change in their own potential; then it adds the change in each
+// layers at beta_before and adds the change in their own energy; then it adds the change in each
 // even unit's log-partition function, and draws the even layers at beta_after. Tempering weighs in
 // the same way, against the beta of the partner rung, but draws the even layers in a second pass
 // that follows the swaps.

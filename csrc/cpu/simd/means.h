@@ -1,8 +1,7 @@
 // From a patch's sums to the means of its free units: half a sweep of mean field.
 #pragma once
 
-#include "cpu/simd/functions.h"
-#include "cpu/simd/patch.h"
+#include "cpu/simd/units.h"
 
 namespace fastrbm::cpu::FASTRBM_ISA {
 namespace {
@@ -23,11 +22,50 @@ FASTRBM_INLINE void sigmoid_each(Floats* logits) {
 // exponentials of a narrow layer are taken in step across rows.
 constexpr int kRelaxedRows = 16;
 
+// `of_row(r)` gives a function of a vector's number, scale and field. `finish` makes means of a
+// band of its results, and may write kInStep vectors beyond them.
+struct BitMeans {
+  FASTRBM_INLINE BitMeans(const Patch&, PatchView& view) : view(view) {}
+
+  FASTRBM_INLINE auto of_row(int64_t r) {
+    return [bias = view.bias(r)](int v, Floats scale, Floats field) {
+      return fma(scale, field, bias[v]);
+    };
+  }
+
+  FASTRBM_INLINE void finish(Floats* x, Floats* end) const {
+    if (view.layer.kind == Kind::kSpin) {
+      for (; x < end; ++x) *x = tanh(*x);
+      return;
+    }
+    for (int i = 0; i < kInStep; ++i) end[i] = Floats{};
+    for (; x < end; x += kInStep) sigmoid_each(x);
+  }
+
+  PatchView& view;
+};
+
+template <class Unit>
+struct RealMeans {
+  FASTRBM_INLINE RealMeans(const Patch& patch, PatchView& view)
+      : units(view.layer.parameters, patch) {}
+
+  FASTRBM_INLINE auto of_row(int64_t r) {
+    return [row = units(r)](int v, Floats scale, Floats field) {
+      return row.at(v).mean(scale * field);
+    };
+  }
+
+  FASTRBM_INLINE void finish(Floats*, Floats*) const {}
+
+  UnitReader<Unit> units;
+};
+
 // If the number of `Vectors` that hold units is not given as 0, the loops over a row vanish.
-template <int Vectors>
+template <class Means, int Vectors>
 bool relax_rows(const Draw& job) {
   PatchView view(job.patch);
-  const bool gaussian = view.layer.kind == Kind::kGaussian, spins = view.layer.kind == Kind::kSpin;
+  Means kind(job.patch, view);
   const int vectors = Vectors ? Vectors : view.vectors, inflows = job.n_inflows;
   const Span one{static_cast<const float*>(job.inflows[0].sums)};
   const Span other{static_cast<const float*>(job.inflows[1].sums)};
@@ -39,22 +77,15 @@ bool relax_rows(const Draw& job) {
     const int64_t end = smaller(first + kRelaxedRows, rows);
     Floats* x = means;
     for (int64_t r = first; r < end; ++r, x += vectors) {
-      const Span location = view.location(r), scale = view.scale(r);
-      const Span variance = gaussian ? view.variance(r) : scale;
+      const Span scale = view.scale(r);
+      const auto mean = kind.of_row(r);
       for (int v = 0; v < vectors; ++v) {
         Floats field = one[r * kVectors + v];
         if (inflows > 1) field += other[r * kVectors + v];
-        x[v] =
-            gaussian
-                ? GaussianUnit<Floats>{location[v], variance[v], {}}.expectation(scale[v] * field)
-                : fma(scale[v], field, location[v]);
+        x[v] = mean(v, scale[v], field);
       }
     }
-    for (Floats* fields = means; spins && fields < x; ++fields) *fields = tanh(*fields);
-    if (!gaussian && !spins) {
-      for (int i = 0; i < kInStep; ++i) x[i] = Floats{};
-      for (Floats* logits = means; logits < x; logits += kInStep) sigmoid_each(logits);
-    }
+    kind.finish(means, x);
     x = means;
     for (int64_t r = first; r < end; ++r, x += vectors) {
       if (const uint64_t held = view.held(r)) {
@@ -81,7 +112,7 @@ template <int Vectors>
 bool relax_bits(const Draw& job) {
   constexpr int kRows = Vectors % kInStep == 0 ? 1 : Vectors % 2 ? kInStep : kInStep / 2;
   PatchView view(job.patch);
-  const Span bias = view.location(0), scale = view.scale(0);
+  const Span bias = view.bias(0), scale = view.scale(0);
   const Span one{static_cast<const float*>(job.inflows[0].sums)};
   const Span other{job.n_inflows > 1 ? static_cast<const float*>(job.inflows[1].sums) : nullptr};
   const Sinks sinks = job.sinks;
@@ -120,7 +151,7 @@ bool relax_bits(const Draw& job) {
 
 // The same bits again. A lone row's tiles lie end to end in its sums and in its sinks.
 bool relax_lone(const Draw& job, int64_t tiles) {
-  const Span bias{job.patch.layer->location.data};
+  const Span bias{job.patch.layer->parameters[0].data};
   const Span one{static_cast<const float*>(job.inflows[0].sums)};
   const Span other{job.n_inflows > 1 ? static_cast<const float*>(job.inflows[1].sums) : nullptr};
   float *const values = job.sinks.values, *const out = job.patch.layer->out;
@@ -159,6 +190,13 @@ void copy_held(const Draw& job) {
   }
 }
 
+template <class Means>
+bool relax_any(const Draw& job, int width) {
+  return (width <= kLanes       ? relax_rows<Means, 1>
+          : width <= 2 * kLanes ? relax_rows<Means, 2>
+                                : relax_rows<Means, 0>)(job);
+}
+
 bool relax(const Draw& job) {
   if (job.n_inflows == 0) return copy_held(job), true;
   const Layer& layer = *job.patch.layer;
@@ -170,9 +208,10 @@ bool relax(const Draw& job) {
     if (vectors == kVectors / 2) return relax_bits<kVectors / 2>(job);
     if (vectors == kVectors / 4) return relax_bits<kVectors / 4>(job);
   }
-  return (width <= kLanes       ? relax_rows<1>
-          : width <= 2 * kLanes ? relax_rows<2>
-                                : relax_rows<0>)(job);
+  if (!layer.is_real()) return relax_any<BitMeans>(job, width);
+  return with_unit(layer.kind, [&](auto tag) {
+    return relax_any<RealMeans<typename decltype(tag)::Type>>(job, width);
+  });
 }
 
 }  // namespace

@@ -6,7 +6,7 @@
 // of its weights overflows.
 #pragma once
 
-#include "cpu/simd/patch.h"
+#include "cpu/simd/units.h"
 
 namespace fastrbm::cpu::FASTRBM_ISA {
 namespace {
@@ -71,17 +71,26 @@ void pack_floats(const Strip& strip, int64_t first_input, int64_t inputs, float*
 void largest_gains(const Strip& strip, int64_t rows, Row& gains) {
   const Layer& target = *strip.target;
   const Operand<float>& source_scale = strip.source->scale;
-  PatchView view({&target, strip.tile, 0, rows});
-  const bool by_row = target.scale.n_axes || target.variance.n_axes || source_scale.n_axes;
+  const Patch patch = {&target, strip.tile, 0, rows};
+  PatchView view(patch);
+  const bool by_row = target.varies_by_row(traits_of(target.kind).positive) || source_scale.n_axes;
   for (int v = 0; v < kVectors; ++v) gains[v] = Floats{};
-  for (int64_t r = 0; r < (by_row ? rows : 1); ++r) {
-    const Span scale = view.scale(r), variance = view.variance(r);
-    const float row_scale = source_scale.n_axes ? *source_scale.row(r) : 1.0f;
-    const float gap = 1 - target.low();
-    for (int v = 0; v < kVectors; ++v) {
-      gains[v] = max(gains[v], abs(scale[v] * (gap * row_scale)) * sqrt(variance[v]));
+  // reach(r) gives a function of the vector: the gap between a bit's values, or a deviation.
+  const auto raise = [&](const auto& reach) {
+    for (int64_t r = 0; r < (by_row ? rows : 1); ++r) {
+      const Span scale = view.scale(r);
+      const float row_scale = source_scale.n_axes ? *source_scale.row(r) : 1.0f;
+      const auto own = reach(r);
+      for (int v = 0; v < kVectors; ++v)
+        gains[v] = max(gains[v], abs(scale[v] * row_scale) * own(v));
     }
-  }
+  };
+  if (!target.is_real())
+    return raise([&](int64_t) { return [&](int) { return 1 - target.low(); }; });
+  with_unit(target.kind, [&](auto tag) {
+    UnitReader<typename decltype(tag)::Type> units(target.parameters, patch);
+    raise([&](int64_t r) { return [row = units(r)](int v) { return row.at(v).widest(); }; });
+  });
 }
 
 // A source scale that all rows share is folded in; one that varies by row is left to `gather`.

@@ -149,11 +149,9 @@ class PatchView {
         valid(first_bits(width)),
         patch_(patch),
         state_(layer.state, patch.tile, width, kZeros),
-        location_(layer.location, patch.tile, width, kZeros),
-        variance_(layer.variance, patch.tile, width, kOnes),
         scale_(layer.scale, patch.tile, width, kOnes),
-        base_location_(layer.base_location, patch.tile, width, kZeros),
-        base_variance_(layer.base_variance, patch.tile, width, kOnes) {}
+        bias_(layer.parameters[0], patch.tile, width, kZeros),
+        base_bias_(layer.base[0], patch.tile, width, kZeros) {}
 
   FASTRBM_INLINE Span state(int64_t r) { return state_(patch_.first_row + r); }
   FASTRBM_INLINE Span leading_state(int64_t r) { return state_.leading(patch_.first_row + r); }
@@ -163,11 +161,10 @@ class PatchView {
     const float* from = layer.state.row(patch_.first_row + r) + patch_.tile * kTile;
     for (int i = 0; i < width; i += 16) __builtin_prefetch(from + i);
   }
-  FASTRBM_INLINE Span location(int64_t r) { return location_(patch_.first_row + r); }
-  FASTRBM_INLINE Span variance(int64_t r) { return variance_(patch_.first_row + r); }
   FASTRBM_INLINE Span scale(int64_t r) { return scale_(patch_.first_row + r); }
-  FASTRBM_INLINE Span base_location(int64_t r) { return base_location_(patch_.first_row + r); }
-  FASTRBM_INLINE Span base_variance(int64_t r) { return base_variance_(patch_.first_row + r); }
+  // Of discrete units. Real ones have a UnitReader.
+  FASTRBM_INLINE Span bias(int64_t r) { return bias_(patch_.first_row + r); }
+  FASTRBM_INLINE Span base_bias(int64_t r) { return base_bias_(patch_.first_row + r); }
 
   FASTRBM_INLINE uint64_t held(int64_t r) const {
     return layer.clamp.data ? held_bits(layer.clamp, patch_.tile, width, patch_.first_row + r) : 0;
@@ -229,7 +226,7 @@ class PatchView {
 
  private:
   const Patch patch_;
-  Reader state_, location_, variance_, scale_, base_location_, base_variance_;
+  Reader state_, scale_, bias_, base_bias_;
 };
 
 // A bit for each unit where test(v) sets its lane, in the first `vectors`.

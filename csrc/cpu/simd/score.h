@@ -1,34 +1,36 @@
-// A patch's share of the energy: its own potential and its coupling to the layer below.
+// A patch's share of the energy: its own energy and its coupling to the layer below.
 #pragma once
 
-#include "cpu/simd/functions.h"
-#include "cpu/simd/patch.h"
+#include "cpu/simd/units.h"
 
 namespace fastrbm::cpu::FASTRBM_ISA {
 namespace {
 
-FASTRBM_INLINE Floats given_energy(PatchView& view, int64_t r, const Row& input) {
-  const Span x = view.state(r), location = view.location(r), variance = view.variance(r);
+// A unit that is off costs nothing, even at a bias of -inf.
+FASTRBM_INLINE Floats bit_energy(Floats bias, Floats x) {
+  return (x == 0.0f) & (bias == -kInfinity) ? Floats{} : -bias * x;
+}
+
+// The units' own energies are energy(v, x).
+template <class Energy>
+FASTRBM_INLINE Floats given_energy(PatchView& view, int64_t r, const Row& input,
+                                   const Energy& energy) {
+  view.prefetch_state(r + kRowsAhead);
+  const Span x = view.state(r);
   Floats total = {};
-  for (int v = 0; v < kVectors; ++v) {
-    // A unit that is off costs nothing, even at a bias of -inf.
-    const Floats potential =
-        view.layer.kind == Kind::kGaussian
-            ? GaussianUnit<Floats>{location[v], variance[v], {}}.potential(x[v])
-            : ((x[v] == 0.0f) & (location[v] == -kInfinity) ? Floats{} : -location[v] * x[v]);
-    total += lanes_at(view.valid, v) ? potential - input[v] * x[v] : Floats{};
-  }
+  for (int v = 0; v < kVectors; ++v)
+    total += lanes_at(view.valid, v) ? energy(v, x[v]) - input[v] * x[v] : Floats{};
   return total;
 }
 
 // The same for bits or spins that have no layer below.
 FASTRBM_INLINE Floats own_energy(PatchView& view, int64_t r) {
-  const Span x = view.leading_state(r), bias = view.location(r);
+  const Span x = view.leading_state(r), bias = view.bias(r);
   Floats total = {};
   FASTRBM_UNROLL
   for (int v = 0; v < kVectors; ++v) {
     if (v == view.vectors) break;
-    total -= (x[v] == 0.0f) & (bias[v] == -kInfinity) ? Floats{} : bias[v] * x[v];
+    total += bit_energy(bias[v], x[v]);
   }
   return total;
 }
@@ -52,7 +54,7 @@ void add_bernoulli_free_energies(const Score& job, PatchView& view, int64_t firs
   for (int i = 0; i < rows; ++i) {
     Floats input[Vectors];
     gather_input(job, view, first + i, input);
-    const Span bias = view.location(first + i);
+    const Span bias = view.bias(first + i);
     for (int v = 0; v < Vectors; ++v) {
       logits[i][v] = input[v] + bias[v];
       if (view.width < Vectors * kLanes)
@@ -82,21 +84,33 @@ void add_bernoulli_free_energies(const Score& job, PatchView& view, int64_t firs
   for (int i = 0; i < rows; ++i) job.energies[first + i] -= sum_lanes(linear[i] + log(products[i]));
 }
 
-FASTRBM_INLINE Floats gaussian_free_energy(PatchView& view, int64_t r, const Row& input,
-                                           Row& means) {
-  const Span mean = view.location(r), variance = view.variance(r);
-  Floats total = {};
-  for (int v = 0; v < kVectors; ++v) {
-    const GaussianUnit<Floats> unit = {mean[v], variance[v], {}};
-    const Floats log_partition = unit.log_tilt(input[v]) + 0.5f * (log(variance[v]) + kLogTwoPi);
-    total -= lanes_at(view.valid, v) ? log_partition : Floats{};
-    means[v] = unit.expectation(input[v]);
+template <class Unit>
+void score_real(const Score& job) {
+  PatchView view(job.patch);
+  UnitReader<Unit> units(view.layer.parameters, job.patch);
+  for (int64_t r = 0; r < job.patch.rows; ++r) {
+    Row input, means;
+    gather_input(job, view, r, input);
+    const UnitSpan<Unit> row = units(r);
+    if (!job.summed_out) {
+      const auto energy = [&](int v, Floats x) { return row.at(v).energy(x); };
+      job.energies[r] += sum_lanes(given_energy(view, r, input, energy));
+      continue;
+    }
+    Floats total = {};
+    for (int v = 0; v < view.vectors; ++v) {
+      const Unit unit = row.at(v);
+      const Floats log_partition = unit.log_partition(input[v]);
+      if (view.layer.out) means[v] = unit.mean(input[v]);
+      total -= lanes_at(view.valid, v) ? log_partition : Floats{};
+    }
+    job.energies[r] += sum_lanes(total);
+    if (view.layer.out) view.output(r, means);
   }
-  return total;
 }
 
 FASTRBM_INLINE Floats spin_free_energy(PatchView& view, int64_t r, const Row& input, Row& means) {
-  const Span bias = view.location(r);
+  const Span bias = view.bias(r);
   Floats total = {};
   for (int v = 0; v < kVectors; ++v) {
     const Floats field = input[v] + bias[v];
@@ -107,6 +121,10 @@ FASTRBM_INLINE Floats spin_free_energy(PatchView& view, int64_t r, const Row& in
 }
 
 void score(const Score& job) {
+  if (job.patch.layer->is_real()) {
+    return with_unit(job.patch.layer->kind,
+                     [&](auto tag) { score_real<typename decltype(tag)::Type>(job); });
+  }
   PatchView view(job.patch);
   const int64_t rows = job.patch.rows;
   if (job.summed_out && view.layer.kind == Kind::kBernoulli) {
@@ -119,7 +137,7 @@ void score(const Score& job) {
     return;
   }
   for (int64_t r = 0; r < rows; ++r) {
-    if (!job.below && view.layer.kind != Kind::kGaussian) {
+    if (!job.below) {
       view.prefetch_state(r + kRowsAhead);
       job.energies[r] += sum_lanes(own_energy(view, r));
       continue;
@@ -127,13 +145,11 @@ void score(const Score& job) {
     Row input, means;
     gather_input(job, view, r, input);
     if (!job.summed_out) {
-      view.prefetch_state(r + kRowsAhead);
-      job.energies[r] += sum_lanes(given_energy(view, r, input));
+      const auto energy = [bias = view.bias(r)](int v, Floats x) { return bit_energy(bias[v], x); };
+      job.energies[r] += sum_lanes(given_energy(view, r, input, energy));
       continue;
     }
-    job.energies[r] +=
-        sum_lanes(view.layer.kind == Kind::kSpin ? spin_free_energy(view, r, input, means)
-                                                 : gaussian_free_energy(view, r, input, means));
+    job.energies[r] += sum_lanes(spin_free_energy(view, r, input, means));
     if (view.layer.out) view.output(r, means);
   }
 }

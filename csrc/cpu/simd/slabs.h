@@ -74,8 +74,8 @@ bool draw_slabs(const SlabDraw& job) {
 
   const int width = width_of(model.spike, job.tile);
   const int vectors = (width + kInStep * kLanes - 1) / (kInStep * kLanes) * kInStep;
-  Reader biases(model.spike.location, job.tile, width, kZeros);
-  Reader means(model.slab.location, job.tile, width, kZeros);
+  Reader biases(model.spike.parameters[0], job.tile, width, kZeros);
+  Reader means(model.slab.parameters[0], job.tile, width, kZeros);
   const Span mean = means(0);
   TileNoise spike_noise(job, TileNoise::kSpike), slab_noise(job, TileNoise::kSlab);
   Floats check = {};

@@ -4,6 +4,7 @@
 #include "cpu/simd/in_place.h"
 #include "cpu/simd/products.h"
 #include "cpu/simd/strided.h"
+#include "cpu/simd/units.h"
 
 namespace fastrbm::cpu::FASTRBM_ISA {
 namespace {
@@ -58,25 +59,45 @@ double sum_biases_guarded(const float* biases, const float* x, int64_t units) {
   });
 }
 
-void add_potentials(const Potentials& given) {
-  const Potentials job = given;
+template <class Unit>
+void add_real_energies(const OwnEnergies job) {
+  const float* parameters[Unit::kParameters];
+  for (int k = 0; k < Unit::kParameters; ++k) parameters[k] = job.parameters[k];
+  in_bands<4>(0, job.rows, [&](auto band, int64_t row) __attribute__((always_inline)) {
+    constexpr int rows = decltype(band)::value;
+    const auto energy = [&](int r, auto fetch) __attribute__((always_inline)) {
+      const Unit unit = unit_from<Unit>([&](int k) { return fetch(parameters[k]); });
+      return unit.energy(fetch(job.state.data + (row + r) * job.state.down));
+    };
+    double sums[rows];
+    sum_along(job.units, energy, sums);
+    FASTRBM_UNROLL
+    for (int r = 0; r < rows; ++r) job.energies[row + r] += sums[r];
+  });
+}
+
+void add_bit_energies(const OwnEnergies job) {
+  const float* const biases = job.parameters[0];
   in_bands<4>(0, job.rows, [&](auto band, int64_t row) __attribute__((always_inline)) {
     constexpr int rows = decltype(band)::value;
     const auto x = [&](int r) { return job.state.data + (row + r) * job.state.down; };
-    const auto gaussian = [&](int r, auto fetch) {
-      const GaussianUnit<Floats> unit = {fetch(job.location), fetch(job.variance), {}};
-      return unit.potential(fetch(x(r)));
-    };
-    const auto linear = [&](int r, auto fetch) { return fetch(job.location) * fetch(x(r)); };
     double sums[rows];
-    job.variance ? sum_along(job.units, gaussian, sums) : sum_along(job.units, linear, sums);
+    sum_along(job.units, [&](int r, auto fetch) { return fetch(biases) * fetch(x(r)); }, sums);
     FASTRBM_UNROLL
     for (int r = 0; r < rows; ++r) {
-      if (!job.variance && sums[r] != sums[r])
-        sums[r] = sum_biases_guarded(job.location, x(r), job.units);
-      job.energies[row + r] += job.variance ? sums[r] : -sums[r];
+      if (sums[r] != sums[r]) sums[r] = sum_biases_guarded(biases, x(r), job.units);
+      job.energies[row + r] -= sums[r];
     }
   });
+}
+
+void add_energies(const OwnEnergies& given) {
+  const OwnEnergies job = given;
+  if (traits_of(job.kind).storage == Storage::kReal) {
+    with_unit(job.kind, [&](auto tag) { add_real_energies<typename decltype(tag)::Type>(job); });
+  } else {
+    add_bit_energies(job);
+  }
   for (int64_t r = 0; job.scale && r < job.rows; ++r) {
     const float* __restrict x = job.state.data + r * job.state.down;
     float* __restrict sent = job.sent + r * job.units;
