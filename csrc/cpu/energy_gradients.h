@@ -14,7 +14,7 @@ struct Differentiated {
   bool is_single = false;  // one number serves every unit
 };
 
-// A layer, and the weights into them from the layer below.
+// A layer, and the weights into it from the layer below.
 struct GradientLayer {
   Kind kind;
   int64_t units;

@@ -22,6 +22,8 @@ struct Gaussian {
     return {parameters[0], parameters[1], Math::sqrt(parameters[1]), scale};
   }
 
+  FASTRBM_INLINE void parameters(Real* out) const { out[0] = location, out[1] = variance; }
+
   FASTRBM_INLINE Real energy(Real x) const {
     return 0.5f * (x - location) * (x - location) / variance;
   }

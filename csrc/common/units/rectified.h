@@ -32,6 +32,11 @@ struct Rectified {
     return unit;
   }
 
+  FASTRBM_INLINE void parameters(Real* out) const {
+    FASTRBM_UNROLL
+    for (int s = 0; s < kSides; ++s) out[s] = bias[s], out[kSides + s] = precision[s];
+  }
+
   FASTRBM_INLINE Real energy(Real x) const {
     const Real below = kSides == 2 ? side_energy(kSides - 1, x) : __builtin_huge_valf() - Real{};
     return x < 0.0f ? below : side_energy(0, x);

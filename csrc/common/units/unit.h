@@ -9,11 +9,11 @@
 // It has these members, none of which branches. A NaN among the arguments gives a NaN.
 //   kKind, kParameters, kPositive, kNoise, kNeedsInput    its `Traits`
 //   of(parameters, scale)      a unit, from an array in the order of its tensors
-//   scale
+//   parameters(out), scale     the same back
 //   energy(x), slope(x)        and its derivative
 //   log_partition(input)
 //   log_varying(input)         the same, less a part that the input does not change
-//   log_constant_over(other)   that part, less another unit's
+//   log_constant_over(other)   that part, less another unit's; only positive parameters enter it
 //   mean(input)
 //   sample(input, noise)
 //   widest()                   the standard deviation of its widest peak

@@ -227,7 +227,7 @@ class BernoulliBand {
   }
 
   const Draw job_;
-  PatchView view_;
+  DiscreteView view_;
   const int vectors_;  // that hold units
   const bool spins_;
   bool simple_;  // the logits are `gains_` times the integer sums, plus `biases_`

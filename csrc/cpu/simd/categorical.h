@@ -93,7 +93,7 @@ class SiteBand {
 
   // Appends a tile's logits, or with a base their slopes in beta, and returns how many.
   FASTRBM_INLINE int add_logits(int64_t tile, int64_t at) {
-    PatchView view({&layer_, first_unit_ / kTile + tile, job_.patch.first_row, job_.patch.rows});
+    DiscreteView view({&layer_, first_unit_ / kTile + tile, job_.patch.first_row, job_.patch.rows});
     Inflow inflows[2] = {job_.inflows[0], job_.inflows[1]};
     for (Inflow* in = inflows; in < inflows + job_.n_inflows; ++in) {
       in->sums = static_cast<const float*>(in->sums) + tile * job_.patch.rows * kTile;

@@ -25,7 +25,7 @@ constexpr int kRelaxedRows = 16;
 // `of_row(r)` gives a function of a vector's number, scale and field. `finish` makes means of a
 // band of its results, and may write kInStep vectors beyond them.
 struct BitMeans {
-  FASTRBM_INLINE BitMeans(const Patch&, PatchView& view) : view(view) {}
+  FASTRBM_INLINE explicit BitMeans(const Patch& patch) : view(patch) {}
 
   FASTRBM_INLINE auto of_row(int64_t r) {
     return [bias = view.bias(r)](int v, Floats scale, Floats field) {
@@ -42,13 +42,13 @@ struct BitMeans {
     for (; x < end; x += kInStep) sigmoid_each(x);
   }
 
-  PatchView& view;
+  DiscreteView view;
 };
 
 template <class Unit>
 struct RealMeans {
-  FASTRBM_INLINE RealMeans(const Patch& patch, PatchView& view)
-      : units(view.layer.parameters, patch) {}
+  FASTRBM_INLINE explicit RealMeans(const Patch& patch)
+      : view(patch), units(view.layer.parameters, patch) {}
 
   FASTRBM_INLINE auto of_row(int64_t r) {
     return [row = units(r)](int v, Floats scale, Floats field) {
@@ -58,14 +58,15 @@ struct RealMeans {
 
   FASTRBM_INLINE void finish(Floats*, Floats*) const {}
 
+  PatchView view;
   UnitReader<Unit> units;
 };
 
 // If the number of `Vectors` that hold units is not given as 0, the loops over a row vanish.
 template <class Means, int Vectors>
 bool relax_rows(const Draw& job) {
-  PatchView view(job.patch);
-  Means kind(job.patch, view);
+  Means kind(job.patch);
+  PatchView& view = kind.view;
   const int vectors = Vectors ? Vectors : view.vectors, inflows = job.n_inflows;
   const Span one{static_cast<const float*>(job.inflows[0].sums)};
   const Span other{static_cast<const float*>(job.inflows[1].sums)};
@@ -111,7 +112,7 @@ bool relax_rows(const Draw& job) {
 template <int Vectors>
 bool relax_bits(const Draw& job) {
   constexpr int kRows = Vectors % kInStep == 0 ? 1 : Vectors % 2 ? kInStep : kInStep / 2;
-  PatchView view(job.patch);
+  DiscreteView view(job.patch);
   const Span bias = view.bias(0), scale = view.scale(0);
   const Span one{static_cast<const float*>(job.inflows[0].sums)};
   const Span other{job.n_inflows > 1 ? static_cast<const float*>(job.inflows[1].sums) : nullptr};

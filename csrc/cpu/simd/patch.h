@@ -149,9 +149,7 @@ class PatchView {
         valid(first_bits(width)),
         patch_(patch),
         state_(layer.state, patch.tile, width, kZeros),
-        scale_(layer.scale, patch.tile, width, kOnes),
-        bias_(layer.parameters[0], patch.tile, width, kZeros),
-        base_bias_(layer.base[0], patch.tile, width, kZeros) {}
+        scale_(layer.scale, patch.tile, width, kOnes) {}
 
   FASTRBM_INLINE Span state(int64_t r) { return state_(patch_.first_row + r); }
   FASTRBM_INLINE Span leading_state(int64_t r) { return state_.leading(patch_.first_row + r); }
@@ -162,9 +160,6 @@ class PatchView {
     for (int i = 0; i < width; i += 16) __builtin_prefetch(from + i);
   }
   FASTRBM_INLINE Span scale(int64_t r) { return scale_(patch_.first_row + r); }
-  // Of discrete units. Real ones have a UnitReader.
-  FASTRBM_INLINE Span bias(int64_t r) { return bias_(patch_.first_row + r); }
-  FASTRBM_INLINE Span base_bias(int64_t r) { return base_bias_(patch_.first_row + r); }
 
   FASTRBM_INLINE uint64_t held(int64_t r) const {
     return layer.clamp.data ? held_bits(layer.clamp, patch_.tile, width, patch_.first_row + r) : 0;
@@ -224,9 +219,26 @@ class PatchView {
   const int vectors;     // that hold units
   const uint64_t valid;  // a bit for each unit that exists
 
- private:
+ protected:
   const Patch patch_;
-  Reader state_, scale_, bias_, base_bias_;
+
+ private:
+  Reader state_, scale_;
+};
+
+// The same with the biases of bits or sites. Real units have a UnitReader.
+class DiscreteView : public PatchView {
+ public:
+  FASTRBM_INLINE explicit DiscreteView(const Patch& patch)
+      : PatchView(patch),
+        bias_(layer.parameters[0], patch.tile, width, kZeros),
+        base_bias_(layer.base[0], patch.tile, width, kZeros) {}
+
+  FASTRBM_INLINE Span bias(int64_t r) { return bias_(patch_.first_row + r); }
+  FASTRBM_INLINE Span base_bias(int64_t r) { return base_bias_(patch_.first_row + r); }
+
+ private:
+  Reader bias_, base_bias_;
 };
 
 // A bit for each unit where test(v) sets its lane, in the first `vectors`.

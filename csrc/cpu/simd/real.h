@@ -15,8 +15,9 @@ class RealBand {
         view_(job.patch),
         own_(view_.layer.parameters, job.patch),
         base_(view_.layer.base, job.patch),
-        drawn_(job.log_weights && !job.odd ? after_ : before_),
-        by_row_(view_.layer.varies_by_row()) {}
+        by_row_(view_.layer.varies_by_row()),
+        widths_by_row_(view_.layer.varies_by_row(Unit::kPositive)),
+        has_constants_(job.log_weights && !job.odd && !job.seats) {}
 
   // False if a free unit had no distribution.
   FASTRBM_INLINE bool run() {
@@ -27,8 +28,10 @@ class RealBand {
       for (int64_t r = first; r < smaller(first + kNoiseRows, job_.patch.rows); ++r) {
         const Seat seat = seat_of(job_, r);
         prefetch_sums(job_, r + 2);
-        if (r == 0 || by_row_ || seat.beta_before != beta_before_ || seat.beta_after != beta_after_)
-          move_to(seat);
+        const bool moved =
+            r == 0 || seat.beta_before != beta_before_ || seat.beta_after != beta_after_;
+        if (moved || by_row_) move_to(seat);
+        if (has_constants_ && (moved || widths_by_row_)) find_constants();
         const uint64_t held = view_.held(seat.row);
         Row field, x = {};
         view_.gather(job_.inflows, job_.n_inflows, seat, field);
@@ -42,23 +45,31 @@ class RealBand {
   }
 
  private:
-  // Finds the units at a row's two betas. That takes divisions, roots and a logarithm, so they are
-  // kept for as long as the rows share their parameters and betas: for a whole rung, at least.
+  // Finds the units at a row's two betas. That takes divisions and roots, so they are kept for as
+  // long as the rows share their parameters and betas: for a whole rung, at least.
   FASTRBM_INLINE void move_to(const Seat& seat) {
     beta_before_ = seat.beta_before, beta_after_ = seat.beta_after;
     const UnitSpan<Unit> own = own_(seat.row), base = base_(seat.row);
     const Span scale = view_.scale(seat.row);
+    const bool odd = job_.odd;
+    const float beta = drawn_beta(job_, seat), other_beta = odd ? beta_after_ : beta_before_;
     for (int v = 0; v < view_.vectors; ++v) {
-      before_[v] = view_.layer.has_base()
-                       ? base.towards(own.at(v, scale[v]), v, beta_before_, job_.odd)
-                       : own.at(v, scale[v]);
-      if (job_.log_weights) {
-        after_[v] = base.towards(own.at(v, scale[v]), v, beta_after_, job_.odd);
-        // The two sides of a swap have opposite changes, which cancel.
-        constant_[v] = job_.seats || job_.odd ? Floats{} : after_[v].log_constant_over(before_[v]);
-      }
+      const Unit end = own.at(v, scale[v]);
+      drawn_[v] = view_.layer.has_base() ? base.towards(end, v, beta, odd) : end;
       drawn_scale_[v] = drawn_[v].scale;
+      if (!job_.log_weights) continue;
+      const Unit unit = base.towards(end, v, other_beta, odd);
+      unit.parameters(other_[v]);
+      other_scale_[v] = unit.scale;
     }
+  }
+
+  // The units at the beta at which none is drawn. They are kept as their parameters, so that what
+  // only a draw needs is never worked out.
+  FASTRBM_INLINE Unit other(int v) const { return Unit::of(other_[v], other_scale_[v]); }
+
+  FASTRBM_INLINE void find_constants() {
+    for (int v = 0; v < view_.vectors; ++v) constant_[v] = drawn_[v].log_constant_over(other(v));
   }
 
   // Returns a vector that is NaN somewhere if it failed.
@@ -84,14 +95,19 @@ class RealBand {
                                const Row& x) const {
     Floats total = {};
     for (int v = 0; v < view_.vectors; ++v) {
-      const Unit &before = before_[v], &after = after_[v];
-      Floats term = {};
-      if (job_.odd || held) term = before.energy(x[v]) - after.energy(x[v]);
-      if (!job_.odd) {
+      Floats term;
+      if (job_.odd) {
+        term = drawn_[v].energy(x[v]) - other(v).energy(x[v]);
+      } else {
+        const Unit before = other(v), &after = drawn_[v];
         const Floats from = seat.beta_before * before.scale * field[v];
         const Floats to = seat.beta_after * after.scale * field[v];
-        const Floats summed_out = (after.log_varying(to) - before.log_varying(from)) + constant_[v];
-        term = held ? (lanes_at(held, v) ? fma(to - from, x[v], term) : summed_out) : summed_out;
+        term = after.log_varying(to) - before.log_varying(from);
+        if (has_constants_) term += constant_[v];
+        if (held) {
+          const Floats own = before.energy(x[v]) - after.energy(x[v]);
+          term = lanes_at(held, v) ? fma(to - from, x[v], own) : term;
+        }
       }
       total += ~view_.valid ? (lanes_at(view_.valid, v) ? term : Floats{}) : term;
     }
@@ -101,10 +117,11 @@ class RealBand {
   const Draw job_;
   PatchView view_;
   UnitReader<Unit> own_, base_;
-  Unit before_[kVectors], after_[kVectors];
-  const Unit* const drawn_;
-  Row drawn_scale_ = {}, constant_;
-  const bool by_row_;
+  Unit drawn_[kVectors];
+  Floats other_[kVectors][Unit::kParameters];
+  Row drawn_scale_ = {}, other_scale_, constant_;
+  const bool by_row_, widths_by_row_;
+  const bool has_constants_;  // Those of the two sides of a swap are opposite, and cancel.
   float beta_before_, beta_after_;
 };
 

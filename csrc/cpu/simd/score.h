@@ -24,7 +24,7 @@ FASTRBM_INLINE Floats given_energy(PatchView& view, int64_t r, const Row& input,
 }
 
 // The same for bits or spins that have no layer below.
-FASTRBM_INLINE Floats own_energy(PatchView& view, int64_t r) {
+FASTRBM_INLINE Floats own_energy(DiscreteView& view, int64_t r) {
   const Span x = view.leading_state(r), bias = view.bias(r);
   Floats total = {};
   FASTRBM_UNROLL
@@ -48,7 +48,7 @@ FASTRBM_INLINE void gather_input(const Score& job, PatchView& view, int64_t r,
 
 // Only the first `Vectors` of a row hold units.
 template <int Vectors>
-void add_bernoulli_free_energies(const Score& job, PatchView& view, int64_t first, int rows) {
+void add_bernoulli_free_energies(const Score& job, DiscreteView& view, int64_t first, int rows) {
   Floats logits[kScoredRows][Vectors], smalls[kScoredRows * Vectors + kInStep];
   Floats linear[kScoredRows], products[kScoredRows];
   for (int i = 0; i < rows; ++i) {
@@ -109,7 +109,8 @@ void score_real(const Score& job) {
   }
 }
 
-FASTRBM_INLINE Floats spin_free_energy(PatchView& view, int64_t r, const Row& input, Row& means) {
+FASTRBM_INLINE Floats spin_free_energy(DiscreteView& view, int64_t r, const Row& input,
+                                       Row& means) {
   const Span bias = view.bias(r);
   Floats total = {};
   for (int v = 0; v < kVectors; ++v) {
@@ -125,7 +126,7 @@ void score(const Score& job) {
     return with_unit(job.patch.layer->kind,
                      [&](auto tag) { score_real<typename decltype(tag)::Type>(job); });
   }
-  PatchView view(job.patch);
+  DiscreteView view(job.patch);
   const int64_t rows = job.patch.rows;
   if (job.summed_out && view.layer.kind == Kind::kBernoulli) {
     const auto add = view.width <= kTile / 4   ? add_bernoulli_free_energies<kVectors / 4>
