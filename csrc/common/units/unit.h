@@ -5,6 +5,7 @@
 //   fma, abs, sqrt
 //   exp(x)             for x <= 0. Below -40, anything from 0 to exp(-40) will do.
 //   log(x)             for positive, normal x
+// Each gives a NaN for a NaN.
 //
 // It has these members, none of which branches. A NaN among the arguments gives a NaN.
 //   kKind, kParameters, kPositive, kNoise, kNeedsInput    its `Traits`

@@ -12,7 +12,8 @@ struct VectorMath {
   static FASTRBM_INLINE Real fma(Real a, Real b, Real c) { return FASTRBM_ISA::fma(a, b, c); }
   static FASTRBM_INLINE Real abs(Real x) { return FASTRBM_ISA::abs(x); }
   static FASTRBM_INLINE Real sqrt(Real x) { return FASTRBM_ISA::sqrt(x); }
-  static FASTRBM_INLINE Real log(Real x) { return FASTRBM_ISA::log(x); }
+  // The vector logarithm takes its argument apart, which would make a number of a NaN.
+  static FASTRBM_INLINE Real log(Real x) { return fma(x, Real{}, FASTRBM_ISA::log(x)); }
   static FASTRBM_INLINE Real exp(Real x) { return FASTRBM_ISA::exp(max(x, splat(-kLogitLimit))); }
 };
 
