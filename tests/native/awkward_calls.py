@@ -17,7 +17,7 @@ from fastrbm.ops._training import bernoulli, resample
 
 KEY = torch.tensor([-5, 2**32 - 1])
 STACKS = [("BB", (1, 1)), ("BB", (130, 65)), ("GB", (63, 64)), ("BG", (17, 129))]
-STACKS += [("GBBB", (65, 3, 70, 1))]
+STACKS += [("GBBB", (65, 3, 70, 1)), ("DD", (17, 65))]
 BATCHES = [(), (1,), (0,), (2, 0), (3, 1, 5), (70,)]
 LAYOUTS = {
     "dense": lambda x: x,
@@ -40,6 +40,11 @@ def make(kinds, sizes, batch, arrange):
             state.append(arrange(torch.randn(full)))
             layers.append(ops.Gaussian(location, arrange(torch.rand(full) + 0.5), scale=scale))
             base.append(ops.Gaussian(0.0, 1.5))
+        elif kind == "D":
+            state.append(arrange(torch.randn(full)))
+            precisions = (arrange(torch.rand(shape) + 2) for shape in (full, size))
+            layers.append(ops.DReLU(location, 0.3, *precisions, scale=scale))
+            base.append(ops.DReLU(0.0, arrange(torch.randn(size)), 2.0, 3.0))
         else:
             state.append(arrange(torch.rand(full).round()))
             layers.append(ops.Bernoulli(location, scale=scale))
@@ -159,6 +164,21 @@ def shared_results(arrange):
     return results
 
 
+def rectified_results(arrange):
+    """The gradients of dReLU units, given and summed out, and over sites."""
+    results = []
+    for rows, sites, n in ((1, 5, 131), (37, 3, 17)):
+        torch.manual_seed(rows)
+        given = torch.randn(3 * sites, n) / 4, *torch.randn(2, n), *(1 + torch.rand(3, n))
+        weight, *parameters, scale = learned = [arrange(x).requires_grad_() for x in given]
+        layers = ops.Categorical(torch.randn(sites, 3)), ops.DReLU(*parameters, scale=scale)
+        indices, real = torch.randint(3, (rows, sites)), torch.randn(rows, n, requires_grad=True)
+        free = ops.free_energy(indices, weight, layers)
+        turned = ops.free_energy(real, weight.T, [layers[1], ops.Bernoulli(0.0)])
+        results += [free, turned, *torch.autograd.grad((free + turned).mean(), [real, *learned])]
+    return results
+
+
 def check_jumps(arrange):
     weight, rows = arrange(torch.randn(67, 17)), arrange(torch.rand(7, 67).round())
     variance, hidden = arrange(torch.rand(67) + 0.5), ops.Bernoulli(arrange(torch.randn(17)))
@@ -202,9 +222,12 @@ def main():
     with backend("reference"):
         expected = site_results(LAYOUTS["reversed axes"])
         shared = [shared_results(x) for x in LAYOUTS.values()]
+        rectified = [rectified_results(x) for x in LAYOUTS.values()]
     for name in usable:
         with backend("cpu", instruction_set=name):
             assert_close([*map(shared_results, LAYOUTS.values())], shared, rtol=1e-5, atol=1e-4)
+            found = [*map(rectified_results, LAYOUTS.values())]
+            assert_close(found, rectified, rtol=1e-5, atol=1e-4)
             assert_close(site_results(LAYOUTS["reversed axes"]), expected, rtol=1e-5, atol=1e-4)
             check_errors()
             check_training_ops()

@@ -71,18 +71,16 @@ inline Result call(Op op, const Model& model, const cpu::Runtime& runtime, Key k
       if (array.data)
         operand = batch.operand(array.data.get(), array.shape, array.strides, from.units);
     };
-    to.kind = from.gaussian ? fastrbm::Kind::kGaussian : fastrbm::Kind::kBernoulli;
+    to.kind = fastrbm::Kind(from.kind.number);
     to.units = from.units;
-    bind(to.parameters[0], from.location);
-    bind(to.parameters[1], from.variance);
+    for (int k = 0; k < from.kind.parameters; ++k) {
+      bind(to.parameters[k], from.parameters[k]);
+      if (op == Op::kAnneal || op == Op::kTempered) bind(to.base[k], from.base[k]);
+    }
     bind(to.scale, from.scale);
     if (l % 2 == 0 || op == Op::kEnergy || (sampling && from.clamp.data))
       bind(to.state, from.state);
     if (sampling) bind(to.clamp, from.clamp);
-    if (op == Op::kAnneal || op == Op::kTempered) {
-      bind(to.base[0], from.base_location);
-      bind(to.base[1], from.base_variance);
-    }
     if (sampling || (op == Op::kFreeEnergy && l == 1)) {
       result.layers[l].assign(model.rows() * from.units, NAN);
       to.out = result.layers[l].data();

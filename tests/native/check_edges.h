@@ -17,36 +17,47 @@ inline bool is_bad_value(Op op, const Model& model, const cpu::Runtime& runtime)
 }
 
 inline void bad_values_are_reported(Report& report, const cpu::Runtime& runtime) {
+  // What a fault lies in, if it is no parameter. The weights are those above the layer.
+  enum { kWeights = -1, kScale = -2, kState = -3 };
   const struct {
     const char* name;
     size_t layer;
-    Array<float> Layer::* operand;  // null: the weights above the layer
+    int operand;
     float value;
   } faults[] = {
-      {"NaN weight", 0, nullptr, NAN},
-      {"NaN weight between Bernoulli layers", 1, nullptr, NAN},
-      {"NaN mean", 0, &Layer::location, NAN},
-      {"NaN odd bias", 1, &Layer::location, NAN},
-      {"NaN even bias", 2, &Layer::location, NAN},
-      {"NaN scale", 1, &Layer::scale, NAN},
-      {"NaN variance", 0, &Layer::variance, NAN},
-      {"zero variance", 0, &Layer::variance, 0},
-      {"negative variance", 0, &Layer::variance, -1},
-      {"infinite variance", 0, &Layer::variance, INFINITY},
-      {"NaN Gaussian state", 0, &Layer::state, NAN},
-      {"infinite Gaussian state", 0, &Layer::state, INFINITY},
-      {"NaN Bernoulli state", 2, &Layer::state, NAN},
-      {"Bernoulli state above 1", 2, &Layer::state, 1.5f},
+      {"NaN weight", 0, kWeights, NAN},
+      {"NaN weight between Bernoulli layers", 1, kWeights, NAN},
+      {"NaN weight into dReLU units", 2, kWeights, NAN},
+      {"NaN mean", 0, 0, NAN},
+      {"NaN odd bias", 1, 0, NAN},
+      {"NaN even bias", 2, 0, NAN},
+      {"NaN bias of the positive side", 3, 0, NAN},
+      {"NaN bias of the negative side", 4, 1, NAN},
+      {"NaN scale", 1, kScale, NAN},
+      {"NaN variance", 0, 1, NAN},
+      {"zero variance", 0, 1, 0},
+      {"negative variance", 0, 1, -1},
+      {"infinite variance", 0, 1, INFINITY},
+      {"zero precision of the positive side", 4, 2, 0},
+      {"infinite precision of the negative side", 3, 3, INFINITY},
+      {"NaN Gaussian state", 0, kState, NAN},
+      {"infinite Gaussian state", 0, kState, INFINITY},
+      {"infinite dReLU state", 4, kState, INFINITY},
+      {"NaN Bernoulli state", 2, kState, NAN},
+      {"Bernoulli state above 1", 2, kState, 1.5f},
   };
-  const Recipe recipe = {"GBB", {65, 63, 66}, 5, 7, kScaled};
+  const Recipe recipe = {"GBBDD", {65, 63, 66, 17, 3}, 5, 7, kScaled};
   for (const Op op : {Op::kGibbs, Op::kAnneal, Op::kTempered, Op::kMeanField}) {
     report.subject = name_of(op);
     report.expect(!is_bad_value(op, make_model(recipe), runtime), "a sound model is refused");
     for (const auto& fault : faults) {
       // In the last row and unit, which only the loops over remainders reach.
       const Model model = make_model(recipe);
-      const Array<float>& array =
-          fault.operand ? model.layers[fault.layer].*fault.operand : model.weights[fault.layer];
+      const Layer& layer = model.layers[fault.layer];
+      const Array<float>& array = fault.operand == kWeights ? model.weights[fault.layer]
+                                  : fault.operand == kScale ? layer.scale
+                                  : fault.operand == kState ? layer.state
+                                                            : layer.parameters[fault.operand];
       array.at(array.shape[0] * array.shape[1] - 1, array.shape[2] - 1) = fault.value;
       for (const int threads : {1, 2}) {
         report.expect(is_bad_value(op, model, with_threads(runtime, threads)),
@@ -54,8 +65,12 @@ inline void bad_values_are_reported(Report& report, const cpu::Runtime& runtime)
       }
     }
   }
+  const Model summed = make_model({"BD", {3, 65}, 1, 2});
+  summed.layers[1].parameters[1].at(0, 64) = NAN;
+  report.subject = name_of(Op::kFreeEnergy);
+  report.expect(std::isnan(call(Op::kFreeEnergy, summed, runtime).energies[1]), "a NaN is lost");
   const Model model = make_model({"BG", {3, 65}, 1, 2});
-  model.layers[1].variance.at(0, 64) = 0;
+  model.layers[1].parameters[1].at(0, 64) = 0;
   for (const Op op : ops_for(model)) {
     report.subject = name_of(op);
     report.expect(is_bad_value(op, model, runtime), "a zero variance in an odd layer is accepted");
@@ -66,7 +81,7 @@ inline void infinite_biases_fix_their_units(Report& report, const cpu::Runtime& 
   const Model model = make_model({"BB", {65, 7}, 1, 33});
   for (const Layer& layer : model.layers) {
     for (int64_t i = 0; i < layer.units; ++i)
-      layer.location.at(0, i) = i % 2 ? INFINITY : -INFINITY;
+      layer.parameters[0].at(0, i) = i % 2 ? INFINITY : -INFINITY;
   }
   const Result result = call(Op::kGibbs, model, runtime);
   for (size_t l = 0; l < 2; ++l) {

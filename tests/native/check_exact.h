@@ -24,7 +24,7 @@ constexpr double kCut = 0.5;
 
 struct Tiny {
   Recipe recipe;
-  size_t gaussian_parity;  // all its Gaussian layers have this parity
+  size_t real_parity;  // all its real layers have this parity
 };
 
 inline std::vector<Tiny> tiny_models() {
@@ -33,6 +33,8 @@ inline std::vector<Tiny> tiny_models() {
           {{"BBBB", {2, 2, 2, 2}, 1, kChains, kClamped}, 0},
           {{"GB", {2, 2}, 1, kChains, kScaled}, 0},
           {{"BG", {2, 2}, 1, kChains}, 1},
+          {{"BD", {2, 2}, 1, kChains}, 1},
+          {{"DB", {2, 2}, 1, kChains, kScaled}, 0},
           {{"GBGB", {2, 2, 1, 1}, 1, kChains, kScaled | kClamped}, 0}};
 }
 
@@ -69,7 +71,7 @@ inline Places free_units(const Model& model) {
 }
 
 // The integral of exp(-E) over each cell.
-inline std::vector<double> masses(const Model& model, size_t gaussian_parity, double beta = 1) {
+inline std::vector<double> masses(const Model& model, size_t real_parity, double beta = 1) {
   const oracle::Row law(model, 0, beta);
   const Places places = free_units(model);
   std::vector<double> masses(size_t(1) << places.size());
@@ -77,14 +79,15 @@ inline std::vector<double> masses(const Model& model, size_t gaussian_parity, do
   for (size_t cell = 0; cell < masses.size(); ++cell) {
     for (size_t p = 0; p < places.size(); ++p)
       state[places[p].first][places[p].second] = cell >> p & 1;
-    const auto is_integrated = [](const oracle::Unit& unit) { return unit.gaussian && !unit.held; };
-    masses[cell] = std::exp(law.log_marginal(state, gaussian_parity, is_integrated).value);
+    const auto is_integrated = [](const oracle::Unit& unit) {
+      return unit.kind.is_real() && !unit.held;
+    };
+    masses[cell] = std::exp(law.log_marginal(state, real_parity, is_integrated).value);
     for (const auto& [l, i] : places) {
       const oracle::Unit& unit = law.units[l][i];
-      if (!unit.gaussian) continue;
-      const double z =
-          (kCut - unit.mean(law.tilt(state, l, i).value)) / std::sqrt(2 * unit.variance);
-      masses[cell] *= std::erfc(state[l][i] ? z : -z) / 2;
+      if (!unit.kind.is_real()) continue;
+      const double below = unit.share_below(kCut, law.input(state, l, i).value);
+      masses[cell] *= state[l][i] ? 1 - below : below;
     }
   }
   return masses;

@@ -16,9 +16,9 @@ inline void follow_means(Report& report, const Model& model, const cpu::Runtime&
       for (size_t l = 0; l < to.size(); ++l) {
         for (size_t i = 0; i < to[l].size(); ++i) {
           const oracle::Unit& unit = law.units[l][i];
-          const oracle::Sum tilt = law.tilt(l % 2 ? from : to, l, i);
-          const double wanted = unit.held ? from[l][i] : unit.mean(tilt.value);
-          report.expect(std::abs(to[l][i] - wanted) <= !unit.held * kRounding * (1 + tilt.size),
+          const oracle::Sum input = law.input(l % 2 ? from : to, l, i);
+          const double wanted = unit.held ? from[l][i] : unit.mean(input.value);
+          report.expect(std::abs(to[l][i] - wanted) <= !unit.held * kRounding * (1 + input.size),
                         "step %zu, layer %zu, row %ld, unit %zu has %.8g, not %.8g", step, l, row,
                         i, to[l][i], wanted);
         }

@@ -10,6 +10,9 @@ namespace check {
 // The error allowed, relative to the magnitudes summed: eight float32 roundings of each term.
 constexpr double kRounding = 8 * 0x1p-24;
 
+// A rectified unit's draw comes from a search, which is good to 4e-6 of its way from the peak.
+constexpr double kInversion = 5e-6;
+
 inline oracle::State row_of(const Model& model, const Result& result, int64_t row) {
   oracle::State state;
   for (size_t l = 0; l < model.layers.size(); ++l) {
@@ -19,16 +22,23 @@ inline oracle::State row_of(const Model& model, const Result& result, int64_t ro
   return state;
 }
 
-// Whether `x` is what the unit draws from this noise, for some tilt within rounding of the true
+// Whether `x` is what the unit draws from this noise, for some input within rounding of the true
 // one.
-inline bool is_draw(double x, const oracle::Unit& unit, oracle::Sum tilt, oracle::Noise noise) {
-  const double margin = kRounding * (8 + tilt.size);
-  if (unit.gaussian) {
-    const double wanted = unit.mean(tilt.value) + std::sqrt(unit.variance) * noise.normal();
-    return std::abs(x - wanted) <= margin * unit.variance;
+inline bool is_draw(double x, const oracle::Unit& unit, oracle::Sum input, oracle::Noise noise) {
+  const double margin = kRounding * (8 + input.size);
+  if (unit.is_gaussian()) {
+    const double wanted = unit.mean(input.value) + std::sqrt(unit.variance()) * noise.normal();
+    return std::abs(x - wanted) <= margin * unit.variance();
   }
-  if (x == 1) return noise.uniform() <= unit.mean(tilt.value + margin);
-  return x == 0 && noise.uniform() >= unit.mean(tilt.value - margin);
+  if (unit.kind.sides) {
+    // The draw inverts the distribution function, which falls as the input rises.
+    const double way = std::abs(x - unit.peak_beside(x, input.value));
+    const double slack = kInversion * way + kRounding * (std::abs(x) + 1 / (1 + input.size));
+    return unit.share_below(x - slack, input.value + margin) <= noise.real_uniform() &&
+           noise.real_uniform() <= unit.share_below(x + slack, input.value - margin);
+  }
+  if (x == 1) return noise.uniform() <= unit.mean(input.value + margin);
+  return x == 0 && noise.uniform() >= unit.mean(input.value - margin);
 }
 
 // A chain at one end of a sweep.
@@ -49,7 +59,7 @@ inline void expect_sweep(Report& report, const Model& model, Key key, size_t ste
         const oracle::Unit& unit = law.units[l][i];
         const double x = to.state[l][i];
         report.expect(unit.held ? x == from.state[l][i]
-                                : is_draw(x, unit, law.tilt(at.state, l, i),
+                                : is_draw(x, unit, law.input(at.state, l, i),
                                           {key.seed, key.offset, step, l, at.row, int64_t(i)}),
                       "step %zu, layer %zu, row %ld, unit %zu cannot be %.8g", step, l, to.row, i,
                       x);
@@ -113,10 +123,10 @@ inline void energies_match_the_oracle(Report& report, const cpu::Runtime& runtim
         report.expect(std::abs(result.energies[row] + wanted.value) <= kRounding * wanted.size,
                       "row %ld has %.8g, not %.8g", row, result.energies[row], -wanted.value);
         for (size_t i = 0; summed && i < state[1].size(); ++i) {
-          const oracle::Sum tilt = law.tilt(state, 1, i);
+          const oracle::Sum input = law.input(state, 1, i);
           const double mean = result.layers[1][row * state[1].size() + i];
-          const double exact = law.units[1][i].mean(tilt.value);
-          report.expect(std::abs(mean - exact) <= kRounding * (1 + tilt.size),
+          const double exact = law.units[1][i].mean(input.value);
+          report.expect(std::abs(mean - exact) <= kRounding * (1 + input.size),
                         "row %ld, unit %zu has mean %.8g, not %.8g", row, i, mean, exact);
         }
       }

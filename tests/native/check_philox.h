@@ -35,8 +35,8 @@ inline void philox_gives_the_known_answers(Report& report, const cpu::Runtime&) 
 inline void noise_follows_the_counter_layout(Report& report, const cpu::Runtime& runtime) {
   Model model = make_model({"GGG", {130, 65, 200}, 1, 5});
   for (Layer& layer : model.layers) {
-    layer.location = {{1, 1, 1}, Layout::kScalar, [] { return 0; }};
-    layer.variance = {{1, 1, 1}, Layout::kScalar, [] { return 1; }};
+    layer.parameters[0] = {{1, 1, 1}, Layout::kScalar, [] { return 0; }};
+    layer.parameters[1] = {{1, 1, 1}, Layout::kScalar, [] { return 1; }};
   }
   for (Array<float>& weight : model.weights) {
     weight = {{1, weight.shape[1], weight.shape[2]}, Layout::kDense, [] { return 0; }};

@@ -41,6 +41,7 @@ inline void the_runtime_changes_no_bit(Report& report, const cpu::Runtime& runti
       {"GBB", {330, 200, 130}, 2, 5, kScaled},
       {"BB", {9, 5}, 1, 1100, kClamped},  // more rows than two blocks hold
       {"GB", {130, 65}, 5, 7, kScaled | kAwkward},
+      {"DD", {130, 65}, 3, 7, kScaled | kClamped | kAwkward},
       {"BBGB", {65, 130, 63, 7}, 3, 13, kScaled | kClamped | kAwkward},
   };
   const std::vector<float> betas = {0.5f, 0.6f, 0.8f, 1};

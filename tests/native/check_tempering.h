@@ -11,10 +11,9 @@ inline Model on_rungs(Recipe recipe) {
   Model model = make_model(recipe);
   for (Layer& layer : model.layers) {
     if (layer.clamp.data) layer.clamp.shape[0] = 1;
-    for (Array<float>* array : {&layer.location, &layer.variance, &layer.scale,
-                                &layer.base_location, &layer.base_variance}) {
-      if (array->data) array->shape[0] = 1;
-    }
+    if (layer.scale.data) layer.scale.shape[0] = 1;
+    for (int k = 0; k < layer.kind.parameters; ++k)
+      layer.parameters[k].shape[0] = layer.base[k].shape[0] = 1;
   }
   return model;
 }

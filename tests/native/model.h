@@ -1,6 +1,7 @@
 // Models with their starting states, and seeded ways to make them.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <string>
@@ -10,10 +11,26 @@
 
 namespace check {
 
+// A kind's parameters are its locations or biases, and then as many variances or precisions.
+struct UnitKind {
+  char letter;
+  int number;  // the engine's
+  int parameters;
+  int sides;  // how many half-Gaussians a rectified unit has
+
+  bool is_real() const { return letter != 'B'; }
+};
+
+inline UnitKind kind_of(char letter) {
+  const UnitKind kinds[] = {{'B', 0, 1, 0}, {'G', 1, 2, 0}, {'D', 4, 4, 2}};
+  return *std::find_if(kinds, std::end(kinds), [&](auto& kind) { return kind.letter == letter; });
+}
+
 struct Layer {
-  bool gaussian;
+  UnitKind kind;
   int64_t units;
-  Array<float> state, location, variance, scale, base_location, base_variance;
+  Array<float> state, scale;
+  std::vector<Array<float>> parameters, base;
   Array<uint8_t> clamp;
 };
 
@@ -50,7 +67,7 @@ enum Feature : unsigned {
 };
 
 struct Recipe {
-  std::string kinds;  // B or G for each layer
+  std::string kinds;  // a letter for each layer
   std::vector<int64_t> units;
   int64_t outer, inner;
   unsigned features = 0;
@@ -69,7 +86,7 @@ struct Recipe {
 
 inline Layer make_layer(const Recipe& recipe, size_t index, Random& random) {
   Layer layer = {};
-  layer.gaussian = recipe.kinds[index] == 'G';
+  layer.kind = kind_of(recipe.kinds[index]);
   layer.units = recipe.units[index];
   const Shape shape = {recipe.outer, recipe.inner, layer.units};
   const auto layout = [&](Layout plain, int choices) {
@@ -79,18 +96,17 @@ inline Layer make_layer(const Recipe& recipe, size_t index, Random& random) {
     return Array<float>(shape, layout(Layout::kShared, 8),
                         [&] { return random.uniform(low, high); });
   };
-  layer.location = parameter(-1, 1);
-  layer.base_location = parameter(-0.5, 0.5);
-  if (layer.gaussian) {
-    layer.variance = parameter(0.5, 1.2);
-    layer.base_variance = parameter(1, 1.5);
+  for (int k = 0; k < layer.kind.parameters; ++k) {
+    const bool positive = 2 * k >= layer.kind.parameters;
+    layer.parameters.push_back(positive ? parameter(0.5, 1.2) : parameter(-1, 1));
+    layer.base.push_back(positive ? parameter(1, 1.5) : parameter(-0.5, 0.5));
   }
   if (recipe.features & kScaled) layer.scale = parameter(0.6, 1.3);
   if (recipe.features & kClamped) {
     layer.clamp = {shape, layout(Layout::kDense, 8), [&] { return random.chance(0.3); }};
   }
   layer.state = {shape, layout(Layout::kDense, 6), [&] {
-                   if (layer.gaussian) return random.uniform(-2, 2);
+                   if (layer.kind.is_real()) return random.uniform(-2, 2);
                    return recipe.features & kFractional ? random.uniform() : random.chance(0.5);
                  }};
   return layer;
@@ -129,17 +145,23 @@ inline std::vector<Recipe> ragged_recipes() {
       {"BGB", {129, 130, 17}, 1, 2, kFractional},
       {"BB", {193, 97}, 3, 1, kAwkward | kClamped, 2},
   };
-  for (unsigned i = 0; i < 9 * 16; ++i) {
+  const auto add = [&](const char* kinds, unsigned i) {
     const int64_t* batch = batches[random.below(6)];
-    Recipe recipe = {stacks[i % 9], {}, batch[0], batch[1], i % 16, i};
+    Recipe recipe = {kinds, {}, batch[0], batch[1], i % 16, i};
     while (recipe.units.size() < recipe.kinds.size())
       recipe.units.push_back(sizes[random.below(10)]);
     recipes.push_back(recipe);
-  }
+  };
+  for (unsigned i = 0; i < 9 * 16; ++i) add(stacks[i % 9], i);
+  // Rectified units in either parity, under every set of features.
+  const char* rectified[] = {"BD", "DB", "DD", "GDB", "DBDB"};
+  for (unsigned i = 0; i < 2 * 16; ++i) add(rectified[i % 5], i);
+  recipes.push_back({"BD", {130, 63}, 1, 9, kStrong});
+  recipes.push_back({"DB", {67, 261}, 2, 3, kStrong});
   return recipes;
 }
 
-// Every stack and every set of features still comes up, as 7 shares no factor with 9 or 16.
+// Every stack and every set of features still comes up, as 7 shares no factor with 5, 9 or 16.
 inline std::vector<Recipe> some_ragged_recipes() {
   const std::vector<Recipe> all = ragged_recipes();
   std::vector<Recipe> recipes;

@@ -38,6 +38,8 @@ class Noise {
 
   double uniform() const { return ((words_[word_] >> 8) + 0.5) * 0x1p-24; }
 
+  double real_uniform() const { return ((words_[word_] >> 9) + 0.5) * 0x1p-23; }
+
   double swap_uniform() const { return (words_[word_] + 0.5) * 0x1p-32; }
 
   // Box and Muller's transform: words 0 and 2 give radii, words 1 and 3 angles.
@@ -60,22 +62,79 @@ struct Sum {
   void add(double term) { value += term, size += std::abs(term); }
 };
 
-// The distribution exp(tilt * x - potential(x)).
-struct Unit {
-  bool gaussian, held;
-  double location, variance, scale;
+// The log of a standard normal's mass beyond a cut, over exp(-cut^2 / 2).
+inline double log_scaled_tail(double cut) {
+  if (cut < 20) return std::log(std::erfc(cut / std::sqrt(2)) / 2) + cut * cut / 2;
+  double sum = 0, term = 1;
+  for (int k = 0; k < 12; term *= -(2 * k++ + 1) / (cut * cut)) sum += term;
+  return std::log(sum / (cut * std::sqrt(kTwoPi)));
+}
 
-  double potential(double x) const {
-    return gaussian ? (x - location) * (x - location) / (2 * variance) : -location * x;
+// The distribution exp(input * x - energy(x)).
+struct Unit {
+  UnitKind kind;
+  bool held;
+  double parameters[4], scale;
+
+  bool is_gaussian() const { return kind.letter == 'G'; }
+  double location() const { return parameters[0]; }
+  double variance() const { return parameters[1]; }
+
+  double energy(double x) const {
+    if (is_gaussian()) return (x - location()) * (x - location()) / (2 * variance());
+    if (!kind.sides) return -bias(0) * x;
+    return x < 0 && kind.sides == 1 ? INFINITY : precision(x < 0) * x * x / 2 - bias(x < 0) * x;
   }
-  double mean(double tilt) const {
-    return gaussian ? location + variance * tilt : 1 / (1 + std::exp(-location - tilt));
-  }
-  double log_partition(double tilt) const {
-    if (gaussian) {
-      return tilt * location + variance * tilt * tilt / 2 + std::log(kTwoPi * variance) / 2;
+  double mean(double input) const {
+    if (is_gaussian()) return location() + variance() * input;
+    if (!kind.sides) return 1 / (1 + std::exp(-bias(0) - input));
+    // By parts, a side's first moment is its mass times its peak, and a term from its edge at 0.
+    const double total = log_partition(input);
+    double sum = 0;
+    for (int s = 0; s < kind.sides; ++s) {
+      const double share = std::exp(log_mass(s, input) - total), edge = std::exp(-total);
+      sum += (share * (bias(s) + input) + (s ? -edge : edge)) / precision(s);
     }
-    return std::max(location + tilt, 0.0) + std::log1p(std::exp(-std::abs(location + tilt)));
+    return sum;
+  }
+  double log_partition(double input) const {
+    if (is_gaussian()) {
+      return input * location() + variance() * input * input / 2 +
+             std::log(kTwoPi * variance()) / 2;
+    }
+    if (!kind.sides) return log_sum(0, bias(0) + input);
+    return log_sum(log_mass(0, input), kind.sides == 2 ? log_mass(1, input) : -INFINITY);
+  }
+
+  // The likeliest value of a rectified unit on the same side of 0 as x.
+  double peak_beside(double x, double input) const {
+    const double peak = (bias(x < 0) + input) / precision(x < 0);
+    return (peak < 0) == (x < 0) ? peak : 0;
+  }
+
+  // The distribution function of a real unit.
+  double share_below(double x, double input) const {
+    if (is_gaussian()) return std::erfc((mean(input) - x) / std::sqrt(2 * variance())) / 2;
+    if (x < 0 && kind.sides == 1) return 0;
+    const double beyond = std::exp(log_mass(x < 0, input, x) - log_partition(input));
+    return x < 0 ? beyond : 1 - beyond;
+  }
+
+ private:
+  // Side 0 is the positive one.
+  double bias(int side) const { return parameters[side]; }
+  double precision(int side) const { return parameters[kind.sides + side]; }
+
+  static double log_sum(double a, double b) {
+    return std::max(a, b) + std::log1p(std::exp(-std::abs(a - b)));
+  }
+
+  // The log of a side's mass further from 0 than x.
+  double log_mass(int side, double input, double x = 0) const {
+    const double root = std::sqrt(precision(side)),
+                 slope = precision(side) * x - bias(side) - input;
+    return input * x - energy(x) + log_scaled_tail((side ? -slope : slope) / root) +
+           std::log(std::sqrt(kTwoPi) / root);
   }
 };
 
@@ -100,19 +159,24 @@ class Row {
     for (size_t l = 0; l < units.size(); ++l) {
       const Layer& layer = model.layers[l];
       for (int64_t i = 0; i < layer.units; ++i) {
-        const double own = layer.variance.value_or(1, row, i);
-        const double base = layer.base_variance.value_or(1, row, i);
-        const double variance = l % 2 ? 1 / blend(1 / base, 1 / own) : blend(base, own);
-        units[l].push_back({layer.gaussian, layer.clamp.value_or(0, row, i) != 0,
-                            blend(layer.base_location.at(row, i), layer.location.at(row, i)),
-                            variance,
-                            layer.scale.value_or(1, row, i) * (l % 2 ? 1 : own / variance)});
+        Unit& unit = units[l].emplace_back();
+        unit.kind = layer.kind, unit.held = layer.clamp.value_or(0, row, i) != 0;
+        unit.scale = layer.scale.value_or(1, row, i);
+        for (int k = 0; k < layer.kind.parameters; ++k)
+          unit.parameters[k] = blend(layer.base[k].at(row, i), layer.parameters[k].at(row, i));
+        if (!unit.is_gaussian()) continue;
+        const double own = layer.parameters[1].at(row, i), base = layer.base[1].at(row, i);
+        if (l % 2) {
+          unit.parameters[1] = 1 / blend(1 / base, 1 / own);
+        } else {
+          unit.scale *= own / unit.variance();
+        }
       }
     }
   }
 
   // What the neighbours add to the coefficient of one unit in -E.
-  Sum tilt(const State& state, size_t layer, size_t unit) const {
+  Sum input(const State& state, size_t layer, size_t unit) const {
     Sum sum;
     for (const size_t other : {layer - 1, layer + 1}) {
       if (other >= units.size()) continue;
@@ -136,11 +200,11 @@ class Row {
       for (size_t i = 0; i < units[l].size(); ++i) {
         const Unit& unit = units[l][i];
         // Every coupling touches exactly one layer of each parity.
-        const Sum input = l % 2 == parity ? tilt(state, l, i) : Sum();
+        const Sum given = l % 2 == parity ? input(state, l, i) : Sum();
         const bool out = l % 2 == parity && summed(unit);
-        const double x = out ? unit.mean(input.value) : state[l][i];
-        total.add(out ? unit.log_partition(input.value) : input.value * x - unit.potential(x));
-        total.size += 1 + input.size * std::abs(x);
+        const double x = out ? unit.mean(given.value) : state[l][i];
+        total.add(out ? unit.log_partition(given.value) : given.value * x - unit.energy(x));
+        total.size += 1 + given.size * std::abs(x);
       }
     }
     return total;

@@ -104,9 +104,16 @@ def planted(build, directory, path, old, new, unit):
         ("common/units.h", "16777216.0f - k", "15000000.0f - k", "portable", {"distribution"}),
         ("common/units.h", "16777216.0f - k", "16760000.0f - k", "portable", {"sweeps"}),
         ("common/units/gaussian.h", "n + 0.5f", "n + 0.45f", "portable", {"energies", "partition"}),
+        (
+            "common/units/normal_tail.h",
+            "0.25427163f",
+            "0.2543f",
+            "portable",
+            {"sweeps", "energies"},
+        ),
         ("cpu/engine.cpp", "if (failed)", "if (false)", "engine.cpp", {"bad_values"}),
     ],
-    ids=["counter", "firing", "slight_firing", "log_partition", "nan_ignored"],
+    ids=["counter", "firing", "slight_firing", "log_partition", "normal_tail", "nan_ignored"],
 )
 @pytest.mark.long
 def test_a_planted_fault_fails_its_checks(gcc, tmp_path, path, old, new, unit, checks):
