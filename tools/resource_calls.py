@@ -1,4 +1,7 @@
-"""For each op, its commonest call ("plain") and the one that asks most of a tile ("full")."""
+"""For each op, its commonest call ("plain") and the one that asks most of a tile ("full").
+
+The ops on layers also have those with dReLU units for the hidden bits, or for the Gaussians.
+"""
 
 from dataclasses import replace
 from itertools import pairwise
@@ -16,12 +19,16 @@ from fastrbm._backends.subjects import outline
 from fastrbm._backends.triton import tiles
 from fastrbm.units.bernoulli import Bernoulli
 from fastrbm.units.categorical import Categorical
+from fastrbm.units.drelu import DReLU
 from fastrbm.units.gaussian import Gaussian
 from fastrbm.units.spin import Spin
 from fastrbm.units.unit import Unit
 
 Call = tuple[Any, ...]
 
+FORMS = "plain", "full", "drelu_plain", "drelu_full"
+
+_ON_LAYERS = *tiles.WITH_SITES, "energy", "free_energy", "gradients"
 _KEY = torch.tensor([1, 0])
 
 
@@ -67,8 +74,18 @@ def _unscaled(layer: Unit) -> Unit:
     return layer if isinstance(layer, Categorical) else layer.replace(scale=None)
 
 
-def _layered(op: str, tile: tiles.Tile, full: bool) -> Call:
+def _rectified(problem: Problem, full: bool) -> Problem:
+    layers = list(problem.layers)
+    for i, layer in enumerate(layers):
+        if isinstance(layer, Gaussian) if full else i == 1:
+            x, *_ = layer.tensors().values()
+            layers[i] = DReLU(x, x, x, x, scale=layer.scale)
+    return replace(problem, layers=layers)
+
+
+def _layered(op: str, tile: tiles.Tile, full: bool, rectified: bool = False) -> Call:
     problem = _site_problem(full) if op.startswith("site_") else _problem(tile, full)
+    problem = _rectified(problem, full) if rectified else problem
     betas, parity = torch.linspace(0, 1, 4), torch.tensor(0)
     two = replace(problem, weights=problem.weights[:1], layers=problem.layers[:2])
     two = replace(two, state=[problem.state[0], None], clamp=[None] * 2)
@@ -151,4 +168,7 @@ _MAKERS = {
 
 def calls(op: str, tile: tiles.Tile) -> dict[str, Call]:
     make = _MAKERS.get(op.partition("_")[0], _layered)
-    return {"plain": make(op, tile, False), "full": make(op, tile, True)}
+    each = {"plain": make(op, tile, False), "full": make(op, tile, True)}
+    if op.removeprefix("site_") in _ON_LAYERS:
+        each |= {f"drelu_{form}": _layered(op, tile, form == "full", True) for form in each}
+    return each

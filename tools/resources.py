@@ -15,7 +15,7 @@ from typing import Any
 from unittest import mock
 
 from null_driver import SHARED_BYTES, NullDriver
-from resource_calls import calls
+from resource_calls import FORMS, calls
 
 from fastrbm._backends.problem import Problem
 from fastrbm._backends.triton import tiles
@@ -24,7 +24,7 @@ TILE_NAMES = {
     tile: name.lower() for name, tile in vars(tiles).items() if isinstance(tile, tiles.Tile)
 }
 
-# What Triton compiles, as "op/tile". Each has a "plain" form and a "full" one.
+# What Triton compiles, as "op/tile". Each has some of the `FORMS`.
 # Spike-and-slab annealing is left out, as it runs the very code of the Gibbs sweeps.
 CONFIGURATIONS = {
     f"{op}/{TILE_NAMES[tile]}": (op, tile)
@@ -40,16 +40,22 @@ SITE_CONFIGURATIONS = {
 }
 ALL_CONFIGURATIONS = CONFIGURATIONS | SITE_CONFIGURATIONS
 
+# By parts of their mangled names, in which a mode and a scope are numbers.
 CUDA_KERNELS = {
-    "sweepsILNS0_4ModeE0ELb0": "sweeps<gibbs>",
-    "sweepsILNS0_4ModeE0ELb1": "sweeps<gibbs, plain>",
-    "sweepsILNS0_4ModeE1": "sweeps<mean_field>",
-    "sweepsILNS0_4ModeE2ELb0": "sweeps<anneal>",
-    "sweepsILNS0_4ModeE2ELb1": "sweeps<anneal, plain>",
-    "tempered_sweepsILb0": "tempered_sweeps",
-    "tempered_sweepsILb1": "tempered_sweeps<plain>",
-    **{x: x for x in ("decide_swaps", "move_rows", "energies", "pack_weights")},
-    **{x: x for x in ("invert_made", "sum_rows", "site_sweeps", "add_parts")},
+    **{
+        f"sweepsILNS0_4ModeE{i}ELNS0_5ScopeE{j}": f"sweeps<{mode}, {scope}>"
+        for i, mode in enumerate(("gibbs", "mean_field", "anneal"))
+        for j, scope in enumerate(("plain", "light", "any"))
+        if (mode, scope) != ("mean_field", "plain")
+    },
+    **{
+        f"{kernel}ILNS0_5ScopeE{j}": f"{kernel}<{scope}>"
+        for kernel in ("tempered_sweeps", "site_sweeps", "energies")
+        for j, scope in enumerate(("plain", "light", "any"))
+        if scope != "plain" or kernel == "tempered_sweeps"
+    },
+    **{x: x for x in ("decide_swaps", "move_rows", "pack_weights")},
+    **{x: x for x in ("invert_made", "sum_rows", "add_parts")},
 }
 
 
@@ -126,7 +132,7 @@ def main() -> None:
     parser.add_argument(
         "--only",
         nargs="+",
-        choices=[f"{name}/{form}" for name in ALL_CONFIGURATIONS for form in ("plain", "full")],
+        choices=[f"{name}/{form}" for name in ALL_CONFIGURATIONS for form in FORMS],
         metavar="OP/TILE/FORM",
         help="the Triton kernels to compile, such as gibbs/square/plain (default: all)",
     )

@@ -18,9 +18,8 @@ namespace {
 using Address = uintptr_t;
 // data, unit stride, row stride, period, outer stride
 using Tensor = std::tuple<Address, int64_t, int64_t, uint32_t, int64_t>;
-// state, held, location, variance, scale, base location, base variance; whether it is of spins; its
-// held ends
-using Layers = std::vector<std::tuple<std::array<Tensor, 7>, bool, Address>>;
+// state, held, scale; its own parameters, and those of any base; its kind; its held ends
+using Layers = std::vector<std::tuple<std::array<Tensor, 3>, std::vector<Tensor>, int, Address>>;
 // the indices that it starts from, and the weights from below and from above
 using SiteLayers = std::vector<std::tuple<Tensor, Address, Address>>;
 using Matrices = std::vector<std::tuple<Address, int64_t, int64_t>>;
@@ -58,27 +57,51 @@ Problem with_weights(Problem problem, const Matrices& matrices, Address packed) 
   return problem;
 }
 
+// Whether there are kernels for layers of these kinds, and room for their parameters.
+bool takes(const std::vector<int>& kinds, bool with_bases) {
+  int wanted = 0;
+  for (const int kind : kinds) {
+    const int count = traits_of(Kind(kind)).parameters;
+    if (count == 0) return false;
+    wanted += with_bases ? 2 * count : count;
+  }
+  return wanted <= kParameterRoom;
+}
+
 Problem with_layers(Problem problem, const Layers& layers, const std::vector<Address>& outputs,
                     Address faults, Address sums) {
   problem.faults = pointer<int>(faults);
   problem.sums = pointer<double>(sums);
+  int used = 0;
   for (int i = 0; i < problem.n_layers; ++i) {
-    const auto& [tensors, spins, held_ends] = layers.at(i);
-    const auto& [state, held, location, variance, scale, base_location, base_variance] = tensors;
+    const auto& [tensors, parameters, kind, held_ends] = layers.at(i);
+    const auto& [state, held, scale] = tensors;
+    const Traits traits = traits_of(Kind(kind));
+    const int count = int(parameters.size());
+    if (count == 0 || (count != traits.parameters && count != 2 * traits.parameters) ||
+        used + count > kParameterRoom) {
+      throw std::invalid_argument("a layer's parameters do not fit its kind, or the launch");
+    }
+    if (problem.scope != Scope::kAny && !is_light(Kind(kind))) {
+      throw std::invalid_argument("the layers are not those of the plan");
+    }
     Layer& layer = problem.layers[i];
-    layer.gap = spins ? 2 : 1;
+    layer.kind = Kind(kind);
+    layer.takes_normals = traits.noise == Noise::kNormal;
+    layer.gap = layer.kind == Kind::kSpin ? 2 : 1;
     layer.state = operand<float>(state);
     layer.held = operand<uint8_t>(held);
     layer.held_ends = pointer<const int64_t>(held_ends);
-    layer.location = operand<float>(location);
-    layer.variance = operand<float>(variance);
     layer.scale = operand<float>(scale);
-    layer.base_location = operand<float>(base_location);
-    layer.base_variance = operand<float>(base_variance);
     layer.out = pointer<float>(outputs.at(i));
-    const auto is_shared = [](const auto& x) { return x.row_stride == 0 && x.period == 0; };
+    layer.first_parameter = int16_t(used);
+    for (const Tensor& tensor : parameters) problem.parameters[used++] = operand<float>(tensor);
+    layer.first_of_base = int16_t(used - traits.parameters);
+    const auto is_shared = [&](int place) {
+      return problem.parameters[place].row_stride == 0 && problem.parameters[place].period == 0;
+    };
     const bool has_one_pair = problem.table_lines == kStepLines + 2;
-    if (has_one_pair && !(is_shared(layer.location) && is_shared(layer.base_location))) {
+    if (has_one_pair && !(is_shared(layer.first_parameter) && is_shared(layer.first_of_base))) {
       throw std::invalid_argument("the plan is for rows that share their biases");
     }
   }
@@ -194,28 +217,31 @@ PYBIND11_MODULE(_cuda, module) {
       .def_readonly("fits", &InversePlan::fits)
       .def("invert", invert_rows, unlocked);
   py::class_<SitePlan>(module, "SitePlan", py::module_local())
-      .def(py::init<int, int, const std::vector<int>&, const std::vector<int>&, int, bool>())
+      .def(py::init<int, int, const std::vector<int>&, const std::vector<int>&,
+                    const std::vector<int>&, int, bool>())
       .def_readonly("fits", &SitePlan::fits)
       .def_readonly("scratch_values", &SitePlan::scratch_values)
       .def_property_readonly("parts", [](const SitePlan& plan) { return plan.sites.strands; })
       .def("sweep", sweep_with_sites, unlocked);
   module.attr("MOST_LAYERS") = kMostLayers;
+  module.def("takes", takes);
   module.attr("MOST_GROUPS") = kMostGroups;
   module.def("score_parts",
              [](const std::vector<int>& sizes) { return score_parts(outline(1, sizes)); });
   module.def(
       "score",
-      [](int device, int rows, const std::vector<int>& sizes, Address stream,
-         const Matrices& matrices, const Layers& layers, const std::vector<Address>& outputs,
-         Address faults, Address sums, Address out) {
-        const Problem problem = with_weights(outline(rows, sizes), matrices, 0);
+      [](int device, int rows, const std::vector<int>& sizes, const std::vector<int>& kinds,
+         Address stream, const Matrices& matrices, const Layers& layers,
+         const std::vector<Address>& outputs, Address faults, Address sums, Address out) {
+        Problem problem = with_weights(outline(rows, sizes), matrices, 0);
+        problem.scope = scope_of(kinds);
         score(device, with_layers(problem, layers, outputs, faults, sums), pointer<float>(out),
               pointer<void>(stream));
       },
       unlocked);
   py::class_<Plan>(module, "Plan", py::module_local())
-      .def(py::init<int, int, const std::vector<int>&, const std::vector<bool>&, int, bool, bool,
-                    int, int, int, bool>())
+      .def(py::init<int, int, const std::vector<int>&, const std::vector<int>&,
+                    const std::vector<bool>&, int, bool, bool, int, int, int, bool>())
       .def_readonly("fits", &Plan::fits)
       .def_readonly("is_busy", &Plan::is_busy)
       .def_readonly("has_room", &Plan::has_room)

@@ -33,10 +33,10 @@ bool fill_shared_memory(Plan& plan) {
     int& readers = problem.readers[1 - i % 2];
     readers = std::max(readers, std::min(layer.tiles, problem.team));
   }
+  problem.gains_offset = int(used);
+  used += plan.warps * kChains * sizeof(double) / sizeof(Fragment);
   problem.group_fragments = int(used);
   used *= problem.groups;
-  problem.gains_offset = int(used);
-  used += problem.groups * plan.warps * kChains * sizeof(double) / sizeof(Fragment);
   for (int i = 0; i < problem.n_layers; ++i) {
     problem.layers[i].tables_offset = int16_t(used);
     used += divide_up(problem.layers[i].tiles, problem.team) * problem.table_lines * 4;
@@ -83,8 +83,14 @@ Problem outline(int rows, const std::vector<int>& sizes) {
   return problem;
 }
 
-Plan::Plan(int device, int rows, const std::vector<int>& sizes, const std::vector<bool>& sends_bits,
-           int terms, bool plain, bool by_row, int team, int groups, int rungs, bool whole)
+Scope scope_of(const std::vector<int>& kinds) {
+  const auto light = [](int kind) { return is_light(Kind(kind)); };
+  return std::all_of(kinds.begin(), kinds.end(), light) ? Scope::kLight : Scope::kAny;
+}
+
+Plan::Plan(int device, int rows, const std::vector<int>& sizes, const std::vector<int>& kinds,
+           const std::vector<bool>& sends_bits, int terms, bool plain, bool by_row, int team,
+           int groups, int rungs, bool whole)
     : device(device) {
   if (team < 1 || team > kMostTeam || groups < 1 || groups > kMostGroups || rungs < 1 ||
       rows % rungs != 0 || terms < 1 || terms > 3 || sends_bits.size() != sizes.size() ||
@@ -99,7 +105,7 @@ Plan::Plan(int device, int rows, const std::vector<int>& sizes, const std::vecto
   problem.groups = groups;
   problem.team_rows = whole ? groups * kChains / rungs * rungs : groups * kChains;
   problem.terms = terms;
-  problem.plain = plain;
+  problem.scope = plain ? Scope::kPlain : scope_of(kinds);
   problem.table_lines = kStepLines + 2 * plain * (by_row ? groups * kChains : 1);
   int tiles[2] = {};  // the most in a layer, by parity
   for (int i = 0; i < problem.n_layers; ++i) {
@@ -119,7 +125,7 @@ Plan::Plan(int device, int rows, const std::vector<int>& sizes, const std::vecto
   blocks = divide_up(rows, problem.team_rows) * team;
   kept_values = blocks / team * groups * problem.tiles * 8 * kWarp;
   const int64_t wanted = divide_up(tiles[0], team) + divide_up(tiles[1], team);
-  warps = int(std::min<int64_t>(wanted, most_warps(plain) / groups));
+  warps = int(std::min<int64_t>(wanted, most_warps(problem.scope) / groups));
   // With at most four tiles each, the warps of half the team would have a scheduler to themselves.
   is_busy = team == 1 || std::max(tiles[0], tiles[1]) > 2 * team;
   has_room = blocks <= attribute(cudaDevAttrMultiProcessorCount, device);

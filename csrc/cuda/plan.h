@@ -9,11 +9,12 @@
 namespace fastrbm::cuda {
 
 struct Plan {
-  // `sends_bits` has an entry for each layer. A team takes `groups` times 16 chains. In tempering,
-  // it may own `whole` ladders, and otherwise they lie anywhere.
+  // `kinds` and `sends_bits` have an entry for each layer. A team takes `groups` times 16 chains.
+  // In tempering, it may own `whole` ladders, and otherwise they lie anywhere.
   // The biases of a plain problem may differ `by_row`.
-  Plan(int device, int rows, const std::vector<int>& sizes, const std::vector<bool>& sends_bits,
-       int terms, bool plain, bool by_row, int team, int groups, int rungs, bool whole);
+  Plan(int device, int rows, const std::vector<int>& sizes, const std::vector<int>& kinds,
+       const std::vector<bool>& sends_bits, int terms, bool plain, bool by_row, int team,
+       int groups, int rungs, bool whole);
 
   int device;
   Problem problem = {};  // without its tensors
@@ -31,6 +32,9 @@ struct Plan {
 
 // Returns a problem with these sizes, without its tensors.
 Problem outline(int rows, const std::vector<int>& sizes);
+
+// The narrowest scope that takes any layers of these kinds.
+Scope scope_of(const std::vector<int>& kinds);
 
 // The rows of `Problem::sums` that `score` needs.
 int score_parts(const Problem& problem);

@@ -4,17 +4,33 @@
 #include <cstdint>
 
 #include "common/philox.h"
+#include "common/units.h"
 
 namespace fastrbm::cuda {
 
-constexpr int kMostLayers = 8;  // The problem travels in a launch's 4 KB of parameters.
+// The problem travels in a launch's 4 KB of parameters. The layers and their bases share the room
+// for their own parameters.
+constexpr int kMostLayers = 8, kParameterRoom = 32;
 constexpr int kWarp = 32;
 
 constexpr int kMostTeam = 16;
 
+// The layers that a kernel is compiled for. Its hungriest kind of unit sets its registers, so each
+// scope has kernels of its own.
+enum class Scope {
+  kPlain,  // those that send bits
+  kLight,  // also sites, and the real kinds that `is_light` takes
+  kAny,
+};
+
+// A kind that has its moments from its mean alone has short formulas throughout.
+FASTRBM_INLINE constexpr bool is_light(Kind kind) { return !traits_of(kind).needs_input; }
+
 // A block has this many groups of 16 chains at most, and as many warps as its registers allow.
 constexpr int kMostGroups = 8;
-constexpr int most_warps(bool plain) { return plain ? 16 : 12; }
+constexpr int most_warps(Scope scope) {
+  return scope == Scope::kPlain ? 16 : scope == Scope::kLight ? 12 : 8;
+}
 
 // A warp works on a tile of 16 chains by 16 units: two mma.m16n8 side by side. Lane 4g + q holds
 // chains g and g + 8 and four units, which are those of one Philox counter, 16 apart. The weights
@@ -61,6 +77,7 @@ struct alignas(16) Header {
   uint64_t mailboxes[2];  // for the even layers' messages, and for the odd ones'
   int spoiled[kChains];   // whether a chain has drawn NaN, which a bit cannot carry
   int fractional;         // whether a layer of bits starts from other values
+  uint32_t parity;        // of the first round of tempering
   Seat seats[kChains];
   int rows[kChains];  // of the seated replicas, or -1
   Key key;
@@ -117,26 +134,28 @@ struct Layer {
   // In fragments, from its group's header, and from the start of shared memory.
   int16_t message_offset, tables_offset;
   Link links[2];  // from below and from above
-  Operand<float> state, location, variance, scale, base_location, base_variance;
+  Operand<float> state, scale;
   Operand<uint8_t> held;
   const int64_t* held_ends;  // null, or how many columns all rows hold at the front and at the back
   float* out;                // contiguous (rows, units)
   float gap;                 // between a unit's two values: 1 for bits, 2 for spins
   bool sends_bits;           // Otherwise its message is [tile][term][lane].
-
-  FASTRBM_INLINE bool gaussian() const { return variance.data != nullptr; }
+  bool takes_normals;
+  Kind kind;
+  // Into `Problem::parameters`. A layer without a base is its own.
+  int16_t first_parameter, first_of_base;
 };
 
 struct Problem {
   int rows, n_layers, tiles;
   int rungs, chains;  // Their product is `rows`. Only tempering has more than one rung.
   int terms;          // A product of terms counts if their orders add up to less than this.
-  bool plain;         // All the layers send bits.
+  Scope scope;
   int team;  // The blocks that share some chains: a cluster. Each takes every team-th tile.
   int groups, team_rows;  // A team's groups of 16 chains, and the rows that it takes.
-  int group_fragments;    // of shared memory, for a header and the messages
+  int group_fragments;    // of shared memory, for a header, the messages and the gains
   int table_lines;        // for each tile
-  int gains_offset;       // in fragments: where tempering has a double for each warp and chain
+  int gains_offset;       // in fragments, from a group's header
   // By parity: the bytes of those layers' messages, and the blocks of a team that read them.
   int mail_bytes[2], readers[2];
   Fragment* weights;
@@ -144,6 +163,7 @@ struct Problem {
   double* sums;  // (team * warps, rows): each warp's share of the log-weights or energies
   Layer layers[kMostLayers];
   Matrix matrices[kMostLayers - 1];
+  Operand<float> parameters[kParameterRoom];
 };
 
 struct Schedule {

@@ -22,7 +22,7 @@ __device__ __forceinline__ void find_fields(Values& values, const Problem& probl
 #pragma unroll 2
   for (int chunk = depth * share / shares; chunk < depth * (share + 1) / shares; ++chunk) {
     Values x;
-    for_each_site<Row<false>>(problem, index - 1, worker, chunk, [&](const auto& row, Site site) {
+    for_each_site<Row<>>(problem, index - 1, worker, chunk, [&](const auto& row, Site site) {
       const float sent = row.scale(site.unit) * row.state(site.unit);
       x[site.chain][site.word] = site.real ? sent : 0.0f;
     });
@@ -44,6 +44,7 @@ __device__ __forceinline__ void find_fields(Values& values, const Problem& probl
 }
 
 // blockIdx.y counts the strips of all the layers from the top, as the lowest has no products.
+template <Scope kScope>
 __global__ void __launch_bounds__(kStrip * kMostShares * kWarp)
     energies(const __grid_constant__ Problem problem) {
   const Worker worker(problem);
@@ -55,14 +56,13 @@ __global__ void __launch_bounds__(kStrip * kMostShares * kWarp)
   if (index > 0) find_fields(fields, problem, worker, index, tile);
   if (worker.warp >= kStrip) return;
   double sums[2] = {};
-  for_each_unit(problem, index, worker, tile, [&](const auto& row, Site site) {
-    const Unit unit = row.own(site.unit);
-    const float tilt = unit.scale * fields[site.chain][site.word], x = row.state(site.unit);
-    const float energy = layer.state.data
-                             ? potential(unit, x, row.kIsGaussian) - (index > 0 ? tilt * x : 0.0f)
-                             : -log_partition(unit, tilt, row.kIsGaussian);
+  for_each_unit<kScope>(problem, index, worker, tile, [&](const auto& row, Site site) {
+    const auto unit = row.own(site.unit);
+    const float input = unit.scale * fields[site.chain][site.word], x = row.state(site.unit);
+    const float energy = layer.state.data ? unit.energy(x) - (index > 0 ? input * x : 0.0f)
+                                          : -unit.log_partition(input);
     sums[site.chain] += site.real ? energy : 0.0f;
-    if (layer.out) write(layer, worker, site, expectation(unit, tilt, row.kIsGaussian));
+    if (layer.out) write(layer, worker, site, unit.mean(input));
   });
   worker.give(problem, problem.sums + int64_t(blockIdx.y) * kStrip * problem.rows, sums, true);
 }
@@ -92,7 +92,9 @@ void score(int device, const Problem& problem, float* out, void* stream) {
   const int parts = score_parts(problem);
   const int threads = kStrip * std::clamp(depth / 2, 1, kMostShares) * kWarp;
   const dim3 blocks(unsigned(divide_up(problem.rows, kChains)), parts / kStrip);
-  launch(energies, device, {blocks, threads, 8 * threads * int(sizeof(float))}, stream, problem);
+  const auto kernel =
+      problem.scope == Scope::kAny ? energies<Scope::kAny> : energies<Scope::kLight>;
+  launch(kernel, device, {blocks, threads, 8 * threads * int(sizeof(float))}, stream, problem);
   const double* sums = problem.sums;
   launch(add_parts, device, shape_for(int64_t(problem.rows) * kWarp), stream, sums, parts,
          problem.rows, out);

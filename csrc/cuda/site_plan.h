@@ -11,7 +11,8 @@
 
 namespace fastrbm::cuda {
 
-constexpr int kGroup = 4, kMostSiteThreads = 512;
+constexpr int kGroup = 4;
+constexpr int most_site_threads(Scope scope) { return scope == Scope::kAny ? 384 : 512; }
 
 // A value for each row of a group.
 template <class T>
@@ -43,8 +44,8 @@ struct Sites {
 
 struct SitePlan {
   // `sizes` counts units. Only tempering has more than one rung.
-  SitePlan(int device, int rows, const std::vector<int>& sizes, const std::vector<int>& categories,
-           int rungs, bool mean_field);
+  SitePlan(int device, int rows, const std::vector<int>& sizes, const std::vector<int>& kinds,
+           const std::vector<int>& categories, int rungs, bool mean_field);
 
   int device;
   Problem problem = {};  // These two are without their tensors.

@@ -11,6 +11,7 @@
 namespace fastrbm::cuda {
 namespace {
 
+template <Scope kScope>
 struct Sweeps {
   Block block;
   const Schedule& schedule;
@@ -72,7 +73,7 @@ struct Sweeps {
     for_each_strand([&](const Strand& strand) {
       const Step step = step_of(strand, 0, false);
       for (int index = 0; index < block.problem.n_layers; ++index) {
-        start_layer(block, index, strand, step, mode());
+        start_layer<kScope>(block, index, strand, step, mode());
       }
     });
   }
@@ -85,11 +86,11 @@ struct Sweeps {
       double gain = 0;
       for (int index = lowest; index < problem.n_layers; index += 2) {
         if (mode() == Mode::kAnneal) {
-          gain += update_layer<Mode::kAnneal>(block, index, strand, step, duty);
+          gain += update_layer<Mode::kAnneal, kScope>(block, index, strand, step, duty);
         } else if (mode() == Mode::kGibbs) {
-          update_layer<Mode::kGibbs>(block, index, strand, step, duty);
+          update_layer<Mode::kGibbs, kScope>(block, index, strand, step, duty);
         } else {
-          update_layer<Mode::kMeanField>(block, index, strand, step, duty);
+          update_layer<Mode::kMeanField, kScope>(block, index, strand, step, duty);
         }
       }
       if (!duty.weighs || !strand.real) return;
@@ -141,10 +142,13 @@ struct Sweeps {
   }
 };
 
-__global__ void __launch_bounds__(kMostSiteThreads, 1)
+static_assert(sizeof(Problem) + sizeof(Sites) + sizeof(Schedule) + sizeof(Ladder) <= 4096);
+
+template <Scope kScope>
+__global__ void __launch_bounds__(most_site_threads(kScope), 1)
     site_sweeps(const __grid_constant__ Problem problem, const __grid_constant__ Sites sites,
                 const __grid_constant__ Schedule schedule, const __grid_constant__ Ladder ladder) {
-  const Sweeps sweeps = {{problem, sites}, schedule, ladder};
+  const Sweeps<kScope> sweeps = {{problem, sites}, schedule, ladder};
   if (schedule.first_step == 0) sweeps.start();
   for (int64_t half = 0; half < 2 * int64_t(schedule.steps); ++half) {
     sweeps.half_sweep(schedule.first_step + half / 2, 1 - half % 2);
@@ -155,7 +159,8 @@ __global__ void __launch_bounds__(kMostSiteThreads, 1)
 }  // namespace
 
 SitePlan::SitePlan(int device, int rows, const std::vector<int>& sizes,
-                   const std::vector<int>& categories, int rungs, bool mean_field)
+                   const std::vector<int>& kinds, const std::vector<int>& categories, int rungs,
+                   bool mean_field)
     : device(device) {
   const auto is_layer = [](int units, int each) {
     return units > 0 && each > 0 && units % each == 0;
@@ -169,6 +174,8 @@ SitePlan::SitePlan(int device, int rows, const std::vector<int>& sizes,
   problem.rungs = rungs;
   problem.chains = rows / rungs;
   problem.n_layers = int(sizes.size());
+  problem.scope = scope_of(kinds);
+  const int most_threads = most_site_threads(problem.scope);
   int64_t most_columns = 0, busy = 0;  // `busy` counts the threads that one group has work for.
   for (int i = 0; i < problem.n_layers; ++i) {
     problem.layers[i].units = sizes[i];
@@ -179,12 +186,12 @@ SitePlan::SitePlan(int device, int rows, const std::vector<int>& sizes,
   }
   // A block takes further groups only while it has idle threads and each processor gets a block.
   const int64_t each = rows / kGroup / attribute(cudaDevAttrMultiProcessorCount, device);
-  const int64_t wanted = std::max<int64_t>(std::min(kMostSiteThreads / busy, each), 1) * kGroup;
+  const int64_t wanted = std::max<int64_t>(std::min(most_threads / busy, each), 1) * kGroup;
   sites.block_rows = int(std::max<int64_t>(wanted / rungs, 1) * rungs);
   const int64_t groups = divide_up(sites.block_rows, kGroup);
-  if (groups * busy > INT32_MAX - kMostSiteThreads) return;  // A block counts in 32 bits.
+  if (groups * busy > INT32_MAX - most_threads) return;  // A block counts in 32 bits.
   blocks = int(divide_up(rows, sites.block_rows));
-  threads = int(std::min<int64_t>(divide_up(groups * busy, kWarp) * kWarp, kMostSiteThreads));
+  threads = int(std::min<int64_t>(divide_up(groups * busy, kWarp) * kWarp, most_threads));
   sites.strands = int(std::clamp<int64_t>(threads / (groups * kGroup), 1, most_columns));
   const auto reserve = [&](bool needed, int width) {
     return needed ? std::exchange(sites.block_quads, sites.block_quads + groups * width) : 0;
@@ -202,8 +209,10 @@ SitePlan::SitePlan(int device, int rows, const std::vector<int>& sizes,
 
 void sweep_sites(const SitePlan& plan, const Problem& problem, const Sites& sites,
                  const Schedule& schedule, const Ladder& ladder, void* stream) {
-  launch(site_sweeps, plan.device, {dim3(unsigned(plan.blocks)), plan.threads}, stream, problem,
-         sites, schedule, ladder);
+  const auto kernel =
+      problem.scope == Scope::kAny ? site_sweeps<Scope::kAny> : site_sweeps<Scope::kLight>;
+  launch(kernel, plan.device, {dim3(unsigned(plan.blocks)), plan.threads}, stream, problem, sites,
+         schedule, ladder);
 }
 
 }  // namespace fastrbm::cuda

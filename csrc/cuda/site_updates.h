@@ -37,13 +37,13 @@ __device__ __forceinline__ void for_each_column(const Block& block, const Strand
 __device__ __forceinline__ Site at_unit(int unit) { return {0, 0, unit, true}; }
 
 // A site takes the word that a unit of its number would.
-__device__ __forceinline__ float noise_of(Key key, uint32_t slot, int column, bool gaussian) {
+__device__ __forceinline__ float noise_of(Key key, uint32_t slot, int column, bool normal) {
   uint64_t words[1][4] = {
       {uint64_t(column / 64 * 16 + column % 16), slot, key.offset, key.offset >> 32}};
   encrypt(words, key);
   float lower, upper;
   noise_from(uint32_t(column & 32 ? words[0][2] : words[0][0]),
-             uint32_t(column & 32 ? words[0][3] : words[0][1]), gaussian, lower, upper);
+             uint32_t(column & 32 ? words[0][3] : words[0][1]), normal, lower, upper);
   return column & 16 ? upper : lower;
 }
 
@@ -83,24 +83,25 @@ struct Duty {
   bool draws, weighs;
 };
 
-template <bool kGaussian>
+template <class AnyRow>
 __device__ __forceinline__ void start_units(const Block& block, int index, const Strand& strand,
                                             const Step& step, Mode mode) {
-  const Row<kGaussian> row(block.problem, index, strand.row);
+  const AnyRow row(block.problem, index, strand.row);
   const Entries<float> states(block.fields(index, strand.group), strand),
       values(block.values(index, strand.group), strand);
   for_each_column(block, strand, {0, block.problem.layers[index].units}, [&](int unit) {
-    const Unit now = mode == Mode::kAnneal ? row.at(unit, step.before[0]) : row.own(unit);
+    const float scale =
+        mode == Mode::kAnneal ? row.at(unit, step.before[0]).scale : row.own(unit).scale;
     const float x = row.start(unit, !row.odd() || row.held(unit));
     states[unit] = x;
-    values[unit] = now.scale * x;
+    values[unit] = scale * x;
   });
 }
 
 __device__ __forceinline__ void start_sites(const Block& block, int index, const Strand& strand,
                                             Mode mode) {
   const SiteLayer& layer = block.sites.layers[index];
-  const Row<false> row(block.problem, index, strand.row);
+  const Row<> row(block.problem, index, strand.row);
   const Entries<int> picks(block.picks(index, strand.group), strand);
   const Entries<float> values(block.values(index, strand.group), strand);
   for_each_column(block, strand, {0, layer.columns}, [&](int site) {
@@ -122,26 +123,27 @@ __device__ __forceinline__ void start_sites(const Block& block, int index, const
 }
 
 // Checks the part of the caller's state that a sweep reads, and makes a layer send it.
+template <Scope kScope>
 __device__ __forceinline__ void start_layer(const Block& block, int index, const Strand& strand,
                                             const Step& step, Mode mode) {
   if (block.sites.layers[index].categories > 1) return start_sites(block, index, strand, mode);
-  if (block.problem.layers[index].gaussian()) {
-    return start_units<true>(block, index, strand, step, mode);
-  }
-  start_units<false>(block, index, strand, step, mode);
+  visit_row<kScope>(block.problem.layers[index], [&](auto tag) {
+    start_units<typename decltype(tag)::Type>(block, index, strand, step, mode);
+  });
 }
 
-template <Mode kMode, bool kGaussian>
+template <Mode kMode, class AnyRow>
 __device__ __forceinline__ double update_units(const Block& block, int index, const Strand& strand,
                                                const Step& step, Duty duty) {
-  const Row<kGaussian> row(block.problem, index, strand.row);
+  const AnyRow row(block.problem, index, strand.row);
   const Entries<float> fields(block.fields(index, strand.group), strand),
       values(block.values(index, strand.group), strand);
   const Key key = key_at(step.key, 0, index);
+  constexpr bool kNormal = AnyRow::Unit::kNoise == Noise::kNormal;
   double gain = 0;
   for_each_column(block, strand, block.free(index), [&](int unit) {
     const bool random = kMode != Mode::kMeanField && duty.draws;
-    const float noise = random ? noise_of(key, strand.slot, unit, kGaussian) : 0.0f;
+    const float noise = random ? noise_of(key, strand.slot, unit, kNormal) : 0.0f;
     const Outcome outcome = advance<kMode>(row, at_unit(unit), step, fields[unit], noise);
     gain += outcome.gain;
     if (!duty.draws) return;
@@ -155,7 +157,7 @@ template <Mode kMode>
 __device__ __forceinline__ double update_sites(const Block& block, int index, const Strand& strand,
                                                const Step& step, Duty duty) {
   const int categories = block.sites.layers[index].categories;
-  const Row<false> row(block.problem, index, strand.row);
+  const Row<> row(block.problem, index, strand.row);
   const Entries<float> fields(block.fields(index, strand.group), strand),
       values(block.values(index, strand.group), strand);
   const Entries<int> picks(block.picks(index, strand.group), strand);
@@ -166,8 +168,8 @@ __device__ __forceinline__ double update_sites(const Block& block, int index, co
     const Span units = {site * categories, (site + 1) * categories};
     const auto law_at = [&](float beta) {
       return Softmax(units, [&, beta](int unit) {
-        if (kMode != Mode::kAnneal) return row.own(unit).mean + fields[unit];
-        return row.at(unit, beta).mean + beta * fields[unit];
+        if (kMode != Mode::kAnneal) return row.own(unit).bias + fields[unit];
+        return row.at(unit, beta).bias + beta * fields[unit];
       });
     };
     if (!row.held(site)) {
@@ -186,22 +188,21 @@ __device__ __forceinline__ double update_sites(const Block& block, int index, co
     if (!weighs) return;
     // A site that is not summed out counts as one held unit that is on.
     const int unit = picks[site];
-    gain += unit < 0 ? NAN
-                     : Move<false>(row, at_unit(unit), step, fields[unit]).gain(1, true, row.odd());
+    gain += unit < 0 ? NAN : Move(row, at_unit(unit), step, fields[unit]).gain(1, true, row.odd());
   });
   return gain;
 }
 
 // Turns a layer's fields into its new state, and returns the strand's change of log-mass.
-template <Mode kMode>
+template <Mode kMode, Scope kScope>
 __device__ __forceinline__ double update_layer(const Block& block, int index, const Strand& strand,
                                                const Step& step, Duty duty) {
   if (block.sites.layers[index].categories > 1) {
     return update_sites<kMode>(block, index, strand, step, duty);
   }
-  return block.problem.layers[index].gaussian()
-             ? update_units<kMode, true>(block, index, strand, step, duty)
-             : update_units<kMode, false>(block, index, strand, step, duty);
+  return visit_row<kScope>(block.problem.layers[index], [&](auto tag) {
+    return update_units<kMode, typename decltype(tag)::Type>(block, index, strand, step, duty);
+  });
 }
 
 __device__ __forceinline__ void write_layer(const Block& block, int index, const Strand& strand,

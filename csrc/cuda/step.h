@@ -19,26 +19,24 @@ __device__ __forceinline__ float read_beta(const Problem& problem, const float* 
   return require(value >= 0.0f && value <= 1.0f, value, problem, Fault::kBetas, 0);
 }
 
-// A unit and its tilt at both of a step's inverse temperatures.
-template <bool kGaussian>
+// A unit and its input at both of a step's inverse temperatures.
+template <class AnyRow>
 struct Move {
-  Unit before, after;
-  float old_tilt, new_tilt;
+  typename AnyRow::Unit before, after;
+  float old_input, new_input;
 
-  template <class AnyRow>
   __device__ __forceinline__ Move(const AnyRow& row, Site site, const Step& step, float field)
       : before(row.at(site.unit, step.before[site.chain])),
         after(row.at(site.unit, step.after[site.chain])),
-        old_tilt(step.before[site.chain] * (before.scale * field)),
-        new_tilt(step.after[site.chain] * (after.scale * field)) {}
+        old_input(step.before[site.chain] * (before.scale * field)),
+        new_input(step.after[site.chain] * (after.scale * field)) {}
 
   // The change of log-mass. A free unit of an even layer is summed out, and its `x` is not used.
   __device__ __forceinline__ float gain(float x, bool held, bool odd) const {
-    const float change = potential(before, x, kGaussian) - potential(after, x, kGaussian);
+    const float change = before.energy(x) - after.energy(x);
     if (odd) return change;
-    const float summed_out =
-        log_partition(after, new_tilt, kGaussian) - log_partition(before, old_tilt, kGaussian);
-    return held ? change + (new_tilt - old_tilt) * x : summed_out;
+    const float summed_out = after.log_partition(new_input) - before.log_partition(old_input);
+    return held ? change + (new_input - old_input) * x : summed_out;
   }
 };
 
@@ -49,20 +47,18 @@ struct Outcome {
 template <Mode kMode, class AnyRow>
 __device__ __forceinline__ Outcome advance(const AnyRow& row, Site site, const Step& step,
                                            float field, float noise) {
-  constexpr bool kGaussian = AnyRow::kIsGaussian;
   const bool held = row.held(site.unit), odd = row.odd();
   const float given = row.start(site.unit, held);
   if constexpr (kMode == Mode::kAnneal) {
-    const Move<kGaussian> move(row, site, step, field);
-    const Unit now = {odd ? move.before.mean : move.after.mean,
-                      odd ? move.before.variance : move.after.variance, 1.0f};
-    const float drawn = draw(now, odd ? move.old_tilt : move.new_tilt, noise, kGaussian);
+    const Move move(row, site, step, field);
+    const float drawn =
+        draw(either(odd, move.before, move.after), odd ? move.old_input : move.new_input, noise);
     const float x = held ? given : drawn;
     return {x, move.after.scale, move.gain(x, held, odd)};
   } else {
-    const Unit own = row.own(site.unit);
-    const float x = kMode == Mode::kMeanField ? expectation(own, own.scale * field, kGaussian)
-                                              : draw(own, own.scale * field, noise, kGaussian);
+    const auto own = row.own(site.unit);
+    const float input = own.scale * field;
+    const float x = kMode == Mode::kMeanField ? own.mean(input) : draw(own, input, noise);
     return {held ? given : x, own.scale, 0.0f};
   }
 }

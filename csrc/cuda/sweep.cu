@@ -9,8 +9,8 @@ namespace {
 __device__ __forceinline__ bool is_held(const Problem& problem, const Worker& worker, Tile tile) {
   if (!problem.layers[tile.layer].held.data) return false;
   bool held = true;
-  for_each_site<Row<false>>(problem, tile.layer, worker, tile.number,
-                            [&](const auto& row, Site site) { held &= row.held(site.unit); });
+  for_each_site<Row<>>(problem, tile.layer, worker, tile.number,
+                       [&](const auto& row, Site site) { held &= row.held(site.unit); });
   return __all_sync(0xFFFFFFFF, held);
 }
 
@@ -26,11 +26,11 @@ __device__ __forceinline__ Step step_at(const Problem& problem, const Schedule& 
   return step;
 }
 
-template <Mode kMode, bool kPlain>
-__global__ void __launch_bounds__(most_warps(kPlain) * kWarp, 1)
+template <Mode kMode, Scope kScope>
+__global__ void __launch_bounds__(most_warps(kScope) * kWarp, 1)
     sweeps(const __grid_constant__ Problem problem, const __grid_constant__ Schedule schedule) {
   const Key key = kMode == Mode::kMeanField ? Key{} : read_key(schedule.key);
-  Sweeper<kMode, kPlain> sweeper(problem);
+  Sweeper<kMode, kScope> sweeper(problem);
   const Worker& worker = sweeper.worker;
   double log_weights[2] = {};
   sweeper.start(step_at<kMode>(problem, schedule, key, 0));
@@ -74,22 +74,25 @@ __global__ void __launch_bounds__(most_warps(kPlain) * kWarp, 1)
 }
 
 template <Mode kMode>
-auto sampler(const Problem& problem) {
-  return problem.plain ? sweeps<kMode, true> : sweeps<kMode, false>;
+auto kernel_for(Scope scope) {
+  if constexpr (kMode != Mode::kMeanField) {
+    if (scope == Scope::kPlain) return sweeps<kMode, Scope::kPlain>;
+  }
+  return scope == Scope::kAny ? sweeps<kMode, Scope::kAny> : sweeps<kMode, Scope::kLight>;
 }
 
 }  // namespace
 
 void sweep(const Plan& plan, const Problem& problem, const Schedule& schedule, void* stream) {
-  const auto kernel = !schedule.key    ? sweeps<Mode::kMeanField, false>
-                      : schedule.betas ? sampler<Mode::kAnneal>(problem)
-                                       : sampler<Mode::kGibbs>(problem);
+  const auto kernel = !schedule.key    ? kernel_for<Mode::kMeanField>(problem.scope)
+                      : schedule.betas ? kernel_for<Mode::kAnneal>(problem.scope)
+                                       : kernel_for<Mode::kGibbs>(problem.scope);
   launch(kernel, plan, stream, problem, schedule);
 }
 
 int resident_clusters(const Plan& plan) {
   // Annealing takes the most registers, and as many as tempering.
-  const auto kernel = sampler<Mode::kAnneal>(plan.problem);
+  const auto kernel = kernel_for<Mode::kAnneal>(plan.problem.scope);
   int clusters = 0;
   configure(kernel, plan.device, shape_of(plan), nullptr, [&](const cudaLaunchConfig_t* config) {
     // A device may refuse a cluster of more than 8.

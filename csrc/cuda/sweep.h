@@ -9,8 +9,10 @@
 
 namespace fastrbm::cuda {
 
-template <Mode kMode, bool kPlain>
+template <Mode kMode, Scope kScope>
 struct Sweeper {
+  static constexpr bool kPlain = kScope == Scope::kPlain;
+
   const Problem& problem;
   Worker worker;
   Team team;
@@ -24,14 +26,15 @@ struct Sweeper {
       const float off = 1.0f - problem.layers[tile.layer].gap;
       Values message;
       bool whole = true;
-      for_each_unit(problem, tile.layer, worker, tile.number, [&](const auto& row, Site site) {
-        const float scale = kMode == Mode::kAnneal
-                                ? row.at(site.unit, step.before[site.chain]).scale
-                                : row.scale(site.unit);
-        const float x = scale * row.start(site.unit, true);
-        message[site.chain][site.word] = site.real ? x : 0.0f;
-        whole &= x == 1.0f || x == off;
-      });
+      for_each_unit<kScope>(
+          problem, tile.layer, worker, tile.number, [&](const auto& row, Site site) {
+            const float scale = kMode == Mode::kAnneal
+                                    ? row.at(site.unit, step.before[site.chain]).scale
+                                    : row.scale(site.unit);
+            const float x = scale * row.start(site.unit, true);
+            message[site.chain][site.word] = site.real ? x : 0.0f;
+            whole &= x == 1.0f || x == off;
+          });
       if (sends_bits(tile.layer) && !whole) team.raise(team.header().fractional);
       send(tile, message);
     });
@@ -46,8 +49,8 @@ struct Sweeper {
   }
 
   __device__ __forceinline__ void draw_noise(Values& noise, const Step& step, Tile tile) const {
-    const bool gaussian = !kPlain && problem.layers[tile.layer].gaussian();
-    fill_noise(noise, key_at(step.key, 0, tile.layer), worker, tile.number, gaussian);
+    const bool normal = !kPlain && problem.layers[tile.layer].takes_normals;
+    fill_noise(noise, key_at(step.key, 0, tile.layer), worker, tile.number, normal);
     // It needs nothing from the team, so it fills the wait for the messages.
     FASTRBM_UNROLL
     for (int i = 0; i < 8; ++i) pin(noise[i / 4][i % 4]);
@@ -100,7 +103,7 @@ struct Sweeper {
         }
       }
     } else {
-      for_each_unit(problem, tile.layer, worker, tile.number, visit);
+      for_each_unit<kScope>(problem, tile.layer, worker, tile.number, visit);
     }
   }
 
@@ -120,7 +123,7 @@ struct Sweeper {
   }
 
   __device__ __forceinline__ void write_state(const Values& values, Tile tile) const {
-    for_each_site<Row<false>>(problem, tile.layer, worker, tile.number, [&](auto&, Site site) {
+    for_each_site<Row<>>(problem, tile.layer, worker, tile.number, [&](auto&, Site site) {
       const float x = values[site.chain][site.word];
       require(is_finite(x) || !site.real, 0.0f, problem, Fault::kResult, 0);
       write(problem.layers[tile.layer], worker, site, x);
@@ -137,7 +140,7 @@ struct Sweeper {
     require(false, 0.0f, problem, Fault::kResult, 0);
     for (int lowest = 0; lowest < 2; ++lowest) {
       for_each_tile(problem, worker, lowest, [&](Tile tile) {
-        for_each_site<Row<false>>(problem, tile.layer, worker, tile.number, [&](auto&, Site site) {
+        for_each_site<Row<>>(problem, tile.layer, worker, tile.number, [&](auto&, Site site) {
           if (spoiled(site.chain)) write(problem.layers[tile.layer], worker, site, NAN);
         });
       });
@@ -211,7 +214,8 @@ struct Sweeper {
         start_copy(reinterpret_cast<Fragment*>(&own),
                    reinterpret_cast<Fragment*>(steps_of(problem, index, line, tile) + q));
       } else if (kPlain && (line % 2 == 0 || kMode == Mode::kAnneal)) {
-        const Operand<float>& biases = line % 2 ? layer.base_location : layer.location;
+        const Operand<float>& biases =
+            problem.parameters[line % 2 ? layer.first_of_base : layer.first_parameter];
         const int row = row_in(problem, (line - kStepLines) / 2);
         const float* from = biases.row(row < 0 ? problem.rows - 1 : row);
         FASTRBM_UNROLL

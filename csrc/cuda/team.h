@@ -54,6 +54,11 @@ class Team {
     return shared_memory() + group_ + layer.message_offset;
   }
 
+  // Where tempering has a double for each of the group's warps and chains.
+  __device__ __forceinline__ double* gains() const {
+    return reinterpret_cast<double*>(shared_memory() + group_ + problem_.gains_offset);
+  }
+
   __device__ __forceinline__ void sync() const {
     if (problem_.team > 1) {
       sync_cluster();

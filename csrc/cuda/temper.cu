@@ -3,8 +3,6 @@
 // Swaps need the gains of two replicas. So the work is cut into turns, each of which ends one round
 // with the swaps and the even draws, and takes the next as far as its gains. If a team owns
 // whole ladders, a barrier is enough between turns. Otherwise each turn is a launch.
-#include <type_traits>
-
 #include "cuda/ladder.h"
 #include "cuda/launch.h"
 #include "cuda/sweep.h"
@@ -15,15 +13,14 @@ namespace {
 // Between launches, a slot's top bit says that its replica is spoiled.
 constexpr uint32_t kSpoiled = 1u << 31;
 
-template <bool kPlain>
+template <Scope kScope>
 struct Tempering {
-  Sweeper<Mode::kAnneal, kPlain> sweeper;
+  Sweeper<Mode::kAnneal, kScope> sweeper;
   const Problem& problem;
   const Ladder& ladder;
-  uint32_t parity;
 
   __device__ __forceinline__ Tempering(const Problem& given, const Ladder& rungs)
-      : sweeper(given), problem(given), ladder(rungs), parity(*rungs.parity & 1) {}
+      : sweeper(given), problem(given), ladder(rungs) {}
 
   // In each block, the last warp of a group seats its replicas. Lanes i and i + 16 serve replica i.
   __device__ __forceinline__ bool seats() const { return sweeper.worker.turn(1) == 0; }
@@ -33,8 +30,8 @@ struct Tempering {
     return sweeper.team.header().seats[place];
   }
 
-  __device__ __forceinline__ Seat seat_in(uint32_t slot, int64_t round) const {
-    const uint32_t partner = partner_of(slot, parity + round, problem);
+  __device__ __forceinline__ Seat seat_in(uint32_t slot, uint32_t parity) const {
+    const uint32_t partner = partner_of(slot, parity, problem);
     return {slot, beta_of(slot, problem, ladder), beta_of(partner, problem, ladder)};
   }
 
@@ -46,10 +43,14 @@ struct Tempering {
   __device__ __forceinline__ void take_seats() {
     if (seats() && sweeper.worker.lane < kChains) {
       const int own = row() = row_in(problem, sweeper.worker.group * kChains + place());
-      if (place() == 0) sweeper.team.header().key = read_key(ladder.key);
+      const uint32_t parity = *ladder.parity & 1;
+      if (place() == 0) {
+        sweeper.team.header().key = read_key(ladder.key);
+        sweeper.team.header().parity = parity;
+      }
       const bool resumes = ladder.first_turn > 0;
       const uint32_t slot = own < 0 ? problem.rows - 1 : resumes ? ladder.slots[own] : own;
-      seat(place()) = seat_in(slot & ~kSpoiled, 0);
+      seat(place()) = seat_in(slot & ~kSpoiled, parity);
       if (slot & kSpoiled) sweeper.team.header().spoiled[place()] = 1;
       if (!resumes && own >= 0 && sweeper.worker.rank == 0) start_records(problem, ladder, own);
     }
@@ -78,8 +79,7 @@ struct Tempering {
   __device__ __forceinline__ void weigh(const Values& fields, const Step& step, Tile tile,
                                         double (&gains)[2]) const {
     sweeper.for_each_value(tile, [&](const auto& row, Site site) {
-      const Move<std::decay_t<decltype(row)>::kIsGaussian> move(row, site, step,
-                                                                fields[site.chain][site.word]);
+      const Move move(row, site, step, fields[site.chain][site.word]);
       const bool held = row.held(site.unit);
       const float gain = move.gain(row.start(site.unit, held), held, false);
       gains[site.chain] += site.real ? gain : 0.0f;
@@ -89,8 +89,7 @@ struct Tempering {
   // Adds up the block's share of each replica's gain, and waits for the team.
   __device__ __forceinline__ void give(const double (&gains)[2], int64_t round) const {
     const Worker& worker = sweeper.worker;
-    double* parts = reinterpret_cast<double*>(shared_memory() + problem.gains_offset) +
-                    worker.group * worker.warps * kChains;
+    double* parts = sweeper.team.gains();
     FASTRBM_UNROLL
     for (int chain = 0; chain < 2; ++chain) {
       const double sum = sum_of_chain(gains[chain]);
@@ -133,14 +132,15 @@ struct Tempering {
     bool wins = false;
     if (seats()) {
       from = seat(place()).slot;
-      const uint32_t partner = partner_of(from, parity + round, problem);
+      const uint32_t parity = sweeper.team.header().parity + uint32_t(round);
+      const uint32_t partner = partner_of(from, parity, problem);
       const bool moves = worker.lane >= kChains, real = row() >= 0;
       to = moves ? partner : from;
       const double* gains = gains_of(round, to);
       double parts[kMostTeam], log_ratio = 0;
       FASTRBM_UNROLL
       for (int i = 0; i < kMostTeam; ++i) parts[i] = real && i < problem.team ? gains[i] : 0;
-      const Seat next = seat_in(to, round + 1);
+      const Seat next = seat_in(to, parity + 1);
       const double bar = least_log_ratio(key_at(sweeper.team.header().key, round, problem.n_layers),
                                          from < partner ? from : partner);
       FASTRBM_UNROLL
@@ -177,11 +177,11 @@ struct Tempering {
   }
 };
 
-template <bool kPlain>
-__global__ void __launch_bounds__(most_warps(kPlain) * kWarp, 1)
+template <Scope kScope>
+__global__ void __launch_bounds__(most_warps(kScope) * kWarp, 1)
     tempered_sweeps(const __grid_constant__ Problem problem,
                     const __grid_constant__ Ladder ladder) {
-  Tempering<kPlain> tempering(problem, ladder);
+  Tempering<kScope> tempering(problem, ladder);
   tempering.take_seats();
   if (ladder.first_turn == 0) tempering.sweeper.start(tempering.step_of(0, false));
   tempering.sweeper.begin();
@@ -200,7 +200,9 @@ __global__ void __launch_bounds__(most_warps(kPlain) * kWarp, 1)
 }  // namespace
 
 void temper(const Plan& plan, const Problem& problem, const Ladder& ladder, void* stream) {
-  const auto kernel = problem.plain ? tempered_sweeps<true> : tempered_sweeps<false>;
+  const auto kernel = problem.scope == Scope::kPlain   ? tempered_sweeps<Scope::kPlain>
+                      : problem.scope == Scope::kLight ? tempered_sweeps<Scope::kLight>
+                                                       : tempered_sweeps<Scope::kAny>;
   launch(kernel, plan, stream, problem, ladder);
 }
 

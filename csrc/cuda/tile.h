@@ -3,10 +3,10 @@
 
 #include <cfloat>
 #include <cmath>
+#include <type_traits>
 
 #include "common/philox.h"
-#include "common/units.h"
-#include "cuda/hardware.h"
+#include "cuda/units.h"
 
 namespace fastrbm::cuda {
 
@@ -99,31 +99,27 @@ __device__ __forceinline__ Span span_of(int part, Span free, int size) {
   return part >= kHeldParts ? free : part % 2 ? Span{free.end, size} : Span{0, free.begin};
 }
 
-// Bits and spins use the mean as their bias, and the variance as the gap between their values.
-using Unit = GaussianUnit<float>;
-
-__device__ __forceinline__ float between(float base, float end, float beta) {
-  return base + beta * (end - base);
-}
-
-// One chain's row of each of a layer's tensors. The kind of layer is a template argument, so that
-// the work on a tile has no branches and the units' instructions can overlap.
-template <bool kGaussian>
+// One chain's row of each of a layer's tensors. The kind of unit is a template argument, so that
+// the work on a tile has no branches and the units' instructions can overlap. The row of bits also
+// reads the state, the scale and the clamp of any other layer.
+template <class AnyUnit = Bit>
 class Row {
  public:
-  static constexpr bool kIsGaussian = kGaussian;
+  using Unit = AnyUnit;
 
   __device__ __forceinline__ Row(const Problem& problem, int index, uint32_t row)
       : problem_(problem),
         layer_(problem.layers[index]),
         index_(index),
         state_(layer_.state, row),
-        location_(layer_.location, row),
-        base_location_(layer_.base_location, row),
-        variance_(layer_.variance, row),
         scale_(layer_.scale, row),
-        base_variance_(layer_.base_variance, row),
-        held_(layer_.held, row) {}
+        held_(layer_.held, row) {
+    FASTRBM_UNROLL
+    for (int i = 0; i < Unit::kParameters; ++i) {
+      own_[i] = {problem.parameters[layer_.first_parameter + i], row};
+      base_[i] = {problem.parameters[layer_.first_of_base + i], row};
+    }
+  }
 
   __device__ __forceinline__ bool odd() const { return index_ % 2 == 1; }
   __device__ __forceinline__ bool held(int unit) const { return held_.read(unit, 0); }
@@ -131,66 +127,98 @@ class Row {
   __device__ __forceinline__ float scale(int unit) const { return scale_.read(unit, 1.0f); }
 
   __device__ __forceinline__ Unit own(int unit) const {
-    return {location_.read(unit, 0.0f), variance(variance_, unit, Fault::kVariance), scale(unit)};
+    float values[Unit::kParameters];
+    read(values, own_, unit, Fault::kVariance);
+    if constexpr (kIsBit) {
+      return {values[0], layer_.gap, scale(unit)};
+    } else {
+      return Unit::of(values, scale(unit));
+    }
   }
 
   __device__ __forceinline__ Unit at(int unit, float beta) const {
     const Unit end = own(unit);
-    const float base = base_location_.read(unit, 0.0f);
-    if (!kGaussian) return {between(base, end.mean, beta), end.variance, end.scale};
-    return tempered(end, base, variance(base_variance_, unit, Fault::kBaseVariance), beta, odd());
+    float base[Unit::kParameters];
+    read(base, base_, unit, Fault::kBaseVariance);
+    return end.tempered(base, beta, odd());
   }
 
   // The state that a sweep starts from, checked if it is `used`.
   __device__ __forceinline__ float start(int unit, bool used) const {
     const float x = used ? state(unit) : 0.0f;
-    const bool good = kGaussian ? is_finite(x) : x >= 1.0f - layer_.gap && x <= 1.0f;
+    const bool good = kIsBit ? x >= 1.0f - layer_.gap && x <= 1.0f : is_finite(x);
     return require(good, x, problem_, Fault::kState, index_);
   }
 
  private:
+  static constexpr bool kIsBit = std::is_same_v<Unit, Bit>;
+
   template <class T>
   struct Line {
     const T* data;
     int64_t stride;
 
+    Line() = default;
     __device__ __forceinline__ Line(const Operand<T>& operand, uint32_t row)
         : data(operand.row(row)), stride(operand.unit_stride) {}
 
+    __device__ __forceinline__ T read(int unit) const { return __ldg(data + unit * stride); }
     __device__ __forceinline__ T read(int unit, T absent) const {
-      return data ? __ldg(data + unit * stride) : absent;
+      return data ? read(unit) : absent;
     }
   };
 
-  __device__ __forceinline__ float variance(const Line<float>& line, int unit, Fault fault) const {
-    if (!kGaussian) return layer_.gap;
-    const float value = line.read(unit, 1.0f);
-    return require(value >= FLT_MIN && value <= FLT_MAX, value, problem_, fault, index_);
+  __device__ __forceinline__ void read(float* values, const Line<float>* lines, int unit,
+                                       Fault fault) const {
+    FASTRBM_UNROLL
+    for (int i = 0; i < Unit::kParameters; ++i) {
+      const float x = lines[i].read(unit);
+      const bool good = !(Unit::kPositive >> i & 1) || (x >= FLT_MIN && x <= FLT_MAX);
+      values[i] = require(good, x, problem_, fault, index_);
+    }
   }
 
   const Problem& problem_;
   const Layer& layer_;
   int index_;
-  Line<float> state_, location_, base_location_, variance_, scale_, base_variance_;
+  Line<float> state_, scale_, own_[Unit::kParameters], base_[Unit::kParameters];
   Line<uint8_t> held_;
 };
 
 // A `Row` of a plain problem, in registers. It knows only a lane's four units, as 0 to 3.
 struct PlainRow {
-  static constexpr bool kIsGaussian = false;
-  Words location, base_location;
+  using Unit = Bit;
+  Words bias, base_bias;
   float gap;
   bool is_odd;
 
   __device__ __forceinline__ bool odd() const { return is_odd; }
   __device__ __forceinline__ bool held(int) const { return false; }
   __device__ __forceinline__ float start(int, bool) const { return 0.0f; }
-  __device__ __forceinline__ Unit own(int word) const { return {location.of[word], gap, 1.0f}; }
+  __device__ __forceinline__ Bit own(int word) const { return {bias.of[word], gap, 1.0f}; }
 
-  __device__ __forceinline__ Unit at(int word, float beta) const {
-    return {between(base_location.of[word], location.of[word], beta), gap, 1.0f};
+  __device__ __forceinline__ Bit at(int word, float beta) const {
+    return own(word).tempered(base_bias.of + word, beta, is_odd);
   }
 };
+
+template <Scope kScope, class Visit, class First, class... Rest>
+__device__ __forceinline__ auto visit_row(Kinds<First, Rest...>, Kind kind, Visit visit) {
+  if constexpr (kScope == Scope::kAny || is_light(First::kKind)) {
+    if (kind == First::kKind) return visit(Tag<Row<First>>{});
+  }
+  if constexpr (sizeof...(Rest) > 0) {
+    return visit_row<kScope>(Kinds<Rest...>{}, kind, visit);
+  } else {
+    return visit(Tag<Row<>>{});
+  }
+}
+
+// Returns visit(Tag<the row that suits the layer>{}).
+template <Scope kScope, class Visit>
+__device__ __forceinline__ auto visit_row(const Layer& layer, Visit visit) {
+  return visit_row<kScope>(RealKinds<Math>{}, layer.kind, visit);
+}
 
 // One of a lane's values of a tile. Beyond the layer's last unit it repeats that, and is not
 // `real`.
@@ -216,14 +244,12 @@ __device__ __forceinline__ void for_each_site(const Problem& problem, int index,
 }
 
 // The same with the rows that suit the layer.
-template <class Visit>
+template <Scope kScope, class Visit>
 __device__ __forceinline__ void for_each_unit(const Problem& problem, int index,
                                               const Worker& worker, int tile, Visit visit) {
-  if (problem.layers[index].gaussian()) {
-    for_each_site<Row<true>>(problem, index, worker, tile, visit);
-  } else {
-    for_each_site<Row<false>>(problem, index, worker, tile, visit);
-  }
+  visit_row<kScope>(problem.layers[index], [&](auto tag) {
+    for_each_site<typename decltype(tag)::Type>(problem, index, worker, tile, visit);
+  });
 }
 
 __device__ __forceinline__ void write(const Layer& layer, const Worker& worker, Site site,
@@ -231,43 +257,6 @@ __device__ __forceinline__ void write(const Layer& layer, const Worker& worker, 
   if (site.real && worker.real[site.chain]) {
     layer.out[int64_t(worker.slots[site.chain]) * layer.units + site.unit] = x;
   }
-}
-
-__device__ __forceinline__ float potential(const Unit& unit, float x, bool gaussian) {
-  if (gaussian) return unit.potential(x);
-  return x == 0.0f && unit.mean == -INFINITY ? 0.0f : -unit.mean * x;
-}
-
-__device__ __forceinline__ float exp_of_minus(float x) { return power_of_two(-1.442695041f * x); }
-
-// log(1 + x) for x in [0, 1], good to 2 ulp: the series of 2 atanh(x / (2 + x)).
-__device__ __forceinline__ float log_of_one_plus(float x) {
-  const float ratio = __fdividef(x, 2.0f + x), square = ratio * ratio;
-  float series = 2.0f / 13;
-  FASTRBM_UNROLL
-  for (int power = 11; power > 0; power -= 2) series = fmaf(series, square, 2.0f / power);
-  return ratio * series;
-}
-
-__device__ __forceinline__ float log_partition(const Unit& unit, float tilt, bool gaussian) {
-  if (gaussian) return unit.log_tilt(tilt) + 0.5f * (logf(unit.variance) + kLogTwoPi);
-  const float field = unit.mean + tilt, off = unit.variance > 1.0f ? -field : 0.0f;
-  return (field < 0.0f ? off : field) + log_of_one_plus(exp_of_minus(unit.variance * fabsf(field)));
-}
-
-__device__ __forceinline__ float expectation(const Unit& unit, float tilt, bool gaussian) {
-  if (gaussian) return unit.expectation(tilt);
-  const float gap = unit.variance;
-  return gap / (1.0f + expf(-gap * (unit.mean + tilt))) + (1.0f - gap);
-}
-
-// `noise` is standard normal, or else 24 random bits.
-__device__ __forceinline__ float draw(const Unit& unit, float tilt, float noise, bool gaussian) {
-  if (gaussian) return unit.expectation(tilt) + sqrtf(unit.variance) * noise;
-  const float logit = unit.variance * (unit.mean + tilt);
-  const FiringTest<float> test = firing_test(noise, exp_of_minus(logit));
-  const float x = test.lhs < test.rhs ? 1.0f : 1.0f - unit.variance;
-  return logit != logit ? logit : x;
 }
 
 __device__ __forceinline__ Key read_key(const int64_t* key) {
@@ -280,9 +269,9 @@ __device__ __forceinline__ void encrypt(uint64_t (&counters)[N][4], Key key) {
 }
 
 // Turns the words of two units, 16 apart, into their noise.
-__device__ __forceinline__ void noise_from(uint32_t first, uint32_t second, bool gaussian,
+__device__ __forceinline__ void noise_from(uint32_t first, uint32_t second, bool normal,
                                            float& lower, float& upper) {
-  if (gaussian) {
+  if (normal) {
     const float radius = sqrtf(-2.0f * logf(float(first >> 1 | 1) * 0x1p-31f));
     float sine, cosine;
     sincospif(float(second >> 8) * 0x1p-23f, &sine, &cosine);
@@ -295,7 +284,7 @@ __device__ __forceinline__ void noise_from(uint32_t first, uint32_t second, bool
 }
 
 __device__ __forceinline__ void fill_noise(Values& noise, Key key, const Worker& worker, int tile,
-                                           bool gaussian) {
+                                           bool normal) {
   const uint64_t group = 4 * tile + worker.lane % 4;
   uint64_t words[2][4] = {{group, worker.slots[0], key.offset, key.offset >> 32},
                           {group, worker.slots[1], key.offset, key.offset >> 32}};
@@ -304,7 +293,7 @@ __device__ __forceinline__ void fill_noise(Values& noise, Key key, const Worker&
   for (int chain = 0; chain < 2; ++chain) {
     FASTRBM_UNROLL
     for (int word = 0; word < 4; word += 2) {
-      noise_from(uint32_t(words[chain][word]), uint32_t(words[chain][word + 1]), gaussian,
+      noise_from(uint32_t(words[chain][word]), uint32_t(words[chain][word + 1]), normal,
                  noise[chain][word], noise[chain][word + 1]);
     }
   }

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fastrbm._backends import cuda_operands, faults, operands
-from fastrbm._backends.cuda_operands import Layers, Weights, address, flat, stream
+from fastrbm._backends.cuda_operands import Layers, Weights, address, flat, kinds, stream
 from fastrbm._backends.cuda_sites import SiteSweeps
 from fastrbm._backends.dispatch import KernelError, Variant
 from fastrbm._backends.flows import Autoregression
@@ -103,7 +103,7 @@ class Kernels:
         bits = [op != "mean_field" and operands.sends_bits(problem, i) for i in range(len(sizes))]
         layers: list[Any] = [*problem.layers, *problem.base] if self.plain else []
         by_row = any(layer.bias.ndim > 1 for layer in layers)
-        model = problem.rows, sizes, tuple(bits), problem.terms, self.plain, by_row
+        model = problem.rows, sizes, kinds(problem), tuple(bits), problem.terms, self.plain, by_row
         rungs = problem.batch[0] if op == "tempered_gibbs" else 1
         division = self.team, self.groups, rungs, self.whole
         return _plan(_load()[0], problem.device.index or 0, *model, *division)
@@ -211,7 +211,8 @@ def _score(problem: Problem, means: Tensor | None) -> Tensor:
     weights, layers = Weights(problem), Layers(problem, sizes)
     sums = problem.empty((native.score_parts(sizes), problem.rows), torch.float64)
     energies, outputs = problem.empty(problem.batch), [0, address(means), *[0] * (len(sizes) - 2)]
-    given = device.index or 0, problem.rows, sizes, stream(device), weights.flat, layers.flat
+    shape = device.index or 0, problem.rows, sizes, kinds(problem)
+    given = *shape, stream(device), weights.flat, layers.flat
     _checked(native.score, *given, outputs, *map(address, (faults.slots(device), sums, energies)))
     return energies
 
@@ -273,6 +274,8 @@ class Family:
         groups, sizes = -(-problem.rows // 16), problem.sizes()
         weights = sum(lower * upper for lower, upper in pairwise(sizes))
         if not forced and groups * weights > _MOST_WEIGHT_READS:
+            return []
+        if not _load()[0].takes(kinds(problem), bool(problem.base)):
             return []
         if problem.has_sites:
             return [SITE_SWEEPS] if SITE_SWEEPS.plan(op, problem).fits else []

@@ -8,7 +8,6 @@ from torch import Tensor
 from fastrbm._backends import operands
 from fastrbm._backends.operands import Operand
 from fastrbm._backends.problem import Ladder, Problem
-from fastrbm.units.spin import Spin
 from fastrbm.units.states import categories_of
 
 Flat = tuple[int, ...]
@@ -28,6 +27,10 @@ def flat(operand: Operand) -> Flat:
 
 def stream(device: torch.device) -> int:
     return torch.cuda.current_stream(device.index).cuda_stream if device.type == "cuda" else 0
+
+
+def kinds(problem: Problem) -> tuple[int | None, ...]:
+    return tuple(layer.kind for layer in problem.layers)
 
 
 def held_ends(problem: Problem) -> list[Tensor | None]:
@@ -52,19 +55,15 @@ class Layers:
     ) -> None:
         self.operands, self.flat = [], []
         for i, (layer, size) in enumerate(zip(problem.layers, sizes, strict=True)):
-            own = [
-                operands.operand(problem.state[i], problem, size),
-                operands.operand(
-                    problem.clamp[i], problem, size // categories_of(layer), torch.bool
-                ),
-                *(*(x := operands.parameters(layer, problem, size)).own, operands.ABSENT)[:2],
-                x.scale,
-            ]
+            state = operands.operand(problem.state[i], problem, size)
+            columns = size // categories_of(layer)
+            held = operands.operand(problem.clamp[i], problem, columns, torch.bool)
+            own, scale, _ = operands.parameters(layer, problem, size)
             if problem.base:
                 own += operands.parameters(problem.base[i], problem, size).own
-            self.operands.append(own)
-            tensors = [*map(flat, own), _ABSENT, _ABSENT][:7]
-            self.flat.append((tensors, type(layer) is Spin, address(ends[i]) if ends else 0))
+            self.operands.append((state, held, scale, own))
+            tensors = (flat(state), flat(held), flat(scale)), list(map(flat, own))
+            self.flat.append((*tensors, layer.kind, address(ends[i]) if ends else 0))
 
 
 def ladder_tensors(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastrbm._backends import cuda_operands, faults, operands
-from fastrbm._backends.cuda_operands import address, flat
+from fastrbm._backends.cuda_operands import address, flat, kinds
 from fastrbm._backends.problem import Ladder, Problem, Tempered
 from fastrbm.units.states import categories_of
 
@@ -26,8 +26,8 @@ class SiteSweeps:
     def plan(self, op: str, problem: Problem) -> Any:
         categories = list(map(categories_of, problem.layers))
         rungs = problem.batch[0] if op == "tempered_gibbs" else 1
-        where = problem.device.index or 0, problem.rows, problem.sizes(), categories
-        return self.native().SitePlan(*where, rungs, op == "mean_field")
+        where = problem.device.index or 0, problem.rows, problem.sizes(), kinds(problem)
+        return self.native().SitePlan(*where, categories, rungs, op == "mean_field")
 
     def gibbs(self, problem: Problem, key: Tensor, steps: int) -> list[Tensor]:
         return self._sweep("gibbs", problem, steps, key.contiguous())[0]

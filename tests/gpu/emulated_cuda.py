@@ -20,7 +20,7 @@ def build(cache, flags=("-O2",), fiber_flags=None, edit=None, binding_flags=("-O
     """Return the path of a module. ``edit`` is (source, old, new), and plants a fault."""
     require("g++")
     folders = EMULATION, ROOT / "csrc", pybind11.get_include(), sysconfig.get_path("include")
-    headers = sorted([*EMULATION.rglob("*.h"), *CUDA.glob("*.h"), *ROOT.glob("csrc/common/*.h")])
+    headers = sorted([*EMULATION.rglob("*.h"), *CUDA.glob("*.h"), *ROOT.glob("csrc/common/**/*.h")])
     environment = "".join([*map(Path.read_text, headers), *map(str, folders), pybind11.__version__])
 
     def made(suffix, identity, make):

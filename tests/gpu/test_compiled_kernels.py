@@ -125,7 +125,7 @@ def test_the_cuda_kernels_spill_nothing_and_use_the_tensor_cores(capability):
         if kernel.startswith(("sweeps", "tempered_sweeps", "energies")):
             of_terms = ["mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"]
             of_bits = ["mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32"]
-            only_terms = kernel in ("sweeps<mean_field>", "energies")
+            only_terms = kernel.startswith(("sweeps<mean_field", "energies"))
             meant = of_bits if "plain" in kernel else of_terms + of_bits * (not only_terms)
             assert row["matrix_instructions"] == meant
 
