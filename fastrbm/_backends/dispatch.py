@@ -392,4 +392,4 @@ class Dispatcher:
             return f"its {op} kernel is switched off ({reasons[0]})"
         if faults.is_capturing(device):
             return f"it has not been checked yet. {_WARM_UP}"
-        return "the model or the batch is too large for it"
+        return "the model or the batch is too large for it, or it lacks a kind of unit"

@@ -8,7 +8,7 @@ from fastrbm.units.unit import Parameter
 
 
 @dataclass(frozen=True, eq=False)
-class DReLU(Rectified):
+class DReLU(Rectified, kind=4):
     """Real units with the energy ``precision * x² / 2 - bias * x``, whose pair depends on x's sign.
 
     They are those of Tubiana, Cocco and Monasson (eLife, 2019). Equal sides give a Gaussian, and

@@ -23,10 +23,7 @@ def tempered_gibbs(state, model, **options):
     axes = max(getattr(x, "ndim", 1) for x in [*state, *parameters])
     # The base brings the axis of the rungs, so that the other arguments arrive as they are given.
     zero = torch.zeros([1] * (axes + 1), dtype=weight.dtype, device=weight.device)
-    base = [
-        ops.Gaussian(zero, 1.0) if isinstance(layer, ops.Gaussian) else type(layer)(zero)
-        for layer in model.layers
-    ]
+    base = [_centred(layer, zero) for layer in model.layers]
     defaults = {"base": base, "betas": [0.5, 0.75, 1.0], "steps": 2, "key": _key(model)}
     result = ops.tempered_gibbs(state, *model, **defaults | options)
     tallies = result.accepted.movedim(0, -1), result.headings.movedim(0, -1), result.round_trips
@@ -43,6 +40,11 @@ def energy(state, model):
 
 def free_energy(state, model):
     return [ops.free_energy(state[0], model.weights[0], model.layers[:2])]
+
+
+def _centred(layer, zero):
+    ones = [1.0] * len(layer.positive)
+    return type(layer)(*[zero] * max(len(ones), 1), *ones)
 
 
 def _key(model):

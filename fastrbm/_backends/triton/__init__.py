@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from fastrbm._backends.dispatch import OPS, Variant
+from fastrbm._backends.problem import Problem
 from fastrbm._backends.subjects import Subject, has_sites, outline
 from fastrbm._backends.triton import tiles
 
@@ -58,6 +59,8 @@ class Family:
         calls = _load()[0]
         if has_sites(problem) and op not in tiles.WITH_SITES:
             return [calls.SITE_ENERGIES]
+        if isinstance(problem, Problem) and not calls.takes(problem):
+            return []
         if calls.INTERPRETED:
             return [calls.Kernels()]
         shape = outline(problem)

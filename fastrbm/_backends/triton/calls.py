@@ -18,6 +18,7 @@ from fastrbm._backends.triton import energies, flows, tiles
 from fastrbm._backends.triton.kernels import terms
 from fastrbm._backends.triton.kernels.resampling import resample
 from fastrbm._backends.triton.kernels.streams import fill_uniforms, toss_coins
+from fastrbm._backends.triton.kernels.units import kind_of
 from fastrbm._backends.triton.launch import Launch, over
 from fastrbm._backends.triton.mean_field import MeanField
 from fastrbm._backends.triton.sites import gather_rows
@@ -28,6 +29,10 @@ from fastrbm._backends.triton.workspace import Workspace
 
 INTERPRETED = bool(terms.INTERPRETED)
 SITE_ENERGIES = SiteEnergies("triton", gather_rows)
+
+
+def takes(problem: Problem) -> bool:
+    return all(kind_of(layer) is not None for layer in problem.layers)
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from fastrbm._backends.triton.kernels.energies import (
 )
 from fastrbm._backends.triton.kernels.packing import pack_matrix, pack_visible
 from fastrbm._backends.triton.kernels.terms import Planes, Product
+from fastrbm._backends.triton.kernels.units import has_closed_form
 from fastrbm._backends.triton.launch import Launch, over
 from fastrbm._backends.triton.workspace import Workspace
 
@@ -112,7 +113,11 @@ class Backward:
         of_state, of_scale, *of_own = (
             outputs.get(x, _UNWANTED) for x in ("state", "scale", *names)
         )
-        sources = space.neighbours(index) if tensors.keys() & {"state", "scale"} else []
+        summed_out = index >= len(self.given)
+        needs_input = summed_out and not has_closed_form(space.layer(index))
+        sources = (
+            space.neighbours(index) if needs_input or tensors.keys() & {"state", "scale"} else []
+        )
         Launch(
             layer_gradients,
             row_tiles * across,
@@ -121,6 +126,6 @@ class Backward:
             tuple(space.product(i, self._message(i), index) for i in sources) or None,
             *(space.layer(index), space.operand(self.state[index], index), self.grad),
             *(of_state, tuple(of_own), of_scale),
-            *(index % 2 == 1, index >= len(self.given), *tile.constants),
+            *(index % 2 == 1, summed_out, *tile.constants),
         )()
         return {name: buffers[name].sum_to_size(tensor.shape) for name, tensor in tensors.items()}

@@ -17,6 +17,7 @@ from fastrbm._backends.triton.kernels.packing import pack_bits, pack_start
 from fastrbm._backends.triton.kernels.sites import Logits, draw_sites
 from fastrbm._backends.triton.kernels.sweeps import Clamp, half_sweep
 from fastrbm._backends.triton.kernels.terms import Planes
+from fastrbm._backends.triton.kernels.units import has_closed_form
 from fastrbm._backends.triton.launch import Launch
 from fastrbm._backends.triton.sites import Sites
 from fastrbm._backends.triton.workspace import Workspace
@@ -230,7 +231,7 @@ class Sweeps:
         space, of_bits = self.space, [i in self.bits for i in self.space.neighbours(index)]
         annealing, layer = self.annealing[index], space.layer(index)
         by_row = layer.by_row or annealing.base.by_row
-        if self.key is None or space.problem.clamp[index] is not None:
+        if self.key is None or space.problem.clamp[index] is not None or not has_closed_form(layer):
             return tiles.for_layer(space.tile, 3, of_bits)
         burden = (self.counts[index] > 1) + (annealing.betas is not None) + by_row
         return tiles.for_layer(space.tile, burden, of_bits)

@@ -122,7 +122,7 @@ def for_layer(tile: Tile, burden: int, of_bits: list[bool]) -> Tile:
     """Return the tile for a layer's draws, given whether each of its neighbours sends bits.
 
     ``burden`` counts 1 each for sending real values, annealing, and parameters that differ by row,
-    and is 3 for means or a clamp. The less it is, the wider a strip fits the registers.
+    and is 3 for means, a clamp or rectified units. The less it is, the wider a strip fits.
     """
     if tile == PAIRED and (any(of_bits) or burden != 0):
         tile = TALL if burden == 0 and len(of_bits) == 1 else SQUARE

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 # What a unit draws with, as `philox.noise` has them.
-BITS, NORMAL = map(tl.constexpr, range(2))
+BITS, NORMAL, UNIFORM = map(tl.constexpr, range(3))
 
 
 @triton.jit
@@ -70,6 +70,8 @@ def noise(
         )
     if form == BITS:
         values = (values >> 8).to(tl.float32)
+    elif form == UNIFORM:
+        values = ((values >> 9).to(tl.float32) + 0.5) * 2.0**-23
     return values
 
 

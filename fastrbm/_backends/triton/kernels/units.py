@@ -9,11 +9,15 @@ import triton
 import triton.language as tl
 
 from fastrbm._backends.operands import Parameters
+from fastrbm._backends.triton.kernels import rectified
 from fastrbm._backends.triton.kernels.functions import sigmoid, softplus
-from fastrbm._backends.triton.kernels.noise import BITS, NORMAL, noise
+from fastrbm._backends.triton.kernels.noise import BITS, NORMAL, UNIFORM, noise
 from fastrbm._backends.triton.kernels.places import Place, read
 from fastrbm._backends.values import Fault
+from fastrbm.units.bernoulli import Bernoulli
+from fastrbm.units.categorical import Categorical
 from fastrbm.units.gaussian import Gaussian
+from fastrbm.units.rectified import Rectified
 from fastrbm.units.spin import Spin
 from fastrbm.units.unit import Unit
 
@@ -32,13 +36,27 @@ class Units(NamedTuple):
 
 
 # The kinds from `GAUSSIAN` on are real. A site's categories have a bias each, as bits do.
-BERNOULLI, SPIN, GAUSSIAN = map(tl.constexpr, range(3))
+BERNOULLI, SPIN, GAUSSIAN, RECTIFIED = map(tl.constexpr, range(4))
+_KINDS = {
+    Bernoulli: BERNOULLI,
+    Categorical: BERNOULLI,
+    Spin: SPIN,
+    Gaussian: GAUSSIAN,
+    Rectified: RECTIFIED,
+}
 
 
-def kind_of(layer: Unit) -> tl.constexpr:
-    if isinstance(layer, Gaussian):
-        return GAUSSIAN
-    return SPIN if isinstance(layer, Spin) else BERNOULLI
+def kind_of(layer: Unit) -> tl.constexpr | None:
+    """Return None if there are no formulas for it here."""
+    for known, kind in _KINDS.items():
+        if isinstance(layer, known):
+            return kind
+    return None
+
+
+def has_closed_form(layer: Parameters) -> bool:
+    """Whether a unit takes few registers, and its mean alone gives its mean `statistics`."""
+    return layer.kind is not RECTIFIED
 
 
 @triton.jit
@@ -57,7 +75,8 @@ def report(faults: tl.tensor, fault: tl.constexpr, layer: tl.tensor, x: tl.tenso
 @triton.jit
 def read_units(layer: Parameters, place: Place) -> Units:
     """The later half of a real kind's parameters, its variances or precisions, must be positive."""
-    own, scale = (), tl.full((1, 1), 1.0, tl.float32)
+    own: tl.tuple = ()
+    scale = tl.full((1, 1), 1.0, tl.float32)
     for i in tl.static_range(tl.constexpr(layer.own.__len__())):
         if layer.kind >= GAUSSIAN and 2 * i >= layer.own.__len__():
             x = read(layer.own[i], place, 1.0)
@@ -90,6 +109,8 @@ def energy(units: Units, x: tl.tensor, kind: tl.constexpr) -> tl.tensor:
     if kind == GAUSSIAN:
         location, variance = units.own
         value = 0.5 * (x - location) * (x - location) / variance
+    elif kind == RECTIFIED:
+        value = rectified.energy(units.own, x)
     else:
         value = -tl.where((x == 0) & (units.own[0] == -INF), 0.0, units.own[0]) * x
     return value
@@ -97,8 +118,10 @@ def energy(units: Units, x: tl.tensor, kind: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def slope(units: Units, x: tl.tensor, kind: tl.constexpr) -> tl.tensor:
-    if kind == GAUSSIAN:  # noqa: SIM108
+    if kind == GAUSSIAN:
         value = (x - units.own[0]) / units.own[1]
+    elif kind == RECTIFIED:
+        value = rectified.slope(units.own, x)
     else:
         value = -units.own[0]
     return value
@@ -110,14 +133,19 @@ def statistics(
 ) -> tl.tuple:
     """Return the derivative of minus the energy in each parameter, or else its mean.
 
-    The ``x`` of a layer that is summed out is its mean.
+    The ``x`` of a layer that is summed out is its mean. Only without `has_closed_form` does that
+    need the input.
     """
     if kind == GAUSSIAN:
         first = slope(units, x, kind)
         square = first * first
         if summed_out:
             square += 1 / units.own[1]
-        values = first, 0.5 * square
+        values: tl.tuple = first, 0.5 * square
+    elif kind == RECTIFIED and summed_out:
+        values = rectified.mean_statistics(units.own, input)
+    elif kind == RECTIFIED:
+        values = rectified.statistics(units.own, x)
     else:
         values = (x,)
     return values
@@ -129,6 +157,8 @@ def log_partition(units: Units, input: tl.tensor, kind: tl.constexpr) -> tl.tens
         location, variance = units.own
         normaliser = 0.5 * tl.log(variance) + 0.9189385332046727
         value = input * (location + 0.5 * variance * input) + normaliser
+    elif kind == RECTIFIED:
+        value = rectified.log_partition(units.own, input)
     elif kind == SPIN:
         value = softplus(2 * (units.own[0] + input)) - (units.own[0] + input)
     else:
@@ -140,6 +170,8 @@ def log_partition(units: Units, input: tl.tensor, kind: tl.constexpr) -> tl.tens
 def mean(units: Units, input: tl.tensor, kind: tl.constexpr) -> tl.tensor:
     if kind == GAUSSIAN:
         value = units.own[0] + units.own[1] * input
+    elif kind == RECTIFIED:
+        value = rectified.mean(units.own, input)
     elif kind == SPIN:
         value = 2 * sigmoid(2 * (units.own[0] + input)) - 1
     else:
@@ -164,7 +196,7 @@ def random_numbers(
     kind: tl.constexpr,
 ) -> tl.tensor:
     """Return the `noise` that `draw` takes."""
-    form: tl.constexpr = NORMAL if kind == GAUSSIAN else BITS
+    form: tl.constexpr = NORMAL if kind == GAUSSIAN else UNIFORM if kind == RECTIFIED else BITS
     return noise(seed, position, rows, first_unit, width, form)
 
 
@@ -172,6 +204,8 @@ def random_numbers(
 def draw(units: Units, input: tl.tensor, random: tl.tensor, kind: tl.constexpr) -> tl.tensor:
     if kind == GAUSSIAN:
         x = mean(units, input, kind) + tl.sqrt(units.own[1]) * random
+    elif kind == RECTIFIED:
+        x = rectified.draw(units.own, input, random)
     elif kind == SPIN:
         x = 2 * fire(2 * (units.own[0] + input), random) - 1
     else:
@@ -183,7 +217,8 @@ def draw(units: Units, input: tl.tensor, random: tl.tensor, kind: tl.constexpr) 
 def tempered(
     units: Units, base: Units, beta: tl.tensor, kind: tl.constexpr, odd: tl.constexpr
 ) -> Units:
-    own, scale = (), units.scale
+    own: tl.tuple = ()
+    scale = units.scale
     if kind == GAUSSIAN:
         location = beta * units.own[0] + (1 - beta) * base.own[0]
         if odd:
