@@ -10,8 +10,8 @@ namespace check {
 // The error allowed, relative to the magnitudes summed: eight float32 roundings of each term.
 constexpr double kRounding = 8 * 0x1p-24;
 
-// A rectified unit's draw comes from a search, which is good to 4e-6 of its way from the peak.
-constexpr double kInversion = 5e-6;
+// A rectified unit's draw comes from a search, which is good to 5e-7 of its way from the peak.
+constexpr double kInversion = 5e-7;
 
 inline oracle::State row_of(const Model& model, const Result& result, int64_t row) {
   oracle::State state;
@@ -33,7 +33,8 @@ inline bool is_draw(double x, const oracle::Unit& unit, oracle::Sum input, oracl
   if (unit.kind.sides) {
     // The draw inverts the distribution function, which falls as the input rises.
     const double way = std::abs(x - unit.peak_beside(x, input.value));
-    const double slack = kInversion * way + kRounding * (std::abs(x) + 1 / (1 + input.size));
+    const double slack =
+        kInversion * way + kRounding * (std::abs(x) + 1 / (1 + std::abs(input.value)));
     return unit.share_below(x - slack, input.value + margin) <= noise.real_uniform() &&
            noise.real_uniform() <= unit.share_below(x + slack, input.value - margin);
   }

@@ -38,10 +38,11 @@ struct UpperTail {
   }
 
   // The excess that has the share exp(-depth) of this tail beyond it. The depth is the integral of
-  // the hazard, whose slope rises from hazard * excess to 1. Taking the slope as halfway between is
-  // good to 4%, and a step of Halley's method then to 4e-6 for any depth that 23 bits can give.
+  // the hazard, whose slope rises from hazard * excess to 1. A fitted slope between the two is good
+  // to 1.4%, and a step of Halley's method then to 5e-7.
   FASTRBM_INLINE Real excess_at(Real cut, Real depth) const {
-    const Real twice_slope = hazard * excess + 1.0f;
+    const Real first = hazard * excess, twice_risen = at_most(series(depth, 0.5f, 0.04f), 1.3f);
+    const Real twice_slope = Math::fma(twice_risen, 1.0f - first, first + first);
     const Real guess =
         2.0f * depth / (hazard + Math::sqrt(Math::fma(twice_slope, depth, hazard * hazard)));
     const UpperTail there = of(cut + guess);
