@@ -72,7 +72,9 @@ def moments(tail: Tail) -> tl.tuple:
 @triton.jit
 def _excess_at(cut: tl.tensor, hazard: tl.tensor, excess: tl.tensor, depth: tl.tensor) -> tl.tensor:
     """Return the excess that has the share ``exp(-depth)`` of an upper tail beyond it."""
-    guess = 2 * depth / (hazard + tl.sqrt(tl.fma(hazard * excess + 1, depth, hazard * hazard)))
+    first, twice_risen = hazard * excess, tl.minimum(tl.fma(depth, 0.04, 0.5), 1.3)
+    twice_slope = tl.fma(twice_risen, 1 - first, first + first)
+    guess = 2 * depth / (hazard + tl.sqrt(tl.fma(twice_slope, depth, hazard * hazard)))
     new_hazard, new_excess, _ = _upper_tail(cut + guess)
     error = tl.fma(guess, cut + 0.5 * guess, tl.log(new_hazard / hazard)) - depth
     return guess - error / (new_hazard - 0.5 * error * new_excess)
