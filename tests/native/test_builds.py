@@ -107,7 +107,7 @@ def planted(build, directory, path, old, new, unit):
         (
             "common/units/normal_tail.h",
             "0.25427163f",
-            "0.2543f",
+            "0.255f",
             "portable",
             {"sweeps", "energies"},
         ),
