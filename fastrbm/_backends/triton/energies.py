@@ -33,7 +33,7 @@ def _sent(space: Workspace, index: int, state: Tensor | None, grad: Operand) -> 
 
 def energy(space: Workspace, means: Tensor | None) -> Tensor:
     """Return the energy, or the free energy if the upper of two layers has no state."""
-    problem, tile, upper = space.problem, space.tile, range(1, len(space.sizes))
+    problem, upper = space.problem, range(1, len(space.sizes))
     sums, parts = space.row_sums(
         [space.padded[0] // space.streamed_width, *map(space.across, upper)]
     )
@@ -43,13 +43,16 @@ def energy(space: Workspace, means: Tensor | None) -> Tensor:
     for i in upper:
         if i > 1:
             sent = _sent(space, i - 1, problem.state[i - 1], ABSENT)
+        layer, tile = space.layer(i), space.tile
+        if not has_closed_form(layer):
+            tile = tiles.for_rectified(tile, layer.by_row)
         Launch(
             layer_energy,
             space.programs(i),
             tile,
             *(space.rows, space.sizes[i], space.across(i), problem.terms, i),
             (space.product(i - 1, sent, i),),
-            *(space.layer(i), space.operand(problem.state[i], i), means, parts[i], space.faults),
+            *(layer, space.operand(problem.state[i], i), means, parts[i], space.faults),
             *tile.constants,
         )()
     energies = problem.empty(problem.batch)

@@ -231,7 +231,10 @@ class Sweeps:
         space, of_bits = self.space, [i in self.bits for i in self.space.neighbours(index)]
         annealing, layer = self.annealing[index], space.layer(index)
         by_row = layer.by_row or annealing.base.by_row
-        if self.key is None or space.problem.clamp[index] is not None or not has_closed_form(layer):
+        if not has_closed_form(layer):
+            return tiles.for_rectified(tiles.for_layer(space.tile, 3, of_bits), by_row)
+        if self.key is None or space.problem.clamp[index] is not None:
             return tiles.for_layer(space.tile, 3, of_bits)
         burden = (self.counts[index] > 1) + (annealing.betas is not None) + by_row
+        burden += not all(has_closed_form(space.layer(i)) for i in space.neighbours(index))
         return tiles.for_layer(space.tile, burden, of_bits)

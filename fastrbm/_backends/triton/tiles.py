@@ -121,13 +121,19 @@ def without_product(tile: Tile) -> Tile:
 def for_layer(tile: Tile, burden: int, of_bits: list[bool]) -> Tile:
     """Return the tile for a layer's draws, given whether each of its neighbours sends bits.
 
-    ``burden`` counts 1 each for sending real values, annealing, and parameters that differ by row,
-    and is 3 for means, a clamp or rectified units. The less it is, the wider a strip fits.
+    ``burden`` counts 1 each for sending real values, annealing, parameters that differ by row and a
+    rectified neighbour. It is 3 for means, a clamp or rectified units. The less it is, the wider a
+    strip fits the registers.
     """
     if tile == PAIRED and (any(of_bits) or burden != 0):
         tile = TALL if burden == 0 and len(of_bits) == 1 else SQUARE
     strip = {0: 64, 1: 32, 2: 16}.get(burden, 0)
     return tile._replace(strip=min(tile.units, max(tile.strip, strip)))
+
+
+def for_rectified(tile: Tile, by_row: bool) -> Tile:
+    """Their parameters take so many registers, if each row has its own, that a strip is halved."""
+    return tile._replace(strip=tile.strip // 2) if by_row else tile
 
 
 def for_digits(tile: Tile) -> Tile:
