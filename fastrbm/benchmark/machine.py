@@ -18,6 +18,7 @@ from fastrbm._backends.resampling import Population
 from fastrbm._backends.slabs import Slabs
 from fastrbm._backends.subjects import Subject
 from fastrbm.units.bernoulli import Bernoulli
+from fastrbm.units.drelu import DReLU
 from fastrbm.units.gaussian import Gaussian
 
 # An op, and as much of its arguments as decides which kernels are offered and how they are checked.
@@ -33,16 +34,17 @@ def processor() -> str:
 
 
 def _layered_calls(one: Tensor) -> list[_Call]:
-    """Return those of a small Gaussian, a medium and a large binary RBM."""
+    """Return those of small Gaussian and dReLU RBMs, and of a medium and a large binary one."""
     bits, reals = Bernoulli(one), Gaussian(one, one, scale=one)
     calls: list[_Call] = [("replica_exchange", Exchange([], one[None], one, one), ())]
-    for rows, sizes, lowest in (
-        (16, (70, 37), reals),
-        (256, (784, 500), bits),
-        (8192, (4096, 4096), bits),
+    for rows, sizes, layers in (
+        (16, (70, 37), [reals, bits]),
+        (16, (70, 37), [bits, DReLU(one, one, one, one)]),
+        (256, (784, 500), [bits, bits]),
+        (8192, (4096, 4096), [bits, bits]),
     ):
-        problem = Problem([rows], [one, one], [one.expand(sizes)], [lowest, bits], [None, None])
-        annealed = replace(problem, base=[lowest.replace(scale=None), bits])
+        problem = Problem([rows], [one, one], [one.expand(sizes)], layers, [None, None])
+        annealed = replace(problem, base=[x.replace(scale=None) for x in layers])
         summed_out = replace(problem, state=[one, None])
         needed = (False, *[True] * (len(gradients.inputs(summed_out)) - 1))
         calls += [

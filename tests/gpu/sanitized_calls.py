@@ -13,6 +13,7 @@ from fastrbm._backends.problem import Exchange, Problem
 from fastrbm._backends.reference import ReferenceBackend
 from fastrbm.units.bernoulli import Bernoulli
 from fastrbm.units.categorical import Categorical
+from fastrbm.units.drelu import DReLU
 from fastrbm.units.gaussian import Gaussian
 from fastrbm.units.spin import Spin
 
@@ -77,3 +78,18 @@ compare_with_held_ends(
     cuda.SITE_SWEEPS, Categorical(torch.zeros(150, 3)), torch.randint(3, (3, 150)), 450
 )
 compare(cuda.SITE_ENERGIES, "energy", sites)
+# Rectified units have kernels of their own. These layers and their bases fill the room for
+# parameters.
+base = [DReLU(some, some, some, some)] * 4
+layers = [base[0].replace(scale=some), *base[1:]]
+rectified = Problem([1], [some] * 4, [some] * 3, layers, [some, some, None, None], base)
+shallow = Problem([1], [some, None], [some], [bits, base[0]], [None, None])
+compare(cuda.Kernels(2), "anneal", rectified)
+compare(cuda.Kernels(), "energy", replace(rectified, base=[]))
+compare(cuda.Kernels(2), "gibbs", shallow)
+compare(cuda.Kernels(), "mean_field", shallow)
+compare(cuda.Kernels(), "free_energy", shallow, True)
+compare(cuda.Kernels(), "tempered_gibbs", replace(shallow, base=shallow.layers))
+layers = [sites.layers[0], base[0]]
+beside_sites = Problem([1], sites.state[:2], sites.weights[:1], layers, [None, some], layers)
+compare(cuda.SITE_SWEEPS, "tempered_gibbs", beside_sites)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from native_tools import ROOT, require, run, unavailable
+from resource_calls import calls
 from resources import (
     ALL_CONFIGURATIONS,
     CONFIGURATIONS,
@@ -31,6 +32,13 @@ SITE_SHARES = {
     (False, 90): ["site_tempered_gibbs/annealing"],
     (True, 80): ["site_mean_field/square", "site_gather/gathering"],
     (True, 90): ["site_anneal/annealing"],
+}
+# The same for dReLU units, in both forms. Between them, the oldest compiles all their formulas.
+DRELU_SHARES = {
+    (False, 80): ["anneal/annealing/drelu_plain"],
+    (False, 90): ["gibbs/paired/drelu_plain"],
+    (True, 80): ["free_energy/square/drelu_full", "gradients/backward/drelu_full"],
+    (True, 90): ["anneal/annealing/drelu_full"],
 }
 
 
@@ -90,13 +98,14 @@ def assert_fit(share, triton_path, capability):
 def test_every_triton_tile_fits_and_uses_the_tensor_cores(triton_path, capability):
     oldest = bool(triton_path)
     with_sites = [(name, "plain") for name in SITE_SHARES[oldest, capability]]
-    assert_fit([*share_of(oldest, capability), *with_sites], triton_path, capability)
+    with_drelu = [name.rsplit("/", 1) for name in DRELU_SHARES[oldest, capability]]
+    assert_fit([*share_of(oldest, capability), *with_sites, *with_drelu], triton_path, capability)
 
 
-def launched(triton_path, *calls):
+def launched(triton_path, *names):
     script = Path(__file__).with_name("launched_calls.py")
     path = os.pathsep.join(map(str, filter(None, [triton_path, ROOT, ROOT / "tools"])))
-    outcomes = json.loads(run(sys.executable, script, *calls, PYTHONPATH=path).stdout)
+    outcomes = json.loads(run(sys.executable, script, *names, PYTHONPATH=path).stdout)
     assert outcomes.pop("version").startswith("3.6") == bool(triton_path)
     return outcomes
 
@@ -112,6 +121,18 @@ def test_tritons_launcher_agrees_with_each_kernel_unless_a_fault_is_planted(trit
 @each_gpu
 def test_every_triton_tile_fits_with_categorical_layers(triton_path, capability):
     every = [(name, form) for name in SITE_CONFIGURATIONS for form in ("plain", "full")]
+    assert_fit(every, triton_path, capability)
+
+
+@pytest.mark.long
+@each_gpu
+def test_every_triton_tile_fits_with_drelu_units(triton_path, capability):
+    every = [
+        (name, form)
+        for name, (op, tile) in ALL_CONFIGURATIONS.items()
+        for form in calls(op, tile)
+        if form.startswith("drelu") and (capability == 90 or not name.endswith("/paired"))
+    ]
     assert_fit(every, triton_path, capability)
 
 

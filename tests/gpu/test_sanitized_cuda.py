@@ -54,7 +54,7 @@ def run_calls(request, sanitizer, edit=None):
 
 @pytest.mark.parametrize("sanitizer", ["asan", pytest.param("tsan", marks=pytest.mark.long)])
 def test_the_kernels_are_clean_and_agree_with_the_reference(request, sanitizer):
-    assert run_calls(request, sanitizer).stdout.split()[1::2] == ["agrees"] * 20
+    assert run_calls(request, sanitizer).stdout.split()[1::2] == ["agrees"] * 27
 
 
 @pytest.mark.parametrize("fault", FAULTS)

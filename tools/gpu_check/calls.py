@@ -1,5 +1,6 @@
 """A call of each op, on a model that is wide enough for a cluster of blocks."""
 
+import copy
 from collections.abc import Callable, Sequence
 
 import torch
@@ -37,10 +38,17 @@ class Calls:
         self.key: Tensor | None = torch.tensor([1, 2], device=device)
         self.betas = torch.linspace(0, 1, 4, device=device)
         self.parity = torch.ones((), dtype=torch.int64, device=device)
-        self.layers = ops.Gaussian(self.mean, self.variance), ops.Bernoulli(self.bias)
-        self.model = [self.weight], self.layers
+        self.layers: Sequence[ops.Unit] = (
+            ops.Gaussian(self.mean, self.variance),
+            ops.Bernoulli(self.bias),
+        )
+        self.above_sites: ops.Unit = ops.Spin(self.bias)
         self.indices = torch.randint(_CATEGORIES, (_ROWS, sizes[0] // _CATEGORIES)).to(device)
         self.made = Made(place, sizes)
+
+    @property
+    def model(self) -> tuple[list[Tensor], Sequence[ops.Unit]]:
+        return [self.weight], self.layers
 
     def change_in_place(self) -> None:
         assert self.key is not None
@@ -57,7 +65,7 @@ class Calls:
         return _by_row(*ops.gibbs((self.visible, None), *self.model, steps=3, key=self.key))
 
     def categorical_gibbs(self) -> Tensor:
-        layers = ops.Categorical(self.mean.view(-1, _CATEGORIES)), ops.Spin(self.bias)
+        layers = ops.Categorical(self.mean.view(-1, _CATEGORIES)), self.above_sites
         state = ops.gibbs((self.indices, None), [self.weight], layers, steps=3, key=self.key)
         return _by_row(*state, ops.free_energy(state[0], self.weight, layers))
 
@@ -97,6 +105,29 @@ class Calls:
         x, weight = self._leaves()
         return _with_gradients([ops.free_energy(x, weight, self.layers)], x, weight)
 
+    def _with_drelu(self) -> "Calls":
+        """The hiddens are so narrow that the model is proper."""
+        other, precision = copy.copy(self), torch.full_like(self.bias, 40)
+        other.above_sites = ops.DReLU(self.bias, -self.bias, precision, 2 * precision)
+        visible = ops.DReLU(self.mean, -self.mean, self.variance, 2 * self.variance)
+        other.layers = visible, other.above_sites
+        return other
+
+    def drelu_gibbs(self) -> Tensor:
+        calls = self._with_drelu()
+        return _by_row(calls.gibbs(), calls.mean_field(), calls.categorical_gibbs())
+
+    def drelu_anneal(self) -> Tensor:
+        calls = self._with_drelu()
+        return _by_row(calls.anneal(), calls.tempered_gibbs())
+
+    def drelu_free_energy(self) -> Tensor:
+        calls = self._with_drelu()
+        precision = calls.above_sites.tensors()["precision_minus"].requires_grad_()
+        x = self._leaves()[0]
+        energy = ops.free_energy(x, self.weight, calls.layers)
+        return _by_row(_with_gradients([energy], x, precision), calls.energy())
+
     def _slabs(self) -> tuple[Tensor, Tensor, ops.SpikeSlab]:
         units = ops.SpikeSlab(self.variance, self.bias, modulation=self.weight.square())
         return self.visible, self.weight / 8, units
@@ -125,6 +156,8 @@ SAMPLERS: tuple[Callable[[Calls], Tensor], ...] = (
     Calls.anneal,
     Calls.tempered_gibbs,
     Calls.categorical_gibbs,
+    Calls.drelu_gibbs,
+    Calls.drelu_anneal,
     Calls.replica_exchange,
     Calls.spike_slab_gibbs,
     Calls.spike_slab_anneal,
@@ -132,6 +165,7 @@ SAMPLERS: tuple[Callable[[Calls], Tensor], ...] = (
 _OTHERS: tuple[Callable[[Calls], Tensor], ...] = (
     Calls.free_energy,
     Calls.energy,
+    Calls.drelu_free_energy,
     Calls.mean_field,
     Calls.masked_linear,
     Calls.gated_affine,

@@ -19,7 +19,11 @@ from gpu_check.graphs import Captured
 Op = Callable[[Calls], Tensor]
 
 # What each op calls the variance in its error.
-_VARIANCES = {"gibbs": "layers[0].variance", "spike_slab_gibbs": "units.precision"}
+_VARIANCES = {
+    "gibbs": "layers[0].variance",
+    "drelu_gibbs": "precision",
+    "spike_slab_gibbs": "units.precision",
+}
 
 
 def forced(backend: str) -> AbstractContextManager[None]:

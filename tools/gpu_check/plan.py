@@ -62,7 +62,7 @@ class Plan:
         for op in OPS:
             for backend in backends:
                 family = FAMILIES.get(backend)
-                if family is None or op.removeprefix("categorical_") in family.ops:
+                if family is None or re.sub("^(categorical|drelu)_", "", op) in family.ops:
                     why = self.no_gpu if backend == "cuda" else None
                     yield self._one(
                         f"{stage}/{backend}/{op}", function, backend, op, why_skipped=why

@@ -134,6 +134,8 @@ def store_terms(
 @triton.jit
 def _load_terms(pointers: tl.tensor, plane_stride: tl.tensor, top: tl.tensor) -> tl.tuple:
     zeros = tl.zeros(pointers.shape, tl.bfloat16)
+    if INTERPRETED:  # It broadcasts a comparison of scalars as integers, which cannot be a mask.
+        top += tl.zeros(pointers.shape, tl.int32)
     second = tl.load(pointers + plane_stride, top > 0, zeros)
     return (
         tl.load(pointers),
