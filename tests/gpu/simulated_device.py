@@ -282,8 +282,8 @@ class Device:
             return x.host
 
         self.note("kernel", op)
+        call = verification.map_call(host, problem, *arguments)
         with self.bypassed():
-            call = verification.map_call(host, problem, *arguments)
             is_wide = subjects.outline(call[0]).dtype == torch.float64
             kernel = getattr(choice._BACKENDS["reference" if is_wide else "cpu"], op)
             return tree_map_only(torch.Tensor, OnDevice, self.launch(lambda: kernel(*call)))
