@@ -23,7 +23,8 @@ def test_gaps_are_smoothed_on_a_device(kind, row_cost, monkeypatch):
     monkeypatch.setattr(particles, "_EFFORT", 0)
     # With these, every mean is final at once, and real cells go on by their gradients.
     monkeypatch.setattr(particles, "_AMPLE", 2)
-    monkeypatch.setattr(particles, "_FINAL", 2)
+    monkeypatch.setattr(particles, "_THIN", 2)
+    monkeypatch.setattr(particles, "_FEWEST", math.inf)
     model, x = scrambled(f"rnn-{kind}"), rows_for(kind, 1, 2, 3)
     x[0, 0, 0] = math.nan
     with simulated():
