@@ -13,11 +13,6 @@
 namespace fastrbm::cpu::FASTRBM_ISA {
 namespace {
 
-// The units of a row that are clamped, and those that are to be drawn.
-struct Roles {
-  uint64_t held, free;
-};
-
 FASTRBM_INLINE float drawn_beta(const Draw& job, const Seat& seat) {
   return job.log_weights && !job.odd ? seat.beta_after : seat.beta_before;
 }

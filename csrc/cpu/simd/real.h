@@ -7,6 +7,12 @@
 namespace fastrbm::cpu::FASTRBM_ISA {
 namespace {
 
+// An initialiser may become a string instruction, which takes long to start.
+FASTRBM_INLINE void clear(Row& x) {
+  FASTRBM_UNROLL
+  for (int v = 0; v < kVectors; ++v) x[v] = Floats{};
+}
+
 template <class Unit>
 class RealBand {
  public:
@@ -17,7 +23,9 @@ class RealBand {
         base_(view_.layer.base, job.patch),
         by_row_(view_.layer.varies_by_row()),
         widths_by_row_(view_.layer.varies_by_row(Unit::kPositive)),
-        has_constants_(job.log_weights && !job.odd && !job.seats) {}
+        has_constants_(job.log_weights && !job.odd && !job.seats) {
+    clear(drawn_scale_);
+  }
 
   // False if a free unit had no distribution.
   FASTRBM_INLINE bool run() {
@@ -33,8 +41,9 @@ class RealBand {
         if (moved || by_row_) move_to(seat);
         if (has_constants_ && (moved || widths_by_row_)) find_constants();
         const uint64_t held = view_.held(seat.row);
-        Row field, x = {};
+        Row field, x;
         view_.gather(job_.inflows, job_.n_inflows, seat, field);
+        clear(x);
         if (!job_.weigh_only) check += draw(seat, view_.valid & ~held, field, words[r - first], x);
         view_.restore_held(seat, held, x);
         view_.emit(job_.sinks, seat, x, {reinterpret_cast<const float*>(drawn_scale_)});
@@ -51,18 +60,23 @@ class RealBand {
     beta_before_ = seat.beta_before, beta_after_ = seat.beta_after;
     const UnitSpan<Unit> own = own_(seat.row), base = base_(seat.row);
     const Span scale = view_.scale(seat.row);
-    const bool odd = job_.odd;
+    if (!view_.layer.has_base()) {
+      for (int v = 0; v < view_.vectors; ++v) keep(v, own.at(v, scale[v]));
+      return;
+    }
+    const bool odd = job_.odd, weighs = job_.log_weights;
     const float beta = drawn_beta(job_, seat), other_beta = odd ? beta_after_ : beta_before_;
     for (int v = 0; v < view_.vectors; ++v) {
       const Unit end = own.at(v, scale[v]);
-      drawn_[v] = view_.layer.has_base() ? base.towards(end, v, beta, odd) : end;
-      drawn_scale_[v] = drawn_[v].scale;
-      if (!job_.log_weights) continue;
+      keep(v, base.towards(end, v, beta, odd));
+      if (!weighs) continue;
       const Unit unit = base.towards(end, v, other_beta, odd);
       unit.parameters(other_[v]);
       other_scale_[v] = unit.scale;
     }
   }
+
+  FASTRBM_INLINE void keep(int v, Unit unit) { drawn_[v] = unit, drawn_scale_[v] = unit.scale; }
 
   // The units at the beta at which none is drawn. They are kept as their parameters, so that what
   // only a draw needs is never worked out.
@@ -77,10 +91,11 @@ class RealBand {
                              const Words (&words)[kVectors], Row& x) const {
     static_assert(Unit::kNoise != Noise::kBits);
     const float beta = drawn_beta(job_, seat);
+    const int vectors = view_.vectors;
     Row normals;
-    if (Unit::kNoise == Noise::kNormal) standard_normals(words, normals, view_.vectors);
+    if (Unit::kNoise == Noise::kNormal) standard_normals(words, normals);
     Floats check = {};
-    for (int v = 0; v < view_.vectors; ++v) {
+    for (int v = 0; v < vectors; ++v) {
       const Floats noise =
           Unit::kNoise == Noise::kNormal ? normals[v] : uniform_of(to_floats(Ints(words[v] >> 9)));
       x[v] = drawn_[v].sample(beta * drawn_[v].scale * field[v], noise);
@@ -93,10 +108,11 @@ class RealBand {
   // The row's change of log-mass between its betas.
   FASTRBM_INLINE Floats change(const Seat& seat, uint64_t held, const Row& field,
                                const Row& x) const {
+    const bool odd = job_.odd;
     Floats total = {};
     for (int v = 0; v < view_.vectors; ++v) {
       Floats term;
-      if (job_.odd) {
+      if (odd) {
         term = drawn_[v].energy(x[v]) - other(v).energy(x[v]);
       } else {
         const Unit before = other(v), &after = drawn_[v];
@@ -114,12 +130,12 @@ class RealBand {
     return total;
   }
 
-  const Draw job_;
+  const Draw& job_;
   PatchView view_;
   UnitReader<Unit> own_, base_;
   Unit drawn_[kVectors];
   Floats other_[kVectors][Unit::kParameters];
-  Row drawn_scale_ = {}, other_scale_, constant_;
+  Row drawn_scale_, other_scale_, constant_;
   const bool by_row_, widths_by_row_;
   const bool has_constants_;  // Those of the two sides of a swap are opposite, and cancel.
   float beta_before_, beta_after_;
