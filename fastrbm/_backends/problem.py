@@ -12,6 +12,7 @@ from fastrbm._backends.flows import Autoregression, Gated, Masked
 from fastrbm._backends.jumps import Jump
 from fastrbm._backends.philox import Coins, Uniforms
 from fastrbm._backends.resampling import Population
+from fastrbm._torch import tree_map_only
 from fastrbm.units.categorical import Categorical
 from fastrbm.units.states import as_means, categories_of, unit_mask
 from fastrbm.units.unit import Unit
@@ -102,7 +103,7 @@ class Problem:
         def each(tensors: Sequence[Any]) -> list[Any]:
             return [None if x is None else function(x) for x in tensors]
 
-        layers, base = ([x.map(function) for x in group] for group in (self.layers, self.base))
+        layers, base = tree_map_only(Tensor, function, ([*self.layers], [*self.base]))
         mapped = each(self.state), each(self.weights), layers, each(self.clamp), base
         return Problem(self.batch, *mapped, self.terms)
 

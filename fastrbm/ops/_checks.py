@@ -246,13 +246,13 @@ class Arguments(Placement):
             self.join_batch(f"{name}.bias", bias.shape[:-2])
             sites = self.sizes[index] // categories
             return layer.replace(bias=bias.expand(*bias.shape[:-2], sites, categories))
-        given: dict[str, Any] = vars(layer)
+        given: dict[str, Any] = dict(vars(layer).items())
         if layer.kind is None:  # Its numbers and its integers stay as they are.
             given = {k: x for k, x in layer.tensors().items() if x.is_floating_point()}
         return layer.replace(
             **{
                 k: x if k == "scale" and x is None else self.parameter(f"{name}.{k}", x, index)
-                for k, x in (given | {"scale": layer.scale}).items()
+                for k, x in {**given, "scale": layer.scale}.items()
             }
         )
 

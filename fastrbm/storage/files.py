@@ -122,6 +122,7 @@ def read(path: PathLike) -> Contents:
         model = configuration.skeleton(json.loads(header["model"]), own)
         if header.pop("crc32") != _checksum(header, mapped):
             raise ValueError("its contents do not match its checksum")
+        json.loads(header["metadata"])  # The checksum does not cover the entries' names.
         # Copies stay as they are if the file changes.
         model.load_state_dict({name: x.clone() for name, x in own.items()}, assign=True)
         for name in json.loads(header["frozen"]):

@@ -62,7 +62,7 @@ class Unit(ABC):
     def replace(self, **changes: Any) -> Self:
         """Return a copy with these attributes changed."""
         other = object.__new__(type(self))
-        for name, value in (vars(self) | changes).items():
+        for name, value in (*vars(self).items(), *changes.items()):
             object.__setattr__(other, name, value)
         return other
 

@@ -79,7 +79,9 @@ def test_a_file_cut_anywhere_is_called_truncated(path):
 
 def test_a_changed_byte_anywhere_is_an_error(path):
     content = path.read_bytes()
-    for place in torch.randint(len(content), (40,)).tolist():
+    names = b"format", b"format_version", b"model", b"frozen", b"metadata", b"training", b"crc32"
+    last_letters = [content.index(b'"%s":' % x) + len(x) for x in names]
+    for place in [*torch.randint(len(content), (40,)).tolist(), *last_letters]:
         path.write_bytes(content[:place] + bytes([content[place] ^ 4]) + content[place + 1 :])
         with pytest.raises(ValueError, match=r"model\.safetensors (is|has)"):
             fastrbm.load(path)

@@ -19,6 +19,7 @@ ORDER = [
     "_sequences",
     "_memory",
     "_ranks",
+    "units",
     "_backends",
     "ops",
     "views",
