@@ -9,6 +9,7 @@ from fastrbm.flows.made import MADE
 from fastrbm.io.alignments import Alignment, read_fasta, write_fasta
 from fastrbm.models.categorical import CategoricalDBM, CategoricalRBM
 from fastrbm.models.dbm import DBM, GaussianDBM
+from fastrbm.models.machine import BoltzmannMachine
 from fastrbm.models.piaf import PIAF
 from fastrbm.models.rbm import RBM, GaussianRBM
 from fastrbm.models.recurrent import Recurrent
@@ -25,6 +26,7 @@ from fastrbm.sampling.gibbs import Gibbs
 from fastrbm.sampling.mixing import autocorrelation_time, effective_sample_size
 from fastrbm.sampling.tempering import ParallelTempering, TemperingWarning
 from fastrbm.sampling.trajectory import TrajectoryTempering
+from fastrbm.stack.stack import Stack
 from fastrbm.storage.files import load, load_metadata, save
 from fastrbm.training.adaptive import AdaptiveRate
 from fastrbm.training.centring import EnhancedGradient
@@ -45,6 +47,7 @@ __all__ = [
     "AISWarning",
     "AdaptiveRate",
     "Alignment",
+    "BoltzmannMachine",
     "CategoricalDBM",
     "CategoricalRBM",
     "ContrastiveLoss",
@@ -62,6 +65,7 @@ __all__ = [
     "SpikeSlabRBM",
     "SpinDBM",
     "SpinRBM",
+    "Stack",
     "TemperingWarning",
     "Trajectory",
     "TrajectoryEstimate",

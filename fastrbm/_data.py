@@ -212,6 +212,13 @@ def checksum(tensors: Iterable[Tensor], start: int = 0) -> int:
     return start
 
 
+def placed(visible: Any, n_columns: int, like: Tensor) -> Tensor:
+    """Return rows on a model's device, where a tensor must be already."""
+    if isinstance(visible, Tensor) and visible.device != like.device:
+        raise ValueError(f"visible is on {visible.device}, but the model is on {like.device}.")
+    return as_tensor("visible", visible, n_columns).to(like.device)
+
+
 def require_numbers(model: torch.nn.Module, what: str = "used") -> None:
     """Raise if a parameter or a buffer holds NaN."""
     for name, x in (*model.named_parameters(), *model.named_buffers()):

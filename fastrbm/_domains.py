@@ -57,6 +57,13 @@ class Domain(NamedTuple):
         """Return checked rows as the ops take them, with weights that are ``like`` this."""
         return rows.to(like.device, torch.int64) if self.categories else rows.to(like)
 
+    def placed(self, visible: Any, n_columns: int, like: Tensor) -> Tensor:
+        """Return a caller's ``(..., n_columns)`` rows as `typed` does. Only indices are read."""
+        visible = _data.placed(visible, n_columns, like)
+        if self.categories and visible.numel():
+            self.check_members("visible", visible)
+        return self.typed(visible, like)
+
     def units(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
         """Return checked rows with a value for each unit."""
         if not self.categories:

@@ -143,16 +143,24 @@ def _resample(model: Marginal, means: Tensor, centres: Tensor, draws: _Draws) ->
 
     The last centre is of fair coins, which keeps q from vanishing anywhere.
     """
-    n, pool, centres = len(means), len(draws.centres), blurred(centres)
+    pool, centres = len(draws.centres), blurred(centres)
     sources = centres.index_select(0, _indices(draws.centres, len(centres)))
     states = torch.cat([sources, means]).gt_(draws.state_bits)
     # The coins give every state the same probability, so their share of q is proportional to 1 / q.
     rarities = log_components(states, centres).log_softmax(1)[:, -1]
     pooled = model.log_mass(states[:pool, None]).T.contiguous().add_(rarities[:pool])  # 1 or n rows
-    own, top = model.log_mass(states[pool:]).add_(rarities[pool:]), pooled.amax(1)
+    own = model.log_mass(states[pool:]).add_(rarities[pool:])
+    return states.index_select(0, picks_among(pooled, own, draws.points))
 
+
+def picks_among(pooled: Tensor, own: Tensor, points: Tensor) -> Tensor:
+    """Return each chain's pick, as an index into the pool and then the chains.
+
+    The log-weights of the pool, for all chains or for each, and those of the chains are used up.
+    """
+    n, pool, top = len(own), pooled.shape[1], pooled.amax(1)
     edges = pooled.sub_(top[:, None]).exp_().cumsum(1)
-    points = own.sub_(top).exp_().add_(edges[:, -1]).mul_(draws.points)
+    points = own.sub_(top).exp_().add_(edges[:, -1]).mul_(points)
     picks = torch.searchsorted(edges, points.view(len(edges), -1), right=True).flatten()
     stays = torch.arange(pool, pool + n, device=picks.device)
-    return states.index_select(0, picks.where(picks < pool, stays))
+    return picks.where(picks < pool, stays)

@@ -13,6 +13,7 @@ from fastrbm.cli.options import finite, note, positive, sizes
 from fastrbm.io import alphabets
 from fastrbm.io.rows import Block, Rows
 from fastrbm.io.source import listed
+from fastrbm.models.hidden import HIDDEN_UNITS
 
 # A weight, its gradient, Adam's two moments and the last good copy, in float32.
 _BYTES_PER_WEIGHT = 20
@@ -32,6 +33,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the model").add_argument
     meaning = "hidden units; several sizes, as in 500,500, make a deep model (default: 64)"
     add("--hidden", type=sizes, metavar="SIZES", help=meaning)
+    add("--hidden-units", choices=HIDDEN_UNITS, help="their kind, in an RBM (default: bernoulli)")
     meaning = "default: categorical for FASTA; bernoulli for two values, or values from 0 to 1"
     add("--visible", choices=_MACHINES, help=meaning)
     meaning = "take the values as categories from 0 to N - 1 (default: up to the greatest)"
@@ -45,10 +47,25 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def check_options(options: argparse.Namespace) -> None:
-    shaping = "hidden", "visible", "categories", "range", "spike_slab", "flow", "flow_steps"
+    shaping = (
+        "hidden",
+        "visible",
+        "categories",
+        "range",
+        "spike_slab",
+        "flow",
+        "flow_steps",
+        "hidden_units",
+    )
     if options.init and (extra := [name for name in shaping if getattr(options, name)]):
         raise ValueError(f"--init sets the model, so leave out --{extra[0].replace('_', '-')}.")
     options.hidden = options.hidden or [64]
+    is_plain = len(options.hidden) == 1 and not (options.flow or options.spike_slab)
+    if options.hidden_units not in (None, "bernoulli") and not is_plain:
+        raise ValueError(
+            f"--hidden-units {options.hidden_units} needs an RBM: one hidden layer, and neither "
+            "--flow nor --spike-slab."
+        )
     if options.flow_steps and not options.flow:
         raise ValueError("--flow-steps needs --flow.")
     if options.range and not options.range[0] < options.range[1]:
@@ -214,8 +231,10 @@ def _model(
     restricted, deep = _MACHINES[visibles.kind]
     if options.spike_slab:
         restricted = fastrbm.SpikeSlabRBM
-    sites: dict[str, Any] = {"n_categories": visibles.n_categories} if visibles.n_categories else {}
-    model = deep(layers, **sites) if len(layers) > 2 else restricted(*layers, **sites)
+    kinds: dict[str, Any] = {"n_categories": visibles.n_categories} if visibles.n_categories else {}
+    if options.hidden_units not in (None, "bernoulli"):
+        kinds["hidden_units"] = options.hidden_units
+    model = deep(layers, **kinds) if len(layers) > 2 else restricted(*layers, **kinds)
     if options.flow:
         model = fastrbm.PIAF(model, steps=steps, hidden=options.flow)
     return model.to(device)

@@ -14,7 +14,7 @@ from fastrbm.io import cells, fasta, writing
 from fastrbm.io.layout import Dialect
 from fastrbm.io.rows import Rows, spans
 from fastrbm.io.tables import Table
-from fastrbm.models.layered import LayeredModel
+from fastrbm.models.machine import BoltzmannMachine
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -68,7 +68,7 @@ def _letters(source: fasta.Fasta, blocks: Iterator[NDArray[Any]]) -> Iterator[ND
 def run(options: argparse.Namespace) -> None:
     shared.check_result_file(options, may_be_fasta=True)
     saved, source = Saved.load(options), shared.read(options, options.data, aligned=True)
-    if options.mean_field and not isinstance(saved.model.base, LayeredModel):
+    if options.mean_field and not isinstance(saved.model.base, BoltzmannMachine):
         raise ValueError("--mean-field applies only to an RBM or a DBM of plain layers.")
     rows = saved.rows(options, source, gaps=True)
     blocks = _filled(options, saved, rows)

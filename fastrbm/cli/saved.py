@@ -196,4 +196,6 @@ def describe(model: Any) -> str:
     if isinstance(model, fastrbm.PIAF):
         return f"PIAF over {describe(model.base)}"
     sizes = getattr(model, "sizes", None) or (model.n_visible, model.n_hidden)
-    return f"{type(model).__name__} {'-'.join(map(str, sizes))}"
+    kind = getattr(model, "hidden_units", "bernoulli")
+    suffix = f" with {kind} hidden units" * (kind != "bernoulli")
+    return f"{type(model).__name__} {'-'.join(map(str, sizes))}{suffix}"

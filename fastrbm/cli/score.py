@@ -15,7 +15,6 @@ from fastrbm.cli.options import positive
 from fastrbm.cli.saved import MOST_STARTS, Saved, describe
 from fastrbm.io import writing
 from fastrbm.io.rows import Block, Rows, spans
-from fastrbm.models.dbm import DeepModel
 
 _MOST_UNITS = 25
 # A sum over states is preferred while it costs no more multiplications than this.
@@ -106,7 +105,7 @@ def _scores(
             scored, x = model.base, model.encode(x)
             n_drawn += int(((x > 0) & (x < 1)).sum())
             x = torch.rand(x.shape, generator=generator, dtype=x.dtype).to(x.device) < x
-        score = scored.elbo if isinstance(model.base, DeepModel) else scored.log_prob
+        score = scored.elbo if model.base.is_deep else scored.log_prob
         parts.append(score(x, log_z=0.0).cpu().double().numpy() - log_z)
     return np.concatenate(parts), n_drawn
 
@@ -151,7 +150,7 @@ def run(options: argparse.Namespace) -> None:
             "It lies too far from the training data: check its units, or delete it."
         )
     base, mean = saved.model.base, float(scores.mean())
-    quantity = "lower_bound" if isinstance(base, DeepModel) else "log_likelihood"
+    quantity = "lower_bound" if base.is_deep else "log_likelihood"
     stderr = None
     if len(scores) > 1:
         stderr = math.hypot(scores.std(ddof=1) / math.sqrt(len(scores)), log_z["stderr"] or 0)

@@ -22,7 +22,6 @@ from fastrbm.io import alphabets, fasta
 from fastrbm.io.rows import Block, Rows
 from fastrbm.io.source import Source, listed
 from fastrbm.io.writing import SUFFIXES
-from fastrbm.models.dbm import DeepModel
 from fastrbm.storage import atomic, files, kinds
 from fastrbm.training import holdout, sources
 from fastrbm.training.checkpoints import Labelled
@@ -60,6 +59,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--batch-size", type=positive, metavar="N", help="the most rows in a batch")
     add("--learning-rate", type=finite, metavar="RATE", help="the peak rate")
     add("--weight-decay", type=finite, metavar="X", help="default: 0 with --epochs, else chosen")
+    add("--l1", type=finite, default=0.0, metavar="X", help="penalise the weights' absolute values")
+    meaning = "penalise the square of their sum in each hidden unit, as in 0.1"
+    add("--l1-squared", type=finite, default=0.0, metavar="X", help=meaning)
     add("--steps", type=positive, default=10, metavar="N", help="sweeps an update (default: 10)")
     add("--chains", type=positive, metavar="N", help="the sampler's chains")
     add("--temperatures", type=positive, metavar="N", help="use parallel tempering")
@@ -249,6 +251,8 @@ def run(options: argparse.Namespace) -> None:
         adaptive_rate=options.adaptive_rate,
         pretrain_epochs=options.pretrain_epochs,
         weight_decay=options.weight_decay,
+        l1=options.l1,
+        l1_squared=options.l1_squared,
         sample_weight=weights,
         validation=None if held_out is None else _for_fit("validation", held_out),
         patience=options.patience,
@@ -264,7 +268,7 @@ def run(options: argparse.Namespace) -> None:
     if history.validation and not history.trials:
         epoch = history.best_epoch if options.patience else None
         at = history.validation_epochs.index(epoch) if epoch else -1
-        bound = "a bound of " * isinstance(model.base, DeepModel)
+        bound = "a bound of " * model.base.is_deep
         note(
             options,
             f"validation: {bound}{history.validation[at]:.3f} nats per row, after epoch "

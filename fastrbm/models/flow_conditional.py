@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 
 from fastrbm._arguments import normal, uniform
-from fastrbm.views.conditional import DRAW_COST
-from fastrbm.views.protocol import State
+from fastrbm.views.protocol import DRAW_COST, State
 
 # The acceptance that the steps' length is tuned to, and the pace of that tuning. All the chains of
 # a row share it, so that no chain's own past biases it.

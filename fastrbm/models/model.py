@@ -13,18 +13,9 @@ from fastrbm._data import require_numbers
 from fastrbm._domains import REAL, Domain
 from fastrbm._torch import own_parameters
 from fastrbm.modes import draws, means
-from fastrbm.sampling.gibbs import Gibbs
-from fastrbm.sampling.sampler import Sampler, check_sampler
-from fastrbm.views.protocol import Conditional, View
-from fastrbm.views.stack import Partial
-
-_STEPS = 1000
-
-
-def checked_log_z(log_z: float | Tensor) -> float | Tensor:
-    if hasattr(log_z, "log_z") or log_z is None:
-        raise TypeError("log_z must be a number: exact_log_z(model), or ais(model).log_z.")
-    return log_z
+from fastrbm.sampling.sampler import Sampler
+from fastrbm.sampling.samples import draw_samples
+from fastrbm.views.protocol import Conditional, Partial, View, checked_log_z
 
 
 def sound(model: nn.Module, result: Tensor) -> Tensor:
@@ -84,9 +75,8 @@ class Model(nn.Module, ABC):
 
     # From here to `sample`, nothing is public API.
 
-    @property
-    def domain(self) -> Domain:
-        return REAL
+    domain: Domain = REAL
+    is_deep: bool = False  # Whether only a bound on the likelihood is known
 
     @property
     def binary(self) -> bool:
@@ -125,7 +115,7 @@ class Model(nn.Module, ABC):
     def reduce(self, rows: Tensor) -> Reduced:
         return Reduced(self.snapshot(), rows)
 
-    def data_state(self, visible: Tensor) -> Partial:
+    def data_state(self, visible: Tensor, generator: torch.Generator | None = None) -> Partial:
         """Return the state that stands for these rows in a loss."""
         return (visible,)
 
@@ -137,7 +127,6 @@ class Model(nn.Module, ABC):
         """Return the model with other `modes`."""
         return rebound(self, modes=modes)
 
-    @torch.no_grad()
     def sample(
         self,
         n: int,
@@ -154,22 +143,7 @@ class Model(nn.Module, ABC):
                 ``data`` the default is 1,000, and otherwise none are needed.
             data: Start the chains at these rows in turn, and not at the model's samples.
         """
-        n, view = count("n", n, least=0), self.view()
-        if steps is None:
-            steps = 0 if data is None and sampler is None else _STEPS
-        sampler = Gibbs() if sampler is None else check_sampler(sampler)
-        steps = count("steps", steps, least=0)
-        if data is None:
-            view.require_chains(n)
-            require_numbers(self)
-            state: Any = draws.of_model(view, n, generator)
-            if not isinstance(sampler, Gibbs):
-                start = state[0] if n else None
-                state = sampler.init(self.machine, n, data=start, generator=generator)
-        else:
-            state = sampler.init(self, n, data=data, generator=generator)
-        state, _ = sampler.step(self, state, repeats=steps, generator=generator)
-        return sampler.visible(state)
+        return draw_samples(self, self.machine, n, steps, sampler, data, generator)
 
     def given(self, visible: Tensor, observed: Tensor) -> Conditional:
         """Return the distribution of each row of a matrix, given its observed values."""
@@ -206,6 +180,7 @@ class Model(nn.Module, ABC):
         if len(gappy):
             require_numbers(self)
             model = self.snapshot()
+            model.view().require_chains(0)
             conditional = model.given(rows, observed).take(gappy)
             if sample:
                 filled = draws.of_rows(model.view(), conditional, steps, generator)
@@ -218,7 +193,7 @@ class Model(nn.Module, ABC):
 
     def partly_observed(self, visible: Any, observed: Any) -> tuple[Tensor, Tensor]:
         """Return checked rows with their gaps filled, and the mask. This is no public API."""
-        visible = self._placed(_data.with_gaps(visible), first_parameter(self))
+        visible = _data.placed(_data.with_gaps(visible), self.n_visible, first_parameter(self))
         observed = ~visible.isnan() if observed is None else _data.as_real("observed", observed)
         if observed.dtype != torch.bool:
             raise TypeError(
@@ -244,14 +219,5 @@ class Model(nn.Module, ABC):
             self.checked_rows("visible", visible)
         return visible
 
-    def _placed(self, visible: Any, like: Tensor) -> Tensor:
-        if isinstance(visible, Tensor) and visible.device != like.device:
-            raise ValueError(f"visible is on {visible.device}, but the model is on {like.device}.")
-        return _data.as_tensor("visible", visible, self.n_visible).to(like.device)
-
     def _visible(self, visible: Any) -> Tensor:
-        like, domain = first_parameter(self), self.domain
-        visible = self._placed(visible, like)
-        if domain.categories and visible.numel():
-            domain.check_members("visible", visible)
-        return domain.typed(visible, like)
+        return self.domain.placed(visible, self.n_visible, first_parameter(self))

@@ -13,12 +13,12 @@ from fastrbm._backends.faults import is_asynchronous
 from fastrbm._data import is_traced, skips_checks
 from fastrbm.flows.pairwise import Encoded, PairwiseStep
 from fastrbm.models.flow_conditional import FlowConditional
-from fastrbm.models.model import Model, Reduced, checked_log_z, rebound, sound
-from fastrbm.models.rbm import GaussianRBM
+from fastrbm.models.model import Model, Reduced, rebound, sound
+from fastrbm.models.rbm import GaussianRBM, require_binary_hiddens
 from fastrbm.models.spike_slab import SpikeSlabRBM
 from fastrbm.sampling.sampler import Sampler
 from fastrbm.views.encoded import EncodedView
-from fastrbm.views.protocol import Conditional, View
+from fastrbm.views.protocol import Conditional, View, checked_log_z
 
 # A data set is encoded this many rows at a time.
 _CHUNK = 4096
@@ -68,6 +68,7 @@ class PIAF(Model):
                 f"base must be a GaussianRBM or a SpikeSlabRBM, not {type(base).__name__}. For "
                 "sequences, put Recurrent outside PIAF."
             )
+        require_binary_hiddens(base)
         self.base, self.n_visible, self.n_hidden = base, base.n_visible, base.n_hidden
         self.standardise, like = bool(standardise), base.visible_bias.detach()
         self.steps = count("steps", steps)

@@ -1,37 +1,86 @@
-"""Restricted Boltzmann machines with binary hidden units."""
+"""Restricted Boltzmann machines."""
 
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from fastrbm import _data, ops
-from fastrbm._arguments import count
+from fastrbm import _data
+from fastrbm._arguments import count, one_of
 from fastrbm._backends.choice import without_autocast
-from fastrbm._backends.gathering import gather_rows
-from fastrbm.models.layered import INITIAL_STD, LayeredModel, Tensors
-from fastrbm.models.model import rebound, sound
+from fastrbm._domains import REAL
+from fastrbm.models.hidden import HIDDEN_UNITS, Hidden
+from fastrbm.models.layered import INITIAL_STD, LayeredModel
+from fastrbm.models.machine import Tensors
+from fastrbm.models.model import Model, rebound
+from fastrbm.units.unit import Unit
 
 
 class RestrictedModel(LayeredModel):
-    """One visible layer under one binary hidden layer."""
+    """One visible layer under one hidden layer."""
+
+    hidden_units, masked, is_deep = "bernoulli", False, False
+    mask: Tensor | None
 
     def __init__(
         self,
         n_visible: int,
         n_hidden: int,
         *,
+        hidden_units: str = "bernoulli",
+        mask: Any = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         self.n_visible, self.n_hidden = count("n_visible", n_visible), count("n_hidden", n_hidden)
+        self.hidden_units = one_of("hidden_units", hidden_units, tuple(HIDDEN_UNITS))
+        if (sides := self.hidden_kind.sides) and not self.domain.discrete:
+            raise ValueError(
+                f"Gaussian visibles cannot take {hidden_units} hidden units: both are unbounded, "
+                "so training could make Z infinite. Use bernoulli or spin hidden units."
+            )
         weight = torch.randn(
             self.n_visible * self.domain.units_a_column, self.n_hidden, device=device, dtype=dtype
         )
-        self.weight = nn.Parameter(INITIAL_STD * weight)
+        self.masked = mask is not None
+        self.register_buffer("mask", self._checked_mask(mask, weight) if self.masked else None)
+        self.weight = nn.Parameter(self._masked(INITIAL_STD * weight))
         self.visible_bias = nn.Parameter(self._new_visible_bias(weight))
         self.hidden_bias = nn.Parameter(weight.new_zeros(self.n_hidden))
+        if sides:
+            self.hidden_log_precision = nn.Parameter(weight.new_zeros(sides, self.n_hidden))
+        if sides > 1:
+            self.hidden_split = nn.Parameter(weight.new_zeros(self.n_hidden))
+
+    def _checked_mask(self, given: Any, weight: Tensor) -> Tensor:
+        mask, shapes = _data.as_real("mask", given), {(self.n_visible, self.n_hidden), weight.shape}
+        if mask.shape not in shapes:
+            wanted = " or ".join(str(tuple(x)) for x in sorted(shapes))
+            raise ValueError(f"mask must have shape {wanted}, not {tuple(mask.shape)}.")
+        if mask.dtype != torch.bool and not ((mask == 0) | (mask == 1)).all():
+            raise ValueError("mask must hold only true and false, or 1 and 0.")
+        return mask.to(weight.device, torch.bool).repeat_interleave(len(weight) // len(mask), 0)
+
+    def _masked(self, weight: Tensor) -> Tensor:
+        return weight.where(self.mask, 0) if self.masked and self.mask is not None else weight
+
+    def _weights(self) -> list[Tensor]:
+        return [self._masked(self.weight)]
+
+    def weight_masks(self) -> dict[Tensor, Tensor]:
+        return {self.weight: self.mask} if self.masked and self.mask is not None else {}
+
+    @property
+    def hidden_kind(self) -> Hidden:
+        return HIDDEN_UNITS[self.hidden_units]
+
+    def hidden_splits(self) -> list[Tensor]:
+        return [self.hidden_split] if self.hidden_kind.sides > 1 else []
+
+    def _hidden_layer(self, bias: Tensor) -> Unit:
+        precisions = self.hidden_log_precision.exp().unbind() if self.hidden_kind.sides else ()
+        return self.hidden_kind.layer(bias, *self.hidden_splits(), *precisions)
 
     def tensors(self) -> Tensors:
         biases: list[Tensor] = [self.visible_bias, self.hidden_bias]
@@ -46,7 +95,7 @@ class RestrictedModel(LayeredModel):
         if (scale := self.layers()[0].scale) is not None:
             # With this, a shift of real visibles moves the density and leaves its shape.
             with without_autocast(visible.device):
-                hidden = hidden - (visible * scale) @ self.weight
+                hidden = hidden - (visible * scale) @ self._masked(self.weight)
         biases = self.hidden_bias + hidden, self.visible_bias + visible
         return rebound(self, hidden_bias=biases[0], visible_bias=biases[1])
 
@@ -57,25 +106,25 @@ class RestrictedModel(LayeredModel):
             self, hidden_bias=self.hidden_bias[rows], visible_bias=self.visible_bias[rows]
         )
 
-    def free_energy(self, visible: Any) -> Tensor:
-        """Return ``-log Σ_h exp(-E(v, h))`` in nats: ``(..., n_visible) -> (...)``."""
-        return sound(self, ops.free_energy(self._visible(visible), self.weight, self.layers()))
-
-    def forward(self, visible: Any) -> Tensor:
-        """Return the features ``P(h = 1 | v)``: ``(..., n_visible) -> (..., n_hidden)``."""
-        visible, (lowest, hidden) = self._visible(visible), self.layers()
-        bias = torch.as_tensor(cast(ops.Bernoulli, hidden).bias).to(self.weight)
-        if self.domain.categories:
-            return sound(self, torch.sigmoid(gather_rows(visible, self.weight) + bias))
-        inputs = visible if lowest.scale is None else visible * lowest.scale
-        return sound(self, torch.sigmoid(nn.functional.linear(inputs, self.weight.T, bias)))
-
     def extra_repr(self) -> str:
-        return f"n_visible={self.n_visible}, n_hidden={self.n_hidden}"
+        kind = f", hidden_units={self.hidden_units!r}" * (self.hidden_units != "bernoulli")
+        return f"n_visible={self.n_visible}, n_hidden={self.n_hidden}{kind}"
+
+
+def require_binary_hiddens(base: Model) -> None:
+    if isinstance(base, RestrictedModel) and base.hidden_units != "bernoulli":
+        raise ValueError(f"base must have bernoulli hidden units, not {base.hidden_units} ones.")
 
 
 class RBM(RestrictedModel):
     """A binary RBM: ``E = -visible_bias · v - hidden_bias · h - (v @ weight) · h``.
+
+    Args:
+        hidden_units: "bernoulli", "spin", "gaussian" or "drelu". The real kinds add
+            ``exp(hidden_log_precision) h² / 2`` to the energy, with a row of that parameter for
+            each side of zero that has its own, and dReLU units ``-hidden_split |h|``.
+        mask: Booleans of shape ``(n_visible, n_hidden)``, or the weight's. A weight is zero, and
+            stays so, where it is false. It becomes the buffer ``mask``.
 
     Example:
         >>> model = RBM(6, 4)
@@ -102,10 +151,11 @@ class GaussianRBM(RestrictedModel):
         E = Σ (v - visible_bias)² / (2σ²) - hidden_bias · h - ((v / σ²) @ weight) · h
 
     With ``learn_variance=False``, ``log_variance`` is a buffer, and stays at 0 unless you set it.
+    ``mask`` and ``hidden_units`` are as for `RBM`, but the hidden units must be bounded.
     """
 
     log_variance: Tensor
-    _is_gaussian = True
+    domain = REAL
 
     def __init__(
         self,
@@ -113,8 +163,12 @@ class GaussianRBM(RestrictedModel):
         n_hidden: int,
         *,
         learn_variance: bool = True,
+        hidden_units: str = "bernoulli",
+        mask: Any = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(n_visible, n_hidden, device=device, dtype=dtype)
+        super().__init__(
+            n_visible, n_hidden, hidden_units=hidden_units, mask=mask, device=device, dtype=dtype
+        )
         self._add_log_variance(learn_variance)

@@ -14,9 +14,9 @@ from fastrbm._backends import recurrence
 from fastrbm._backends.choice import without_autocast
 from fastrbm._ranks import seeded
 from fastrbm._sequences import Sequences
-from fastrbm.models.model import Model, Reduced, checked_log_z, sound
+from fastrbm.models.model import Model, Reduced, sound
 from fastrbm.models.piaf import PIAF
-from fastrbm.models.rbm import RBM, GaussianRBM
+from fastrbm.models.rbm import RBM, GaussianRBM, require_binary_hiddens
 from fastrbm.models.smoothing.particles import Smoother
 from fastrbm.models.smoothing.sums import particle_cost
 from fastrbm.models.spike_slab import SpikeSlabRBM
@@ -24,6 +24,7 @@ from fastrbm.modes import search
 from fastrbm.partition import frames
 from fastrbm.partition.frames import FrameAISResult
 from fastrbm.sampling.sampler import Sampler
+from fastrbm.views.protocol import checked_log_z
 
 READOUT_GAIN = 0.1
 
@@ -58,6 +59,7 @@ class Recurrent(nn.Module):
                 "base must be an RBM, a GaussianRBM, a SpikeSlabRBM or a PIAF, not "
                 f"{type(base).__name__}."
             )
+        require_binary_hiddens(base)
         self.base, self.n_visible, self.n_hidden = base, base.n_visible, base.n_hidden
         self.hidden_size, like = count("hidden_size", hidden_size), next(base.parameters())
         place: dict[str, Any] = {"device": like.device, "dtype": like.dtype}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fastrbm import _data
-from fastrbm.models.dbm import DeepModel
+from fastrbm.models.machine import BoltzmannMachine
 from fastrbm.models.model import Model
 from fastrbm.views.encoded import EncodedView
 from fastrbm.views.protocol import View
@@ -112,7 +112,7 @@ class Scaled(nn.Module):
 
     def elbo(self, visible: Any, *, log_z: float | Tensor, observed: Any = None) -> Tensor:
         """Return a deep base's lower bound on ``log p(v)``. See `DBM.elbo`."""
-        if not isinstance(self.base, DeepModel):
+        if not (isinstance(self.base, BoltzmannMachine) and self.base.is_deep):
             raise NotImplementedError("Only a deep machine needs a bound. Use log_prob.")
         rows, jacobians = self.encode(_data.with_gaps(visible)), self.log_jacobians()
         bound = self.base.elbo(rows, log_z=log_z, observed=observed)

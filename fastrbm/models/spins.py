@@ -1,16 +1,8 @@
-"""Machines whose visibles are spins of -1 and 1, under binary hidden units."""
+"""Machines whose visibles are spins of -1 and 1."""
 
-from fastrbm import ops
-from fastrbm._domains import SPIN, Domain
+from fastrbm._domains import SPIN
 from fastrbm.models.dbm import DeepModel
-from fastrbm.models.layered import Tensors
 from fastrbm.models.rbm import RestrictedModel
-from fastrbm.units.unit import Unit
-
-
-class _SpinTensors(Tensors):
-    def lowest(self) -> Unit:
-        return ops.Spin(self.biases[0])
 
 
 class SpinRBM(RestrictedModel):
@@ -21,20 +13,10 @@ class SpinRBM(RestrictedModel):
         tensor([-1.,  1.])
     """
 
-    @property
-    def domain(self) -> Domain:
-        return SPIN
-
-    def tensors(self) -> Tensors:
-        return _SpinTensors(*super().tensors())
+    domain = SPIN
 
 
 class SpinDBM(DeepModel):
     """A `DBM` whose visibles are -1 and 1."""
 
-    @property
-    def domain(self) -> Domain:
-        return SPIN
-
-    def tensors(self) -> Tensors:
-        return _SpinTensors(*super().tensors())
+    domain = SPIN

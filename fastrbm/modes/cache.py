@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fastrbm._backends import choice, precision
 from fastrbm._ranks import seeded
-from fastrbm._torch import tree_leaves
+from fastrbm._torch import tree_flatten
 from fastrbm._transfers import send
 from fastrbm.views.protocol import View
 
@@ -34,13 +34,16 @@ _ENTRIES: WeakKeyDictionary[torch.UntypedStorage, _Entry] = WeakKeyDictionary()
 
 def kept(view: View, key: Hashable, search: Callable[[torch.Generator], _Result]) -> _Result:
     """Return the result of a search, which must hold none of the model's tensors."""
-    parts = [*tree_leaves(view.for_jumps()), view.modes]
+    leaves, structure = tree_flatten(view.for_jumps())
+    parts = [*leaves, view.modes]
     parts = [y for x in parts for y in ([type(x), *vars(x).values()] if is_dataclass(x) else [x])]
     tensors = [x for x in parts if isinstance(x, Tensor)]
     results, device = {}, tensors[0].device
-    if owners := [x.untyped_storage() for x in tensors if isinstance(x, torch.nn.Parameter)]:
+    owners = [x.untyped_storage() for x in tensors if isinstance(x, torch.nn.Parameter)]
+    # A user's own kind of unit may depend on more than its tensors.
+    if owners and all(getattr(x, "kind", 0) is not None for x in view.for_jumps()[1]):
         settings = [(x.shape, x.dtype, x.device) if isinstance(x, Tensor) else x for x in parts]
-        settings += [choice.forced(), precision.allowed_terms()]
+        settings += [structure, choice.forced(), precision.allowed_terms()]
         values = torch.cat([send(x.detach(), device).flatten() for x in tensors])
         entry = _ENTRIES.get(owners[0])
         if entry is None or entry.settings != settings or not torch.equal(entry.values, values):

@@ -66,8 +66,9 @@ class Modes(NamedTuple):
 
 
 def hidden_of(state: State) -> Tensor:
-    """Return the odd layers side by side, or the spikes, as booleans."""
-    return torch.cat(state[1::2], -1).bool()
+    """Return the odd layers side by side, or the spikes."""
+    hidden = torch.cat(state[1::2], -1)
+    return hidden if hidden.is_floating_point() else hidden.float()
 
 
 def watch(

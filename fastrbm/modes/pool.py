@@ -182,7 +182,7 @@ def _is_promising(pool: Pool, n_draws: int, n_samples: int) -> bool:
 
 def fit(view: View, hidden: Tensor, generator: torch.Generator | None) -> Fitted | None:
     """Start from these hidden states, the best first. Return None if no pool suits the model."""
-    if not view.enumeration_cost * _LEAST_DRAWS <= _COST:
+    if not (view.has_marginal and view.enumeration_cost * _LEAST_DRAWS <= _COST):
         return None
     start, n_units = Proposal.of(view, hidden.double()), view.given().n_units
     law, size = start.law, start.size

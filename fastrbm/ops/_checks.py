@@ -246,7 +246,7 @@ class Arguments(Placement):
             self.join_batch(f"{name}.bias", bias.shape[:-2])
             sites = self.sizes[index] // categories
             return layer.replace(bias=bias.expand(*bias.shape[:-2], sites, categories))
-        given: dict[str, Any] = dict(vars(layer).items())
+        given = layer.attributes()
         if layer.kind is None:  # Its numbers and its integers stay as they are.
             given = {k: x for k, x in layer.tensors().items() if x.is_floating_point()}
         return layer.replace(

@@ -144,7 +144,7 @@ def _join(
     reverse: bool,
 ) -> tuple[Ranks, torch.Generator | None]:
     """Return the ranks that share the chains, and this one's generator."""
-    parameters = list(model.parameters()) if isinstance(model, torch.nn.Module) else []
+    parameters = list(model.parameters()) if hasattr(model, "parameters") else []
     device = parameters[0].device if parameters else torch.device("cpu")
     ranks = Ranks.join(distributed, device)
     if ranks.size == 1:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastrbm._arguments import count
 from fastrbm.modes.enumeration import CHUNK, every_state
-from fastrbm.views.protocol import View, Viewable, view_of
+from fastrbm.views.protocol import UNCOUNTABLE, View, Viewable, view_of
 
 # At a million states a second, this many units take a fortnight.
 _MOST_UNITS = 40
@@ -26,12 +26,18 @@ def exact_log_z(model: Viewable, *, max_units: int = 25) -> float:
         5.0
     """
     view = view_of(model)
+    view.require_chains(0)
     return summed(view, view.log_marginal, max_units, CHUNK).item()
 
 
 def summed(view: View, terms: Callable[[Tensor], Tensor], max_units: int, chunk: int) -> Tensor:
     """Return the log of the sum of ``exp(terms(bits))`` over the states of ``view``."""
     units, chunk = view.n_enumerated, max(chunk, 1)
+    if units == UNCOUNTABLE:
+        raise ValueError(
+            "exact_log_z sums over the odd or the even layers, which must then all be Bernoulli, "
+            "Spin or Categorical. Estimate log Z with fastrbm.ais instead."
+        )
     if units > min(count("max_units", max_units), _MOST_UNITS):
         limit = f"max_units is {max_units}"
         if units > _MOST_UNITS:

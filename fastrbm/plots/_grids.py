@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fastrbm import _data
 from fastrbm._arguments import count
-from fastrbm.models.layered import LayeredModel
+from fastrbm.models.machine import BoltzmannMachine
 from fastrbm.models.piaf import PIAF
 from fastrbm.models.recurrent import Recurrent
 from fastrbm.models.scaled import Scaled
@@ -50,7 +50,7 @@ def filters(
             notes.append("on the flow's output")
         model = model.base
     weights = _first_weights(model)
-    if isinstance(model, LayeredModel) and len(model.tensors().weights) > 1:
+    if isinstance(model, BoltzmannMachine) and len(model.tensors().weights) > 1:
         notes.append("of the first layer")
     order = weights.nan_to_num().norm(dim=1).argsort(descending=True, stable=True)[: count("n", n)]
     which = f"the {n} strongest of {len(weights)}" if n < len(weights) else "strongest first"
@@ -122,7 +122,7 @@ def _first_weights(model: Any) -> Tensor:
     """Return a row for each hidden unit."""
     if isinstance(model, SpikeSlabRBM):
         weight, log_variance = model.weight, cast(Tensor | None, model.log_precision)
-    elif isinstance(model, LayeredModel):
+    elif isinstance(model, BoltzmannMachine):
         (weight, *_), _, log_variance = model.tensors()
     else:
         raise TypeError(

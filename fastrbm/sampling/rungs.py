@@ -3,8 +3,9 @@
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from fastrbm._torch import tree_flatten
 from fastrbm.modes.annealing import picks
 from fastrbm.views.protocol import State, View, view_of
 
@@ -15,9 +16,25 @@ class Rung(Protocol):
     def state_energy(self, state: State) -> Tensor: ...
 
 
+class _HeldStack(nn.Module):
+    """A stack's tensors as a module, which a trajectory can copy and move."""
+
+    def __init__(self, stack: Any) -> None:
+        super().__init__()
+        leaves, self.structure = tree_flatten(stack)
+        self.leaves = nn.ParameterList(nn.Parameter(x, requires_grad=False) for x in leaves)
+
+    def view(self) -> Any:
+        return self.structure.unflatten([*self.leaves])
+
+    def state_energy(self, state: State) -> Any:
+        return self.view().state_energy(state)
+
+
 def rung_of(model: Any) -> Any:
     """Return the machine beneath any wrappers, which is where the chains live."""
-    view_of(model)
+    if view_of(model) is model:
+        return _HeldStack(model)
     while hasattr(model, "base"):
         model = model.base
     return model

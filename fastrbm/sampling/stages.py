@@ -121,14 +121,15 @@ def blend(first: Any, second: Any, share: float) -> Any:
     if share == 1:
         return model
     own, other = model.tensors(), first.tensors()
-    shares: list[list[Tensor | float]] = [[1 - share] * len(x) for x in (own.weights, own.biases)]
+    shares: dict[Tensor, Tensor] = {}
     if own.log_variance is not None and other.log_variance is not None:
         # The energy is linear in the precision, and in its products with the mean and the weights.
         precisions = (1 - share) * (-other.log_variance).exp(), share * (-own.log_variance).exp()
         total = precisions[0] + precisions[1]
         own.log_variance.copy_(-total.log())
-        shares[0][0], shares[1][0] = (precisions[0] / total)[:, None], precisions[0] / total
-    tensors = [*own.weights, *own.biases], [*other.weights, *other.biases]
-    for tensor, towards, by in zip(*tensors, [*shares[0], *shares[1]], strict=True):
-        tensor.lerp_(towards, by)
+        shares[own.biases[0]] = precisions[0] / total
+        shares[own.weights[0]] = shares[own.biases[0]][:, None]
+    for tensor, towards in zip(model.parameters(), first.parameters(), strict=True):
+        if tensor is not own.log_variance:
+            tensor.lerp_(towards, shares.get(tensor, 1 - share))
     return model

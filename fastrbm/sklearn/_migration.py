@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from fastrbm._ranks import ALONE
-from fastrbm.models.layered import LayeredModel
+from fastrbm.models.machine import BoltzmannMachine
 from fastrbm.sklearn._recent import Recent
 from fastrbm.training import memory, stream
 from fastrbm.training.migration import moments
@@ -18,15 +18,16 @@ sys.modules["fastrbm.sklearn._stream"] = sys.modules["fastrbm.sklearn._steps"] =
 
 
 def upgraded(state: dict[str, Any]) -> dict[str, Any]:
+    state = {"hidden_units": "bernoulli", **state}
     if "_kept" in state:  # Training rows, which the next pickle will not hold
-        state, scaled = dict(state), state["model_"]
+        scaled = state["model_"]
         state["_recent"] = Recent.of(rows := state.pop("_kept"))
         memory.remember(scaled.base, scaled.encode(rows), ALONE)
     if not isinstance(old := state.get("_stream"), Stream):
         return state
     model = old.scaled.base
     order = [*model.machine.parameters()]
-    if isinstance(model.machine, LayeredModel):
+    if isinstance(model.machine, BoltzmannMachine):
         weights, biases, log_variance = model.machine.tensors()
         order = [*weights, *biases, *([] if log_variance is None else [log_variance])]
     optimiser: dict[str, Any] = {"moments": moments(model, order, old.machine.adam.state_dict())}

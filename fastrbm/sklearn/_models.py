@@ -10,6 +10,7 @@ from sklearn.preprocessing import StandardScaler
 
 from fastrbm import DBM, PIAF, RBM, GaussianDBM, GaussianRBM, Scaled, SpikeSlabRBM, _memory
 from fastrbm._arguments import count, one_of, usable_device
+from fastrbm.models.hidden import HIDDEN_UNITS
 from fastrbm.models.model import Model
 from fastrbm.sklearn import _rows
 
@@ -25,9 +26,12 @@ class Design:
     visible: str
     flow: tuple[int, ...] | None
     device: torch.device
+    hidden_units: str = "bernoulli"
 
     @classmethod
-    def of(cls, n_components: Any, visible: str, flow: Any, device: Any, rows: Any) -> "Design":
+    def of(
+        cls, n_components: Any, visible: str, hidden_units: str, flow: Any, device: Any, rows: Any
+    ) -> "Design":
         hidden = _sizes("n_components", n_components)
         flow = None if flow is None else _sizes("flow", flow)
         if one_of("visible", visible, _VISIBLES) == "auto":
@@ -39,7 +43,16 @@ class Design:
             )
         if flow and visible == "bernoulli":
             raise ValueError('A flow needs real visibles: visible="gaussian" or "spike-slab".')
-        return cls(hidden, visible, flow, usable_device("device", device))
+        is_plain = len(hidden) == 1 and not flow and visible != "spike-slab"
+        if (
+            one_of("hidden_units", hidden_units, tuple(HIDDEN_UNITS)) != "bernoulli"
+            and not is_plain
+        ):
+            raise ValueError(
+                f'hidden_units="{hidden_units}" needs an RBM: one n_components, no flow, and no '
+                "spikes and slabs."
+            )
+        return cls(hidden, visible, flow, usable_device("device", device), hidden_units)
 
     def build(self, rows: Any, seed: int) -> Scaled:
         """Return an untrained model, which standardises real rows."""
@@ -59,10 +72,14 @@ class Design:
         binary, dtype = self.visible == "bernoulli", torch.float32
         if len(self.hidden) > 1:
             return (DBM if binary else GaussianDBM)([n_visible, *self.hidden], dtype=dtype)
+        sizes = n_visible, self.hidden[0]
         if binary:
-            return RBM(n_visible, self.hidden[0], dtype=dtype)
-        kind = GaussianRBM if self.visible == "gaussian" else SpikeSlabRBM
-        machine = kind(n_visible, self.hidden[0], dtype=dtype)
+            return RBM(*sizes, hidden_units=self.hidden_units, dtype=dtype)
+        machine = (
+            GaussianRBM(*sizes, hidden_units=self.hidden_units, dtype=dtype)
+            if self.visible == "gaussian"
+            else SpikeSlabRBM(*sizes, dtype=dtype)
+        )
         return PIAF(machine, hidden=self.flow) if self.flow else machine
 
 

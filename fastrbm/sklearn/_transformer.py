@@ -49,6 +49,7 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
             features.
         visible: "bernoulli", "gaussian" or "spike-slab". "auto" is Bernoulli if every value lies in
             [0, 1] and there is no flow, and otherwise Gaussian.
+        hidden_units: As for `fastrbm.RBM`. Gaussian visibles take only "bernoulli" and "spin".
         flow: The hidden layers' sizes of a `PIAF` in front of the machine.
         learning_rate: A ceiling. Adam's rate is set from the model and the length of the run, so
             one that was chosen for the SGD of ``BernoulliRBM`` does no harm.
@@ -78,6 +79,7 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         n_components: int | Sequence[int] = 256,
         *,
         visible: str = "auto",
+        hidden_units: str = "bernoulli",
         flow: int | Sequence[int] | None = None,
         learning_rate: float = 0.1,
         batch_size: int | None = None,
@@ -90,6 +92,7 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
     ) -> None:
         self.n_components = n_components
         self.visible = visible
+        self.hidden_units = hidden_units
         self.flow = flow
         self.learning_rate = learning_rate
         self.batch_size = batch_size
@@ -163,7 +166,7 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         return self
 
     def transform(self, X: Any) -> NDArray[Any]:
-        """Return the features: ``P(h = 1 | v)``, or ``E[s h | v]`` of spikes and slabs."""
+        """Return the features: ``E[h | v]``, or ``E[s h | v]`` of spikes and slabs."""
         rows = _rows.checked(self._validated(X), binary=False)
         features = self._each(rows, lambda model, piece: model(piece))
         return features.astype(np.float32) if rows.dtype == np.float32 else features
@@ -192,7 +195,7 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
 
     @property
     def components_(self) -> NDArray[np.float64]:
-        """Of an RBM, whose features are ``expit(X @ components_.T + intercept_hidden_)``."""
+        """Of an RBM, whose hidden units' input is ``X @ components_.T + intercept_hidden_``."""
         machine = self._restricted("components_")
         scale = machine.layers()[0].scale
         by = (1 if scale is None else scale) / self.model_.scale
@@ -254,7 +257,9 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
 
     def _first_rows(self, X: Any) -> tuple[Any, _models.Design, int]:
         rows = check_array(X, estimator=self, input_name="X", **_rows.ACCEPTED)
-        design = _models.Design.of(self.n_components, self.visible, self.flow, self.device, rows)
+        design = _models.Design.of(
+            self.n_components, self.visible, self.hidden_units, self.flow, self.device, rows
+        )
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         return _rows.checked(rows, binary=design.visible == "bernoulli"), design, seed
 

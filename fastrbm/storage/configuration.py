@@ -10,7 +10,7 @@ from fastrbm.flows.made import MADE
 from fastrbm.models.categorical import CategoricalDBM, CategoricalRBM
 from fastrbm.models.dbm import DBM, GaussianDBM
 from fastrbm.models.piaf import PIAF
-from fastrbm.models.rbm import RBM, GaussianRBM
+from fastrbm.models.rbm import RBM, GaussianRBM, RestrictedModel
 from fastrbm.models.recurrent import Recurrent
 from fastrbm.models.scaled import Scaled
 from fastrbm.models.spike_slab import SpikeSlabRBM
@@ -20,7 +20,7 @@ from fastrbm.partition.trajectory import Trajectory
 Configuration = dict[str, Any]
 
 # These names are the file format's. They stay as they are if the classes change.
-_KINDS: dict[str, tuple[Callable[..., nn.Module], tuple[str, ...]]] = {
+_KINDS: dict[str, tuple[type[nn.Module], tuple[str, ...]]] = {
     "RBM": (RBM, ("n_visible", "n_hidden")),
     "GaussianRBM": (GaussianRBM, ("n_visible", "n_hidden", "learn_variance")),
     "DBM": (DBM, ("sizes", "mean_field_steps")),
@@ -36,6 +36,9 @@ _KINDS: dict[str, tuple[Callable[..., nn.Module], tuple[str, ...]]] = {
     "Scaled": (Scaled, ("base", "columns")),
     "Trajectory": (Trajectory, ("models", "log_z")),
 }
+
+# An RBM's description has these only where they differ from the default.
+_OPTIONAL = {"hidden_units": "bernoulli", "masked": False}
 
 # The arguments that are no attribute of their model.
 _DERIVED: dict[str, Callable[[Any], Any]] = {
@@ -64,12 +67,21 @@ def describe(model: nn.Module) -> Configuration:
             values = {
                 x: _DERIVED[x](model) if x in _DERIVED else getattr(model, x) for x in arguments
             }
+            if isinstance(model, RestrictedModel):
+                values |= {
+                    x: y for x, usual in _OPTIONAL.items() if (y := getattr(model, x)) != usual
+                }
             lists = {name: list(x) for name, x in values.items() if isinstance(x, tuple)}
             return {"kind": kind, **values, **lists}
     raise TypeError(
         f"Only fastrbm's own models can be saved, not a {type(model).__name__}, which load could "
         "not build. Pass the fastrbm model inside it, or save its state_dict with torch."
     )
+
+
+def is_of_version_1(configuration: Configuration) -> bool:
+    inner = [*filter(None, [configuration.get("base")]), *configuration.get("models", ())]
+    return _OPTIONAL.keys().isdisjoint(configuration) and all(map(is_of_version_1, inner))
 
 
 def skeleton(configuration: Configuration, tensors: Mapping[str, Tensor]) -> nn.Module:
@@ -100,7 +112,8 @@ def _build(configuration: Configuration, widest: int, n_tensors: int) -> nn.Modu
     if (kind := arguments.pop("kind", None)) not in _KINDS:
         raise ValueError(f"{kind!r} is no kind of model that this release knows")
     build, names = _KINDS[kind]
-    if odd := arguments.keys() ^ set(names):
+    optional = _OPTIONAL.keys() if issubclass(build, RestrictedModel) else set()
+    if odd := (arguments.keys() - optional) ^ set(names):
         raise ValueError(f"the arguments of its {kind} differ from this release's in {min(odd)}")
     for name in arguments.keys() & _WIDTHS:
         value = arguments[name]
@@ -109,6 +122,10 @@ def _build(configuration: Configuration, widest: int, n_tensors: int) -> nn.Modu
     layers = len(arguments.get("sizes", arguments.get("hidden", ()))) + 1
     if (layers := layers * arguments.get("steps", 1)) > n_tensors:
         raise ValueError(f"it claims {layers} layers, but has only {n_tensors} tensors")
+    if arguments.pop("masked", False):
+        arguments["mask"] = torch.ones(
+            arguments["n_visible"], arguments["n_hidden"], dtype=torch.bool
+        )
     if "base" in arguments:
         arguments["base"] = _build(arguments["base"], widest, n_tensors)
     if models := arguments.get("models"):

@@ -19,7 +19,8 @@ from fastrbm.models.scaled import Scaled
 from fastrbm.storage import atomic, configuration, kinds, trees
 from fastrbm.storage.atomic import PathLike
 
-# Version 2 changed a checkpoint's state and added the modes. A file with neither is version 1.
+# Version 2 changed a checkpoint's state, and added the modes, masks and kinds of hidden units. A
+# file with none of those is version 1.
 FORMAT_VERSION = 2
 
 _MODES = "modes"
@@ -93,9 +94,10 @@ def write(
     except (TypeError, ValueError) as error:
         raise TypeError(f"metadata must be a dict that JSON can hold: {error}.") from None
     state: list[Tensor] = []
+    is_old = training is None and modes is None and configuration.is_of_version_1(described)
     header = {
         "format": "fastrbm",
-        "format_version": str(1 if training is None and modes is None else FORMAT_VERSION),
+        "format_version": str(1 if is_old else FORMAT_VERSION),
         "model": json.dumps(described),
         "frozen": json.dumps([name for name, x in model.named_parameters() if not x.requires_grad]),
         "metadata": notes,
@@ -140,8 +142,16 @@ def _unscaled(model: nn.Module) -> Any:
 
 def _remember(machine: Model, modes: Tensor) -> None:
     width = sum(getattr(machine, "sizes", (0, getattr(machine, "n_hidden", 0)))[1::2])
-    if modes.dtype != torch.bool or modes.shape[1:] != (width,) or not len(modes):
-        raise ValueError(f"its {_MODES} are not rows of {width} booleans")
+    are_bits = machine.view().has_marginal
+    dtype = torch.bool if are_bits else torch.float32
+    if (
+        modes.dtype != dtype
+        or modes.shape[1:] != (width,)
+        or not (len(modes) and modes.isfinite().all())
+    ):
+        raise ValueError(
+            f"its {_MODES} are not rows of {width} {'booleans' if are_bits else 'numbers'}"
+        )
     machine.modes = modes.clone()
 
 

@@ -1,9 +1,9 @@
 """The adaptive learning rate of Cho, Raiko and Ilin."""
 
 import math
-from collections.abc import Callable
-from functools import partial, reduce
-from typing import Any
+from collections.abc import Iterable
+from functools import reduce
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -11,12 +11,13 @@ from torch import Tensor
 from fastrbm._arguments import amount
 from fastrbm._backends.choice import without_autocast
 from fastrbm._ranks import ALONE, Ranks
-from fastrbm.models.layered import LayeredModel, Tensors
+from fastrbm.models.machine import BoltzmannMachine
+from fastrbm.stack.stack import Stack
 from fastrbm.training.centring import check_optimiser
 from fastrbm.training.phases import Phases, check_layered, checked, joined
 from fastrbm.training.transforms import Update
 from fastrbm.training.trust import Trusted
-from fastrbm.views.stack import Partial
+from fastrbm.views.protocol import Partial
 
 
 class AdaptiveRate:
@@ -43,7 +44,7 @@ class AdaptiveRate:
 
     def __init__(
         self,
-        model: LayeredModel,
+        model: BoltzmannMachine,
         optimiser: torch.optim.Optimizer | Update,
         *,
         upper_bound: float,
@@ -106,47 +107,36 @@ class AdaptiveRate:
         batch = view.typed(view.rows("batch", batch))
         with without_autocast(batch.device):
             data = checked(Phases(model.data_state(batch), phases.model), view).data
-            before = _map(model.tensors(), model.tensors(), lambda x, _: x.clone())
+            learned = [x for x in model.parameters() if x.requires_grad]
+            before = [x.clone() for x in learned]
+            start = cast(Tensor, phases.log_weights) - view.sides().log_mass(0, phases.model)
             self._multiply((self.upper_bound / self._largest()).clamp(max=1))
             self._update.step(given)
             # The first is the rate as it is, which a tie keeps.
             one = batch.new_ones((), dtype=torch.float64)
             most = (self.upper_bound * one / self._largest()).clamp(max=1 + self.change)
             factors = torch.stack([one, (1 - self.change) * one, most])
-            found = scores(before, model.tensors(), factors, data, phases, self._ranks)
-            best = factors.take(found.argmax())
-            undone = (1 - best).to(view.weights[0])
-            _map(model.tensors(), before, lambda new, old: new.lerp_(old, undone))
+            after = [x.clone() for x in learned]
+
+            def moved(factor: Tensor) -> Stack:
+                for x, old, new in zip(learned, before, after, strict=True):
+                    torch.lerp(new, old, (1 - factor).to(x), out=x)
+                return model.view()
+
+            found = scores(map(moved, factors), joined(data, phases.model), start, self._ranks)
+            moved(best := factors.take(found.argmax()))
             self._multiply(best)
 
 
-def scores(
-    before: Tensors,
-    after: Tensors,
-    factors: Tensor,
-    data: Partial,
-    phases: Phases,
-    ranks: Ranks = ALONE,
-) -> Tensor:
-    """Return the data's mean log-probability after each multiple of a step, less a constant."""
-    assert phases.log_weights is not None
-    rows, n_chains = joined(data, phases.model), len(phases.log_weights)
-    start = phases.log_weights - before.view().log_mass(0, phases.model)
-    results = []
-    for factor in factors.to(before.weights[0]):
-        moved = _map(before, after, partial(torch.lerp, weight=factor))
-        mass = moved.view().log_mass(0, rows)
+def scores(stacks: Iterable[Stack], rows: Partial, start: Tensor, ranks: Ranks = ALONE) -> Tensor:
+    """Return the data's mean log-probability under each stack, less a constant.
+
+    ``rows`` is the data and then the chains, and ``start`` is the chains' log-weights less their
+    unnormalised log-probabilities before the step.
+    """
+    n_chains, results = len(start), []
+    for stack in stacks:
+        mass = stack.sides().log_mass(0, rows)
         results += [mass[:-n_chains].mean(), (start + mass[-n_chains:]).logsumexp(0)]
     of_data, log_z = ranks.stack(torch.stack(results).view(-1, 2)).unbind(-1)
     return (of_data.mean(0) - log_z.logsumexp(0) + math.log(ranks.size)).nan_to_num(-math.inf)
-
-
-def _map(first: Tensors, second: Tensors, function: Callable[[Tensor, Tensor], Tensor]) -> Tensors:
-    variances = first.log_variance, second.log_variance
-    return type(first)(
-        list(map(function, first.weights, second.weights)),
-        list(map(function, first.biases, second.biases)),
-        None
-        if variances[0] is None or variances[1] is None
-        else function(variances[0], variances[1]),
-    )

@@ -8,23 +8,28 @@ sum over states that are drawn as a jump's pool is, or where that is too noisy, 
 """
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
 
+from fastrbm._arguments import uniform
 from fastrbm._backends.jumps import Marginal
 from fastrbm._ranks import ALONE, Ranks, seeded
-from fastrbm.models.layered import LayeredModel
+from fastrbm.models.machine import BoltzmannMachine
 from fastrbm.models.model import Model
 from fastrbm.models.recurrent import Recurrent
+from fastrbm.modes.grouping import hidden_of
 from fastrbm.modes.pool import Pool, Proposal
 from fastrbm.ops import _jumps
-from fastrbm.training import frame_balance, memory, tilts
+from fastrbm.stack.stack import Stack
+from fastrbm.training import frame_balance, input_jumps, memory, tilts
 from fastrbm.training.batches import Batches
+from fastrbm.training.input_jumps import odd_units, with_even
 from fastrbm.training.jumps import Jumpable, is_clustered
+from fastrbm.views.protocol import State
 
 # States are drawn around this many rows: first a few, to see if more are worth their cost. Data
 # that shows no clusters, and a stream, get fewer.
@@ -80,17 +85,17 @@ def balance(
     machine = model.machine
     if not all(x.requires_grad and x.is_leaf for x in _biases(machine)):
         return
-    like, law = _biases(machine)[0], _law(machine)
+    like, posterior = _biases(machine)[0], _posterior(machine)
     size = max(1, _ELEMENTS // cast(Jumpable, machine.view()).n_units)
 
     def even_layers(rows: Tensor) -> Any:
         return machine.data_state(model.reduce(machine.domain.typed(rows, like)).rows)[::2]
 
     def features(rows: Tensor) -> Tensor:
-        return torch.cat([law.posterior(even_layers(x)) for x in rows.split(size)])
+        return torch.cat([posterior(even_layers(x)) for x in rows.split(size)])
 
     def is_summable() -> bool:
-        pool = _Pool.drawn(Proposal(law, law.posterior(rows), size), _FIRST_DRAWS, generator)
+        pool, _ = next(_pools(machine, rows, _FIRST_DRAWS, size, 0, generator))
         return pool.has(_FIRST_SAMPLES)
 
     def found() -> Tensor:
@@ -107,19 +112,63 @@ def balance(
 
 
 def _biases(machine: Model) -> Sequence[Tensor]:
-    if isinstance(machine, LayeredModel):
+    if isinstance(machine, BoltzmannMachine):
         return machine.tensors().biases[1::2]
     return [cast(Tensor, machine.hidden_bias)]
 
 
 def _add(machine: Model, shift: Tensor) -> None:
     biases = _biases(machine)
-    for bias, part in zip(biases, shift.split([len(x) for x in biases]), strict=True):
-        bias += part.to(bias)
+    for bias, part in zip(biases, shift.split([x.numel() for x in biases]), strict=True):
+        bias += part.to(bias).view_as(bias)
 
 
 def _law(machine: Model) -> Marginal:
     return _jumps.marginal(*cast(Jumpable, machine.view()).for_jumps())
+
+
+def _posterior(machine: Model) -> Callable[[Sequence[Tensor]], Tensor]:
+    """Return the function from the even layers to the float64 means of h."""
+    if not isinstance(stack := machine.view(), Stack) or stack.has_marginal:
+        return _law(machine).posterior
+    sides = stack.sides()
+    return lambda rows: torch.cat(sides.means(1, with_even(stack, rows))[1::2], 1).double()
+
+
+def _pools(
+    machine: Model,
+    rows: Sequence[Tensor],
+    draws: int,
+    size: int,
+    climbs: int,
+    generator: torch.Generator,
+) -> Iterator[tuple["_Pool", Tensor]]:
+    """Yield a pool of the machine as it then stands, and the means of h that it was drawn around.
+
+    Those are at the rows, and wherever the scouts have been after each so many ``climbs``.
+    """
+    centres, scouts = _posterior(machine)(rows), None
+    few, chain = ([x[:n] for x in rows] for n in (size, 1))
+    while (view := cast(Jumpable, machine.view())).has_marginal:
+        law, (weights, units) = _law(machine), view.for_jumps()
+        for _ in range(climbs):
+            _, scouts = _jumps.jump(weights, units, few, chain, scouts, 1, generator=generator)
+        centres = centres if scouts is None else torch.cat([centres, law.settled(scouts)])
+        yield _Pool.drawn(Proposal(law, centres, size), draws, generator), centres
+    while True:
+        stack = cast(Stack, machine.view())
+        for left in reversed(range(climbs)):
+            found = with_even(stack, input_jumps.scouted(stack, scouts, generator))
+            scouts = hidden_of(stack.draw(1, found, generator))
+            rows = rows if left else cast(State, with_even(stack, rows, found[::2])[::2])
+        around, parts = with_even(stack, rows), []
+        # Even spacing gives each mode its share of the draws, without noise.
+        offset = uniform((1,), centres.device, generator)
+        for places in ((torch.arange(draws, device=offset.device) + offset) / draws).split(size):
+            sources = with_even(stack, input_jumps.picked(around, places))
+            state = stack.draw(1, sources, generator)
+            parts.append((odd_units(stack, state), input_jumps.log_ratios(stack, state, around)))
+        yield _Pool.of(*map(torch.cat, zip(*parts, strict=True))), _posterior(machine)(rows)
 
 
 def _mean(batches: Batches, function: Callable[[Tensor], Tensor]) -> Tensor:
@@ -144,15 +193,10 @@ def _summed_shift(
     generator: torch.Generator,
 ) -> Tensor | None:
     """Return δ if fresh states confirm its gain, and None if they cannot tell."""
-    trial, centres, scouts = copy.deepcopy(machine), _law(machine).posterior(rows), None
-    few, shift = [x[:size] for x in rows], torch.zeros_like(target)
+    trial, shift = copy.deepcopy(machine), torch.zeros_like(target)
+    pools = _pools(trial, rows, draws, size, _CLIMBS, generator)
     for left in reversed(range(_ROUNDS)):
-        law, (weights, units) = _law(trial), cast(Jumpable, trial.view()).for_jumps()
-        for _ in range(_CLIMBS):
-            chain = [x[:1] for x in rows]
-            _, scouts = _jumps.jump(weights, units, few, chain, scouts, 1, generator=generator)
-        centres = torch.cat([centres, law.settled(cast(Tensor, scouts))])
-        pool = _Pool.drawn(Proposal(law, centres, size), draws, generator)
+        pool, centres = next(pools)
         step = pool.solved(target, tilts.axes_of(centres)[:, -_DIRECTIONS:])
         gain, error = pool.gain(target, step)
         if not (left and gain > _LEAST_GAIN + error):
@@ -167,18 +211,24 @@ def _sampled_shift(
     machine: Model, rows: Sequence[Tensor], target: Tensor, n: int, generator: torch.Generator
 ) -> Tensor | None:
     """Return δ from samples of the model, if they span the data and its gain is beyond chance."""
-    trial, law = copy.deepcopy(machine), _law(machine)
+    trial, centres = copy.deepcopy(machine), _posterior(machine)(rows)
     memory.remember(trial, rows[0], ALONE)
-    view, axes = trial.view(), tilts.axes_of(law.posterior(rows))[:, -_SAMPLED_DIRECTIONS:]
+    view, axes = trial.view(), tilts.axes_of(centres)[:, -_SAMPLED_DIRECTIONS:]
     state = view.sweep(view.start(trial.sample(n, generator=generator)), _SWEEPS, generator)
-    ones = target.new_ones(n)
-    pool = _Pool(torch.cat(state[1::2], 1).double(), ones.log_softmax(0), ones, ones.log(), 0.0)
+    hidden = odd_units(view, state) if isinstance(view, Stack) else state[1]
+    pool = _Pool.of(hidden, target.new_zeros(n))
     shift = pool.solved(target, axes)
     gain, error = pool.gain(target, shift)
     return shift if gain > axes.shape[1] / n and error**2 < 1 / _SAMPLES else None
 
 
 class _Pool(Pool):
+    @classmethod
+    def of(cls, states: Tensor, log_weights: Tensor) -> Self:
+        """Return plain importance samples."""
+        ones = torch.ones_like(log_weights)
+        return cls(states.double(), log_weights.log_softmax(0), ones, ones.log(), 0.0)
+
     def gain(self, target: Tensor, shift: Tensor) -> tuple[float, float]:
         """Return EM's bound on what a shift adds to the log-likelihood, and its standard error."""
         logits = self.log_weights + self.states @ shift

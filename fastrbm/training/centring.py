@@ -15,10 +15,11 @@ from torch import Tensor
 
 from fastrbm._arguments import amount
 from fastrbm._ranks import Ranks
-from fastrbm.models.layered import LayeredModel
+from fastrbm.models.machine import BoltzmannMachine
 from fastrbm.training.phases import Phases, check_layered, checked, joined
-from fastrbm.training.transforms import FixGauge, Penalise, Trained, Transform
+from fastrbm.training.transforms import Constrain, Penalise, Trained, Transform
 from fastrbm.training.trust import Trusted
+from fastrbm.units.states import as_means
 
 # The running midpoint spans several times as many steps as the usual momentum does.
 _MIDPOINT_PACE = 0.02
@@ -29,7 +30,7 @@ class Centre(Transform):
 
     means: list[Tensor]
 
-    def __init__(self, model: LayeredModel, ranks: Ranks) -> None:
+    def __init__(self, model: BoltzmannMachine, ranks: Ranks) -> None:
         self.model, self.ranks = model, ranks
 
     def _offsets(self, trained: Trained) -> list[Tensor]:
@@ -65,7 +66,12 @@ class AboutData(Centre):
     """Its offsets are running means of the batches, from layer ``first`` up."""
 
     def __init__(
-        self, model: LayeredModel, ranks: Ranks, means: list[Tensor], pace: float, first: int = 1
+        self,
+        model: BoltzmannMachine,
+        ranks: Ranks,
+        means: list[Tensor],
+        pace: float,
+        first: int = 1,
     ) -> None:
         super().__init__(model, ranks)
         self.means, self.pace, self.first = means, pace, first
@@ -76,14 +82,17 @@ class AboutData(Centre):
         That spares a product with the weights.
         """
         hidden, log_weights = phases.hidden, phases.log_weights
-        if hidden is None:
-            hidden = self.model.view().means(1, [phases.model[0], None])[1]
+        if hidden is None or not hidden.is_floating_point():
+            hidden = self.model.view().sides().means(1, [phases.model[0], None])[1]
         mean = hidden.mean(0) if log_weights is None else log_weights.exp() @ hidden
         grad = self.model.tensors().biases[1].grad
         return mean if grad is None else mean.sub_(grad)
 
     def follow(self, phases: Phases) -> None:
-        latest = [cast(Tensor, x).mean(0) for x in phases.data[self.first :]]
+        data = cast(Sequence[Tensor], phases.data)
+        if not all(x.is_floating_point() for x in data[self.first :]):
+            data = [*map(as_means, self.model.view().units(), data)]
+        latest = [x.mean(0) for x in data[self.first :]]
         latest = self.ranks.mean(
             latest if len(phases.data) > 1 else [*latest, self._features(phases)]
         )
@@ -150,10 +159,10 @@ class AboutMidpoint(Centre):
         shares = torch.cat(
             [view.weights[0].new_full((n_rows,), 1 / n_rows), phases.log_weights.exp()]
         )
-        visible, *hidden = view.means(1, joined(phases.data, phases.model))
-        self.means = self.ranks.mean(
-            [0.5 * shares.to(x) @ x for x in (view.visible_units(visible), *hidden)]
-        )
+        sides = view.sides()
+        visible, *hidden = sides.means(1, joined(phases.data, phases.model))
+        units = view.visible_units(visible), *map(as_means, sides.units[1:], hidden)
+        self.means = self.ranks.mean([0.5 * shares.to(x) @ x for x in units])
         if (sums := self.state().get("midpoints")) is not None:
             sums.lerp_(torch.cat([*self.means, sums.new_ones(1)]), _MIDPOINT_PACE)
             self.means = [*(sums[:-1] / sums[-1]).split([len(x) for x in self.means])]
@@ -172,7 +181,7 @@ class AboutMidpoint(Centre):
         self.tensors.biases[1].add_(self.after.lerp(self.before, undone) - self._input(trained))
 
 
-def check_optimiser(optimiser: torch.optim.Optimizer, model: LayeredModel) -> None:
+def check_optimiser(optimiser: torch.optim.Optimizer, model: BoltzmannMachine) -> None:
     held = {x for group in optimiser.param_groups for x in group["params"]}
     if held.isdisjoint(model.parameters()):
         raise ValueError("optimiser holds none of model's parameters. Build it from this model's.")
@@ -206,7 +215,7 @@ class EnhancedGradient(Trusted):
 
     def __init__(
         self,
-        model: LayeredModel,
+        model: BoltzmannMachine,
         optimiser: torch.optim.Optimizer,
         *,
         weight_decay: float = 0.0,
@@ -219,7 +228,7 @@ class EnhancedGradient(Trusted):
         self.weight_decay = amount("weight_decay", weight_decay, zero=True)
         ranks = Ranks.join(distributed, model.tensors().weights[0].device)
         self._penalty = Penalise([], weight_decay)
-        chain = FixGauge(model), AboutMidpoint(model, ranks), self._penalty
+        chain = Constrain(model), AboutMidpoint(model, ranks), self._penalty
         super().__init__(model, optimiser, chain, trust_limit, ranks)
 
     def step(self, phases: Phases) -> None:

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from fastrbm._arguments import count
 from fastrbm._torch import are_transforms_active, tree_leaves, tree_map_only
-from fastrbm.models.dbm import DeepModel
 from fastrbm.models.model import Model, first_parameter
 from fastrbm.models.recurrent import Recurrent
 from fastrbm.sampling.gibbs import Gibbs
@@ -17,7 +16,7 @@ from fastrbm.sampling.sampler import Sampler, check_sampler
 from fastrbm.sampling.tempering import ParallelTempering
 from fastrbm.training import jumps, masks, population, states
 from fastrbm.training.phases import Phases
-from fastrbm.views.stack import Partial
+from fastrbm.views.protocol import Partial
 
 # A jump weighs every chain against every row that it proposes around.
 _MOST_CENTRES = 1024
@@ -84,15 +83,16 @@ class Chains(nn.Module):
             raise TypeError(f"model must be a fastrbm model, not {name}.{_HINTS.get(name, '')}")
         masks.refuse_pruned(model)
         self.model, self.sampler = model, check_sampler(sampler)
-        if isinstance(model, DeepModel) and not hasattr(sampler, "joint"):
+        if model.machine.is_deep and not hasattr(sampler, "joint"):
             raise TypeError("The sampler of a deep model needs a method joint(state).")
         persistent = resolve_persistent(model, persistent)
         if n_chains is not None and isinstance(model, Recurrent):
             raise ValueError("A Recurrent model takes no n_chains: it has one for each frame.")
         self.persistent, self.generator = persistent, generator
         self.n_chains = None if n_chains is None else count("n_chains", n_chains)
-        if self.n_chains:
-            model.view().require_chains(self.n_chains * getattr(sampler, "n_temperatures", 1))
+        model.machine.view().require_chains(
+            (self.n_chains or 0) * getattr(sampler, "n_temperatures", 1)
+        )
         if reweight and not is_persistent_gibbs(sampler, persistent):
             raise ValueError("reweight needs persistent chains and the Gibbs sampler.")
         if jump and not can_jump(model, sampler, persistent):
@@ -120,7 +120,7 @@ class Chains(nn.Module):
         self, model: Model, batch: Tensor, generator: torch.Generator | None
     ) -> tuple[Phases, Tensor | None, dict[str, Any]]:
         """Return both phases, any unequal shares of the loss, and the `state` that would go on."""
-        sampler, data = self.sampler, model.data_state(batch)
+        sampler, data = self.sampler, model.data_state(batch, generator)
         if self.persistent and self.chains is not None:
             chains = _moved(self.chains, sampler.visible(self.chains), first_parameter(model))
         else:

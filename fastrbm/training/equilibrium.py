@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fastrbm._ranks import Ranks
 from fastrbm._torch import tree_map_only
-from fastrbm.models.layered import LayeredModel
+from fastrbm.models.machine import BoltzmannMachine
 from fastrbm.models.model import Model
 from fastrbm.models.recurrent import Recurrent
 from fastrbm.partition.annealing import AISWarning, ais
@@ -29,8 +29,7 @@ from fastrbm.training.rates import Schedule
 from fastrbm.training.reservoir import Reservoir
 from fastrbm.training.statistics import Statistics, initialise
 from fastrbm.training.step import Outcome, Step
-from fastrbm.views.protocol import State, joined
-from fastrbm.views.stack import Partial
+from fastrbm.views.protocol import Partial, State, joined
 
 SAMPLES_PER_CHAIN = 10
 
@@ -65,7 +64,7 @@ def check(
     adaptive_rate: bool,
 ) -> None:
     """Raise unless `fit` can train this model so."""
-    if not isinstance(model, LayeredModel):
+    if not isinstance(model, BoltzmannMachine):
         raise ValueError(
             "TrajectoryTempering trains only restricted and deep machines of plain layers, not a "
             f"{type(model).__name__}. Use Gibbs or ParallelTempering."
@@ -104,14 +103,14 @@ class Equilibrium:
         jump: bool | None,
     ) -> None:
         self.loss, self.batches = loss, batches
-        self.model, self.generator = cast(LayeredModel, loss.model), batches.generator
+        self.model, self.generator = cast(BoltzmannMachine, loss.model), batches.generator
         view = self.model.view()
         view.require_chains(3 * SAMPLES_PER_CHAIN * cast(int, loss.n_chains))
         if jump is None:
             jump = jumps.are_worthwhile(view, batches.sample, tempered=False)
         self.jump = jump
         self.earlier = () if sampler.trajectory is None else sampler.trajectory.models
-        self.rungs: list[tuple[LayeredModel, float]] = []
+        self.rungs: list[tuple[BoltzmannMachine, float]] = []
         self.counts: list[int] = []  # The rungs at the end of each epoch
         self.scouts: Tensor | None = None
         self.age = 0  # The steps since the samples last moved
@@ -173,7 +172,7 @@ class Equilibrium:
         self.witness = witness
         self.rungs.append((witness.model, witness.log_z))
 
-    def _jumped(self, data: Partial, model: LayeredModel, state: State) -> State:
+    def _jumped(self, data: Partial, model: BoltzmannMachine, state: State) -> State:
         if not self.jump:
             return state
         view, parts = model.view(), []
@@ -183,7 +182,7 @@ class Equilibrium:
             parts.append(part)
         return joined(parts)
 
-    def _move(self, data: Partial, model: LayeredModel, state: State) -> State:
+    def _move(self, data: Partial, model: BoltzmannMachine, state: State) -> State:
         return model.view().sweep(self._jumped(data, model, state), stages.SWEEPS, self.generator)
 
     def _move_by_another_batch(self) -> Move:
@@ -271,10 +270,12 @@ class Equilibrium:
         self.counts, self.scouts, self.age = state["counts"], state["scouts"], state["age"]
 
 
-def _independent(model: LayeredModel, statistics: Statistics) -> LayeredModel:
+def _independent(model: BoltzmannMachine, statistics: Statistics) -> BoltzmannMachine:
     """Return a model like this one, of independent visibles that fit the data and fair coins."""
     flat = copy.deepcopy(model).requires_grad_()
-    for parameter in flat.parameters():
-        parameter.detach().zero_()
+    _, biases, log_variance = flat.tensors()
+    for tensor in (*flat.weight_parameters(), *biases, log_variance):
+        if isinstance(tensor, torch.nn.Parameter):
+            tensor.detach().zero_()
     initialise(flat, statistics)
     return flat

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from fastrbm.flows.made import MADE
-from fastrbm.models.layered import LayeredModel
+from fastrbm.models.machine import BoltzmannMachine
 from fastrbm.models.model import Model
 from fastrbm.models.recurrent import Recurrent
 from fastrbm.models.spike_slab import SpikeSlabRBM
 from fastrbm.training import networks
 from fastrbm.training.batches import Batches
+from fastrbm.training.statistics import matching_input
 
 # Weights keep this norm, which costs no likelihood and lets later training tell the units apart.
 _NORM, _LOG_MODULATION = 0.01, -12.0
@@ -37,13 +38,15 @@ def make_independent(model: Model | Recurrent, batches: Batches, min_std: float)
         if machine.log_modulation is not None:
             machine.log_modulation.fill_(_LOG_MODULATION)
         return
-    assert isinstance(machine, LayeredModel)
+    assert isinstance(machine, BoltzmannMachine)
     weights, (visible, *hidden), log_variance = machine.tensors()
-    for weight in weights:
+    for weight in machine.weight_parameters():
         _shrink(weight)
     for bias in hidden:
         bias.fill_(-_NORM)  # At zero, `fit` would take the model for a fresh one.
-    if log_variance is None:
+    if log_variance is None and not machine.domain.discrete:
+        visible += matching_input(machine, seen.mean).to(visible)
+    elif log_variance is None:
         visible.copy_(machine.domain.smoothed_bias(seen.mean, seen.n_rows).view_as(visible))
     else:
         weights[0].mul_(std[:, None])

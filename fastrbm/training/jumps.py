@@ -5,10 +5,10 @@ from torch import Tensor
 
 from fastrbm._domains import REAL, Domain
 from fastrbm.ops import _jumps
-from fastrbm.views.layered import LayeredView
-from fastrbm.views.protocol import State
+from fastrbm.stack.stack import Stack
+from fastrbm.training import input_jumps
+from fastrbm.views.protocol import Partial, State
 from fastrbm.views.spike_slab import SpikeSlabView
-from fastrbm.views.stack import Partial
 
 # The chains of a call pick among this many proposals.
 POOL = 256
@@ -28,7 +28,7 @@ _MEASURED_ROWS, _COMPONENTS = 512, 4
 # those that chance leaves shrink with the root of the rows: MNIST has 4, and faces 8.
 _DISCRETE_GAP, _REAL_GAP, _COMPONENT_GAP = 0.1, 0.2, 11.0
 
-Jumpable = LayeredView | SpikeSlabView
+Jumpable = Stack | SpikeSlabView
 
 
 def are_worthwhile(view: Jumpable, rows: Tensor, *, tempered: bool) -> bool:
@@ -84,6 +84,9 @@ def jump(
     ``data`` is the batch, with a deep model's mean field over it. With ``frames``, each chain
     stands at a row of the batch, and has biases of its own.
     """
+    if isinstance(view, Stack) and not view.has_marginal:
+        odd, scouts = input_jumps.jump(view, chains, data, scouts, POOL, generator)
+        return view.start_from_odd(odd, generator), scouts
     weights, units = view.for_jumps()
     even = slice(0, len(weights) + 1, 2)
     rows = [x for x in data[even] if x is not None], chains[even]

@@ -12,7 +12,7 @@ from fastrbm._arguments import count, default_generator, generator_device
 from fastrbm._backends.choice import without_autocast
 from fastrbm._ranks import Ranks
 from fastrbm.models.dbm import DeepModel
-from fastrbm.models.layered import LayeredModel
+from fastrbm.models.machine import BoltzmannMachine
 from fastrbm.models.model import Model
 from fastrbm.models.rbm import RestrictedModel
 from fastrbm.models.recurrent import Recurrent
@@ -57,6 +57,8 @@ def fit(
     adaptive_rate: bool = False,
     pretrain_epochs: int | None = None,
     weight_decay: float | None = None,
+    l1: float = 0.0,
+    l1_squared: float = 0.0,
     min_std: float = 0.01,
     validation: Any = None,
     validate_every: int | None = None,
@@ -115,6 +117,10 @@ def fit(
             By default ``epochs`` for a fresh model, and otherwise none.
         weight_decay: Adds this times half the sum of the squared weights to the loss. By default
             it is 0 with ``epochs``, and chosen without.
+        l1: Adds this times the sum of the weights' absolute values.
+        l1_squared: Adds this times ``Σ_m (Σ_i |w_im|)² / 2n``, for weights of n rows. It makes each
+            hidden unit sparse without switching it off. For both, a site's weights count in the
+            zero-sum gauge, and those of Gaussian visibles in standard deviations of their column.
         min_std: The floor of a learned standard deviation, as a fraction of its column's. A flow
             is trained on its data plus noise of that size.
         validation: Held-out data, scored by its log-likelihood, or a function of the model whose
@@ -139,10 +145,12 @@ def fit(
     inner = model.base if isinstance(model, Scaled) else model
     _check_trainable(inner)
     if gradient is None:
-        whitened = isinstance(sampler, TrajectoryTempering) and isinstance(inner, LayeredModel)
+        whitened = isinstance(sampler, TrajectoryTempering) and isinstance(inner, BoltzmannMachine)
         gradient = "whitened" if whitened else "centred"
     decay = 0.0 if weight_decay is None else weight_decay
-    options = Options(learning_rate, network_rate, gradient, adaptive_rate, decay, min_std)
+    options = Options(
+        learning_rate, network_rate, gradient, adaptive_rate, decay, min_std, l1, l1_squared
+    )
     options.check(inner)
     epochs = None if epochs is None else count("epochs", epochs, least=0)
     check_validation(validation, validate_every, patience, epochs)
@@ -243,6 +251,8 @@ def fit(
                 gradient=gradient,
                 adaptive_rate=adaptive_rate,
                 weight_decay=weight_decay,
+                l1=l1,
+                l1_squared=l1_squared,
                 min_std=min_std,
                 checkpoint=checkpoints.of_layer(len(histories)) if checkpoints else None,
                 checkpoint_seconds=checkpoint_seconds,

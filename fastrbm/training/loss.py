@@ -16,7 +16,7 @@ from fastrbm.training.phases import Phases, joined
 from fastrbm.training.screening import screened
 from fastrbm.training.step import Batch, Step
 from fastrbm.training.transforms import Update
-from fastrbm.views.stack import Partial
+from fastrbm.views.protocol import Partial
 
 
 class ContrastiveLoss(Chains):

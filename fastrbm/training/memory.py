@@ -12,8 +12,8 @@ from fastrbm.views.protocol import State, View
 # Chains start at this many rows, and take this many sweeps.
 _MOST_ROWS, _SWEEPS = 1024, 20
 
-# A chain can stay at its row, and its hidden state then spells that out. So only the majority of at
-# least this many similar chains is kept (microaggregation).
+# A chain can stay at its row, and its hidden state then spells that out. So only the mean of at
+# least this many similar chains is kept (microaggregation), and of bits their majority.
 _GROUP = 10
 
 # At most this many earlier states stay, where they are further from the new ones than this share of
@@ -36,12 +36,14 @@ def remember(model: Model | Recurrent, rows: Tensor, ranks: Ranks) -> None:
         start = view.start(view.rows("data", rows[:_MOST_ROWS]))
         if len(start[0]) < _GROUP:
             return view.modes
-        kept = _majorities(chains := settled(start))
+        kept = _group_means(chains := settled(start))
+        if view.has_marginal:
+            kept = (kept > 0.5).float()
         if view.modes is not None:
             earlier = settled(view.start_from_odd(view.modes, seeded(1, start[0].device)))
             reach = _distances(chains, kept).amin(1).quantile(_COVERED)
             kept = torch.cat([kept, _beyond(earlier, kept, reach)])
-        return kept.bool()
+        return kept.bool() if view.has_marginal else kept
 
     model.machine.modes = ranks.first(hidden_states)
 
@@ -59,18 +61,18 @@ def stand_ins(view: View, state: State, generator: torch.Generator) -> State:
 
 
 def _distances(these: Tensor, those: Tensor) -> Tensor:
-    """Return the number of bits in which each pair differs."""
-    return these @ (1 - 2 * those).T + those.sum(1)
+    """Return each pair's squared distance, which is the number of bits in which they differ."""
+    return these.square().sum(1, keepdim=True) - 2 * these @ those.T + those.square().sum(1)
 
 
-def _majorities(left: Tensor) -> Tensor:
+def _group_means(left: Tensor) -> Tensor:
     kept = []
     while len(left) >= _GROUP:
         outermost = left[_distances(left, left.mean(0, keepdim=True)).argmax()]
         order = _distances(left, outermost[None])[:, 0].argsort()
-        kept.append(left[order[:_GROUP]].mean(0) > 0.5)
+        kept.append(left[order[:_GROUP]].mean(0))
         left = left[order[_GROUP:]]
-    return torch.stack(kept).float()
+    return torch.stack(kept)
 
 
 def _beyond(states: Tensor, kept: Tensor, reach: Tensor) -> Tensor:

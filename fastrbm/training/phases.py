@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fastrbm.models.layered import LayeredModel
-from fastrbm.views.stack import Partial, Stack
+from fastrbm.models.machine import BoltzmannMachine
+from fastrbm.stack.stack import Stack
+from fastrbm.views.protocol import Partial
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,12 +61,12 @@ def _padded(name: str, state: Partial, stack: Stack) -> Partial:
     for i, x in zip(range(0, len(sizes), 2), even, strict=True):
         if not (rows and isinstance(x, Tensor) and x.shape == (rows, sizes[i])):
             raise ValueError(f"phases.{name}[{i}] must be a tensor of shape (rows, {sizes[i]}).")
-        padded[i] = x.detach().to(stack.weights[0]) if i else stack.typed(x.detach())
+        padded[i] = stack.typed(x.detach(), i)
     return padded
 
 
-def check_layered(model: LayeredModel) -> LayeredModel:
-    if not isinstance(model, LayeredModel):
+def check_layered(model: BoltzmannMachine) -> BoltzmannMachine:
+    if not isinstance(model, BoltzmannMachine):
         raise TypeError(
             f"model must be a fastrbm model of plain layers, such as an RBM or a DBM, not "
             f"{type(model).__name__}."

@@ -13,8 +13,7 @@ from torch import Tensor
 
 from fastrbm.ops._random import resolve_key
 from fastrbm.ops._training import resample
-from fastrbm.views.protocol import State
-from fastrbm.views.stack import Partial
+from fastrbm.views.protocol import Partial, State
 
 
 def follow(

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fastrbm.models.layered import LayeredModel
+from fastrbm.models.machine import BoltzmannMachine
 from fastrbm.models.model import Model
 from fastrbm.models.rbm import RestrictedModel
 from fastrbm.models.recurrent import Recurrent
+from fastrbm.units.bernoulli import Bernoulli
 
 # Early on, Adam moves all the weights in concert. At the full rate that splits the model into
 # modes within a few steps, before the chains can follow.
@@ -57,7 +58,7 @@ def default_peak(model: Model, n_steps: int, *, enhanced: bool = False) -> float
     can afford one. The constants were chosen on validation splits (see docs/training.md).
     """
     factor, ceiling = (6.0, 0.15) if model.domain.discrete else (1.2, 0.08)
-    if not isinstance(model, LayeredModel):
+    if not isinstance(model, BoltzmannMachine):
         ceiling = 0.05
     elif enhanced and not model.domain.discrete:
         # Its offsets follow the chains, so a step is far off whenever they crowd into one mode.
@@ -84,7 +85,7 @@ def variance_boost(default: float, n_steps: int) -> float:
     return max(1.0, min(0.1, 25 / max(n_steps, 1)) / default)
 
 
-def default_bound(model: LayeredModel) -> float:
+def default_bound(model: BoltzmannMachine) -> float:
     """Return the upper bound of an adaptive rate for SGD.
 
     For Gaussian visibles at 4096 x 500 it is that of Cho, Raiko and Ilin: 0.001, and half as much
@@ -95,10 +96,13 @@ def default_bound(model: LayeredModel) -> float:
 
 
 def _gap(model: Model) -> float:
-    """A spin's weights act as twice those of a bit, and have twice the gradient."""
-    return 2 if model.domain.kind == "spin" else 1
+    """Spins and real hidden units vary twice as far as bits, and so do their weights' effects."""
+    layers = model.view().layers[1:] if isinstance(model, BoltzmannMachine) else ()
+    are_bits = all(isinstance(x, Bernoulli) for x in layers)
+    return (2 if model.domain.kind == "spin" else 1) * (1 if are_bits else 2)
 
 
 def width(model: Model) -> float:
     """Return the side of a square as large as the largest weight matrix."""
-    return math.sqrt(max(x.numel() for x in model.parameters() if x.ndim == 2))
+    tensors = model.tensors().weights if isinstance(model, BoltzmannMachine) else model.parameters()
+    return math.sqrt(max(x.numel() for x in tensors if x.ndim == 2))

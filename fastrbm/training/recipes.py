@@ -10,16 +10,20 @@ from torch import Tensor
 
 from fastrbm._arguments import amount, one_of
 from fastrbm._ranks import Ranks
-from fastrbm.models.layered import LayeredModel
+from fastrbm.models.machine import BoltzmannMachine
 from fastrbm.models.model import Model
 from fastrbm.models.rbm import GaussianRBM
 from fastrbm.models.recurrent import Recurrent
 from fastrbm.models.spike_slab import SpikeSlabRBM
+from fastrbm.stack.certificate import unbounded_neighbours
+from fastrbm.stack.mean_field import posterior
 from fastrbm.training import centring, networks, rates, transforms, trust, whitening
 from fastrbm.training.adaptive import AdaptiveRate
 from fastrbm.training.batches import Batches
 from fastrbm.training.chains import Chains
 from fastrbm.training.guard import Guard
+from fastrbm.training.hidden_scale import HiddenScale
+from fastrbm.training.sparsity import PenaliseStack
 from fastrbm.training.statistics import Statistics
 from fastrbm.training.step import Step
 from fastrbm.training.transforms import Penalise, Scale, Transform, Update
@@ -47,20 +51,31 @@ class Options:
     adaptive_rate: bool
     weight_decay: float
     min_std: float
+    l1: float = 0.0
+    l1_squared: float = 0.0
 
     def check(self, model: Model | Recurrent) -> None:
         for name in ("learning_rate", "network_rate"):
             if getattr(self, name) is not None:
                 amount(name, getattr(self, name))
-        amount("weight_decay", self.weight_decay, zero=True)
+        for name in ("weight_decay", "l1", "l1_squared"):
+            amount(name, getattr(self, name), zero=True)
         amount("min_std", self.min_std)
         one_of("gradient", self.gradient, GRADIENTS)
-        if not isinstance(model, LayeredModel) and (
+        if not isinstance(model, BoltzmannMachine) and (
             self.adaptive_rate or self.gradient != "centred"
         ):
             raise ValueError(
                 "gradient and adaptive_rate apply only to an RBM or a DBM, of any visibles, "
                 f"not to a {type(model).__name__}."
+            )
+        if not isinstance(machine := model.machine, BoltzmannMachine):
+            if self.l1 or self.l1_squared:
+                raise ValueError(f"l1 and l1_squared do not apply to a {type(machine).__name__}.")
+        elif (first := unbounded_neighbours(machine.view().sides(torch.float64))) is not None:
+            raise ValueError(
+                f"fit cannot train this model, as its layers {first} and {first + 1} are both "
+                "unbounded, so training could make Z infinite."
             )
         if self.network_rate is not None and model.machine is model:
             raise ValueError("network_rate applies only to a PIAF or a Recurrent model.")
@@ -71,7 +86,7 @@ class Options:
             )
 
     def default_peak(self, machine: Model, n_steps: int) -> float:
-        if self.adaptive_rate and isinstance(machine, LayeredModel):
+        if self.adaptive_rate and isinstance(machine, BoltzmannMachine):
             return rates.default_bound(machine)
         return rates.run_peak(machine, n_steps, enhanced=self.gradient == "enhanced")
 
@@ -102,9 +117,14 @@ def build(
         ]
         chain = _scale_free(machine, spread, options, ranks)
     else:
-        assert isinstance(machine, LayeredModel)
+        assert isinstance(machine, BoltzmannMachine)
         parts = [([*machine.parameters()], peak, (0.9, 0.999))]
         chain = layered(machine, statistics, batches.sample, options, ranks)
+    chain = [
+        *HiddenScale.of(machine, ranks, batches.generator),
+        *_penalty(machine, spread, options),
+        *chain,
+    ]
     rate = options.learning_rate if options.network_rate is None else options.network_rate
     wrappers = networks.trained(model)
     parts += [(x, rate or networks.default_peak(width), SHORT_MEMORY) for x, width in wrappers]
@@ -112,13 +132,15 @@ def build(
     chain += [transforms.Clip([x for x, _ in wrappers]), Penalise(matrices, options.weight_decay)]
 
     adaptive = None
-    if options.adaptive_rate and isinstance(machine, LayeredModel):
+    if options.adaptive_rate and isinstance(machine, BoltzmannMachine):
         update = Update(torch.optim.SGD(_groups(parts), fused=True), chain)
         adaptive = AdaptiveRate(machine, update, upper_bound=peak, distributed=ranks.size > 1)
     else:
         update = adam(parts, chain)
-    is_deep = isinstance(machine, LayeredModel) and len(machine.tensors().weights) > 1
-    is_limited = is_deep or adaptive or options.gradient == "enhanced"
+    is_deep = isinstance(machine, BoltzmannMachine) and len(machine.tensors().weights) > 1
+    is_limited = (
+        is_deep or not machine.view().has_marginal or adaptive or options.gradient == "enhanced"
+    )
     weights = judged_weights(machine, None if wrapped_gaussian else spread)
     step = Step(
         loss,
@@ -131,6 +153,16 @@ def build(
         importance=batches.importance,
     )
     return step, rates.Schedule(update.optimiser, peak, n_steps, adaptive is not None)
+
+
+def _penalty(machine: Model, spread: Tensor, options: Options) -> list[Transform]:
+    if not isinstance(machine, BoltzmannMachine):
+        return []
+    weights, _, log_variance = machine.tensors()
+    decay = 0 if all(x.is_leaf for x in weights) else options.weight_decay
+    factors = options.l1, options.l1_squared, decay
+    unit = None if log_variance is None else spread
+    return [PenaliseStack(machine, unit, *factors)] if any(factors) else []
 
 
 def _groups(parts: Sequence[tuple[Sequence[Tensor], float, Any]]) -> list[dict[str, Any]]:
@@ -160,7 +192,7 @@ def adam(
     return Update(optimiser, [*chain, transforms.Capturable(optimiser, learned[0].device)])
 
 
-def _step_lengths(model: LayeredModel, mean: Tensor) -> Tensor:
+def _step_lengths(model: BoltzmannMachine, mean: Tensor) -> Tensor:
     """Return each discrete visible's share of a full step in its weights.
 
     Adam gives full steps even to the weights of a unit that the data never changes. Nothing in the
@@ -182,25 +214,27 @@ def _least_log_variance(spread: Tensor, options: Options) -> Tensor:
 
 
 @torch.no_grad()
-def hidden_means(model: LayeredModel, rows: Tensor, ranks: Ranks) -> list[Tensor]:
+def hidden_means(model: BoltzmannMachine, rows: Tensor, ranks: Ranks) -> list[Tensor]:
     view = model.view()
-    _, *hidden = view.posterior(view.typed(rows[:_FIRST_ROWS]))
+    _, *hidden = posterior(view, view.typed(rows[:_FIRST_ROWS]))
     return ranks.mean([x.mean(0) for x in hidden])
 
 
 def layered(
-    model: LayeredModel, statistics: Statistics, sample: Tensor, options: Options, ranks: Ranks
+    model: BoltzmannMachine, statistics: Statistics, sample: Tensor, options: Options, ranks: Ranks
 ) -> list[Transform]:
     """Measure each layer from its offset, and the visibles in spreads of their columns."""
     weights, (bias, *_), log_variance = model.tensors()
     mean, spread = (x.to(bias, copy=True) for x in (statistics.mean, statistics.spread))
-    chain: list[Transform] = [transforms.FixGauge(model)] if model.domain.categories else []
+    chain: list[Transform] = [transforms.Constrain(model)]
     if options.gradient == "enhanced":
         chain.append(centring.AboutMidpoint(model, ranks))
     elif options.gradient != "plain":
         means = [mean, *hidden_means(model, sample, ranks)]
         chain.append(centring.AboutData(model, ranks, means, _PACE))
-    unit = spread if log_variance is not None else _step_lengths(model, mean)
+    unit = _step_lengths(model, mean) if model.domain.discrete else spread
+    if log_variance is None and not model.domain.discrete:
+        unit = 1 / spread  # These weights multiply the visibles, and Gaussian ones shift them.
     if log_variance is not None:
         floor = transforms.VarianceFloor(log_variance, _least_log_variance(spread, options))
         chain += [floor, *_scale(bias, spread)]
@@ -225,6 +259,7 @@ def _scale_free(machine: Model, spread: Tensor, options: Options, ranks: Ranks) 
     assert isinstance(machine, GaussianRBM)
     means = [torch.zeros_like(spread), torch.full_like(machine.hidden_bias, 0.5)]
     return [
+        transforms.Constrain(machine),
         centring.AboutOwnCentre(machine, ranks, means, _FAST_PACE),
         transforms.Standardise(machine.weight, machine.log_variance),
         *_scale(machine.visible_bias, spread),
@@ -239,7 +274,7 @@ def judged_weights(machine: Model, spread: Tensor | None) -> Callable[[], list[T
     def weights() -> list[Tensor]:
         if isinstance(machine, SpikeSlabRBM):
             return [machine.free_weight]
-        assert isinstance(machine, LayeredModel)
+        assert isinstance(machine, BoltzmannMachine)
         (first, *upper), _, log_variance = machine.tensors()
         if log_variance is not None:
             unit = torch.exp(0.5 * log_variance) if spread is None else spread

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastrbm._arguments import uniform
-from fastrbm.models.layered import LayeredModel
+from fastrbm.models.machine import BoltzmannMachine
 from fastrbm.partition import bennett
 from fastrbm.sampling import rungs, stages
 from fastrbm.sampling.stages import Move
@@ -20,17 +20,17 @@ _OFFERS = 3
 
 @dataclass(frozen=True, eq=False)
 class Reservoir:
-    model: LayeredModel
+    model: BoltzmannMachine
     samples: State
     energies: Tensor
     log_z: float
 
     @classmethod
-    def of(cls, model: LayeredModel, samples: State, log_z: float) -> "Reservoir":
+    def of(cls, model: BoltzmannMachine, samples: State, log_z: float) -> "Reservoir":
         return cls(model, samples, rungs.energy(model, samples), log_z)
 
     def exchange(
-        self, model: LayeredModel, chains: State, generator: torch.Generator | None
+        self, model: BoltzmannMachine, chains: State, generator: torch.Generator | None
     ) -> tuple[State, float]:
         """Return chains of ``model`` after swaps with the samples, and then the chance of a swap.
 
@@ -58,7 +58,7 @@ class Reservoir:
 
     def at(
         self,
-        target: LayeredModel,
+        target: BoltzmannMachine,
         move: Move,
         generator: torch.Generator | None,
         stride: float = stages.STRIDE,
@@ -68,7 +68,7 @@ class Reservoir:
 
     def towards(
         self,
-        target: LayeredModel,
+        target: BoltzmannMachine,
         move: Move,
         generator: torch.Generator | None,
         stride: float = stages.STRIDE,

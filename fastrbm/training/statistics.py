@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from fastrbm import _data
-from fastrbm.models.layered import INITIAL_STD, LayeredModel
+from fastrbm.models.layered import INITIAL_STD
+from fastrbm.models.machine import BoltzmannMachine
 from fastrbm.models.model import Model
 from fastrbm.models.recurrent import Recurrent
 from fastrbm.models.spike_slab import SpikeSlabRBM
@@ -22,6 +23,9 @@ _GAUSSIAN_STD, _GAUSSIAN_NORM = 0.15, 1.5
 # Under a GRU, fewer binary hidden units than this start with so many times the usual weights.
 # Otherwise they too all learn one split, and two clusters get the same features.
 _FEW_HIDDEN, _BOLDNESS = 16, 10.0
+
+# Visibles of any other kind start with a bias within this limit, found in this many halvings.
+_MOST_INPUT, _BISECTIONS = 8.0, 12
 
 # Rounding of the data by this share of a column's spread is worth a warning.
 _COARSEST_ROUNDING = 1e-3
@@ -64,8 +68,10 @@ def check_precision(model: Model | Recurrent, statistics: Statistics) -> None:
     log_variance = (
         machine.log_precision
         if isinstance(machine, SpikeSlabRBM)
-        else cast(Tensor, machine.log_variance)
+        else cast(BoltzmannMachine, machine).tensors().log_variance
     )
+    if log_variance is None:
+        return
     dtype, limits = log_variance.dtype, torch.finfo(log_variance.dtype)
     wider = ", or use a float64 model" if dtype == torch.float32 else ""
     # The variance's gradient passes through σ⁻⁴, and σ may yet fall a hundredfold.
@@ -87,11 +93,11 @@ def check_precision(model: Model | Recurrent, statistics: Statistics) -> None:
         )
 
 
-def _has_small_weights(model: LayeredModel) -> bool:
+def _has_small_weights(model: BoltzmannMachine) -> bool:
     return all(weight.abs().max() < 10 * INITIAL_STD for weight in model.tensors().weights)
 
 
-def is_fresh(model: LayeredModel) -> bool:
+def is_fresh(model: BoltzmannMachine) -> bool:
     """Whether the weights and biases are all free, and as they were when the model was built."""
     weights, biases, _ = model.tensors()
     free = all(map(masks.is_free, (*weights, *biases)))
@@ -104,7 +110,7 @@ def initialise(model: Model, statistics: Statistics, *, recurrent: bool = False)
 
     Parameters that are frozen, or no longer zero, stay.
     """
-    if isinstance(model, LayeredModel):
+    if isinstance(model, BoltzmannMachine):
         return _initialise_layers(model, statistics, recurrent)
     assert isinstance(model, SpikeSlabRBM)
     starts = statistics.mean, -2 * statistics.spread.log()
@@ -113,7 +119,7 @@ def initialise(model: Model, statistics: Statistics, *, recurrent: bool = False)
             parameter.copy_(start)
 
 
-def _initialise_layers(model: LayeredModel, statistics: Statistics, recurrent: bool) -> None:
+def _initialise_layers(model: BoltzmannMachine, statistics: Statistics, recurrent: bool) -> None:
     """A model with large weights stays as it is."""
     (weights, biases, log_variance), mean = model.tensors(), statistics.mean
     untouched = {
@@ -146,16 +152,29 @@ def _initialise_layers(model: LayeredModel, statistics: Statistics, recurrent: b
             weight.mul_(size / INITIAL_STD * unit[:, None])
             if id(biases[1]) not in untouched:  # Nothing will cancel the data's offset.
                 weight.div_((inputs @ weight.double()).abs().clamp(min=1))
+    elif not model.domain.discrete:
+        visible_bias, inputs = matching_input(model, mean), mean
     else:
         visible_bias, inputs = model.domain.smoothed_bias(mean, statistics.n_rows), mean
         if recurrent and weight.shape[1] < _FEW_HIDDEN and is_fresh(model):
             weight.mul_(_BOLDNESS)
     # With these biases, each layer's mean input from the others is zero.
+    sides = model.view().sides()
     for i, bias in enumerate(biases):
         if id(bias) in untouched:
-            above = 0.5 * weights[i].sum(1) if i < len(weights) else 0
+            above = (weights[i] * sides.undecided(i + 1)).sum(1) if i < len(weights) else 0
             if i == 0:
                 bias.copy_((visible_bias - above).view_as(bias))
             else:
-                below = inputs @ weight.double() if i == 1 else 0.5 * weights[i - 1].sum(0)
-                bias.copy_(-below - above)
+                below = (
+                    inputs @ weight.double() if i == 1 else sides.undecided(i - 1) @ weights[i - 1]
+                )
+                bias.copy_((-below - above).view_as(bias))
+
+
+def matching_input(model: BoltzmannMachine, mean: Tensor) -> Tensor:
+    """Return the input under which the visibles have about this mean, by bisection."""
+    layer, input = model.view().units(mean.dtype)[0], torch.zeros_like(mean)
+    for step in range(1, _BISECTIONS):
+        input += (mean - layer.mean(input)).sign().nan_to_num(-1) * _MOST_INPUT / 2**step
+    return input

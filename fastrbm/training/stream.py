@@ -10,7 +10,7 @@ from torch import Tensor
 from fastrbm._backends.choice import without_autocast
 from fastrbm._ranks import ALONE, seeded
 from fastrbm._transfers import send
-from fastrbm.models.layered import LayeredModel
+from fastrbm.models.machine import BoltzmannMachine
 from fastrbm.models.scaled import Scaled
 from fastrbm.sampling.gibbs import Gibbs
 from fastrbm.training import (
@@ -27,6 +27,7 @@ from fastrbm.training import (
 )
 from fastrbm.training.batches import drawn, generator_on
 from fastrbm.training.guard import Guard
+from fastrbm.training.hidden_scale import HiddenScale
 from fastrbm.training.loss import ContrastiveLoss
 from fastrbm.training.step import Batch, Step
 
@@ -56,7 +57,7 @@ class Stream:
     ) -> None:
         view = cast(jumps.Jumpable, scaled.base.machine.view())
         self._build(scaled, generator, age, 0, jumps.are_worthwhile(view, sample, tempered=False))
-        if isinstance(machine := scaled.base.machine, LayeredModel):
+        if isinstance(machine := scaled.base.machine, BoltzmannMachine):
             rows = scaled.base.encoded_rows("X", scaled.encode(sample)).to(
                 next(scaled.parameters())
             )
@@ -79,9 +80,10 @@ class Stream:
         model, machine = scaled.base, scaled.base.machine
         wrappers = networks.trained(model)
         chain: list[transforms.Transform] = [transforms.Clip([x for x, _ in wrappers])]
-        if isinstance(machine, LayeredModel):
+        if isinstance(machine, BoltzmannMachine):
             weights, biases, log_variance = machine.tensors()
             means = list(map(torch.zeros_like, biases))
+            chain += HiddenScale.of(machine, ALONE, generator)
             chain.append(centring.AboutData(machine, ALONE, means, _PACE, first=0))
             if log_variance is not None:
                 chain.append(transforms.Standardise(weights[0], log_variance))

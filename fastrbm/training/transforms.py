@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from fastrbm._backends import faults
-from fastrbm.models.layered import LayeredModel
+from fastrbm.models.machine import BoltzmannMachine
 from fastrbm.models.spike_slab import SpikeSlabRBM
 from fastrbm.training import masks
 from fastrbm.training.phases import Phases
@@ -29,6 +29,10 @@ _LONGEST, _PACE = 2.0, 0.1
 class Transform:
     def attach(self, optimiser: torch.optim.Optimizer) -> None:
         """Learn which optimiser will step."""
+
+    def held(self) -> dict[Tensor, Tensor]:
+        """Return the entries of any parameters that no transform and no step may move."""
+        return {}
 
     def enter(self, phases: Phases, trained: Trained) -> None:
         """Act before the optimiser does."""
@@ -70,6 +74,11 @@ class Update:
         """Take a step from the gradients that the parameters hold, and clear those."""
         trained, entered = set(self.trained()), []
         held = masks.held(trained) if self.transforms else {}
+        for transform in self.transforms:
+            named = transform.held().items()
+            held |= {
+                x: y | held.get(x, False) for x, y in named if x in trained and x.grad is not None
+            }
         try:
             for transform in self.transforms:
                 before = {x: x.clone() for x in held}
@@ -180,14 +189,18 @@ class PrecisionCeiling(Transform):
 
 
 @dataclass(eq=False)
-class FixGauge(Transform):
-    model: LayeredModel
+class Constrain(Transform):
+    """Keeps a model's masks, and its gauge."""
+
+    model: BoltzmannMachine
+
+    def held(self) -> dict[Tensor, Tensor]:
+        return {weight: ~mask for weight, mask in self.model.weight_masks().items()}
 
     def leave(self, trained: Trained) -> None:
-        tensors = self.model.tensors()
-        # A mask may tie a weight to zero, which leaves it no gauge to choose.
-        masked = {x for x in tensors.weights[:1] if masks.may_be_masked(x)}
-        tensors.fix_gauge({*trained} - masked)
+        if self.model.domain.categories:
+            # A hook may tie a weight to zero, which leaves it no gauge to choose.
+            self.model.settle_gauge({x for x in trained if not masks.may_be_masked(x)})
 
 
 class Clip(Transform):

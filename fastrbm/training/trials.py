@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from fastrbm.models.dbm import DeepModel
+from fastrbm.models.machine import BoltzmannMachine
 from fastrbm.models.model import Model
 from fastrbm.models.recurrent import Recurrent
 from fastrbm.training.batches import Batches
@@ -47,7 +47,7 @@ def step_work(model: Model | Recurrent, batches: Batches) -> float:
     n_rows = batches.survey.n_rows / len(batches)
     machine = sum(x.numel() for x in model.machine.parameters())
     networks = sum(x.numel() for x in model.parameters()) - machine
-    n_layers = len(model.weights) if isinstance(model, DeepModel) else 1
+    n_layers = len(model.tensors().weights) if isinstance(model, BoltzmannMachine) else 1
     work = (
         1 + max(n_rows, 128) * machine / _MACHINE_PRODUCTS + n_rows * networks / _NETWORK_PRODUCTS
     )

@@ -14,7 +14,7 @@ from torch import Tensor
 from fastrbm._arguments import amount
 from fastrbm._backends.choice import without_autocast
 from fastrbm._ranks import ALONE, Ranks
-from fastrbm.models.layered import LayeredModel
+from fastrbm.models.machine import BoltzmannMachine
 from fastrbm.models.model import Model
 from fastrbm.training import rates
 from fastrbm.training.phases import Phases, checked, joined
@@ -58,7 +58,7 @@ class Trusted(Update):
 
     def __init__(
         self,
-        model: LayeredModel,
+        model: BoltzmannMachine,
         optimiser: torch.optim.Optimizer,
         transforms: Sequence[Transform],
         limit: float | None,

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from fastrbm._arguments import count
 from fastrbm._ranks import Ranks, seeded
-from fastrbm.models.dbm import DeepModel
 from fastrbm.models.model import Model
 from fastrbm.models.recurrent import Recurrent
 from fastrbm.partition.annealing import AISWarning, ais
@@ -111,7 +110,7 @@ class Likelihood:
                 lengths = torch.tensor([*map(len, piece)], device="cpu")
                 yield _of_frames(model, sequences, effort.frame_steps, generator), lengths
             else:
-                score = model.elbo if isinstance(model, DeepModel) else model.log_prob
+                score: Any = model.elbo if model.is_deep else model.log_prob
                 values = score(self._drawn(piece, generator), log_z=log_z)  # type: ignore[arg-type]
                 yield values.double()[None], torch.ones(len(piece), dtype=torch.int64, device="cpu")
 

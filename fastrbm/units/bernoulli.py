@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
-from fastrbm.units.linear import BITS, Linear
+from fastrbm.units.linear import BITS, Linear, surprise
 from fastrbm.units.unit import Parameter, as_tensor
 
 # From here on, softplus is its argument even in float64.
@@ -34,9 +34,15 @@ class Bernoulli(Linear, kind=0):
         return torch.nn.functional.softplus(self.bias + input, threshold=_LINEAR)
 
     def mean(self, input: Tensor) -> Tensor:
-        return torch.sigmoid(self.bias + input)
+        return (self.bias + input).sigmoid_()
 
     def draw(self, input: Tensor, noise: Tensor) -> Tensor:
         logit = self.bias + input
         fired = (noise + 0.5) * torch.exp(-logit) < 2**BITS - noise
         return torch.where(logit.isnan(), logit, fired)
+
+    def entropy(self, mean: Tensor) -> Tensor:
+        return surprise(mean) + surprise(1 - mean)
+
+    def with_mean(self, mean: Tensor, least: float) -> "Bernoulli":
+        return Bernoulli(mean.logit(least))

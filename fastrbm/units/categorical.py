@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fastrbm._torch import are_transforms_active
-from fastrbm.units.linear import BITS, Linear
+from fastrbm.units.linear import BITS, Linear, surprise
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +44,13 @@ class Categorical(Linear, kind=3):
         sums = (logits - logits.amax(-1, keepdim=True)).exp().cumsum(-1)
         share = (noise + 0.5) * 2.0**-BITS * sums[..., -1]
         return (sums < share.unsqueeze(-1)).sum(-1).where(~share.isnan(), -1)
+
+    def entropy(self, mean: Tensor) -> Tensor:
+        return surprise(mean)
+
+    def with_mean(self, mean: Tensor, least: float) -> "Categorical":
+        logs = self.by_site(mean.clamp(least, 1 - least).log())
+        return Categorical(logs - logs.mean(-1, keepdim=True))
 
     def tempered(self, base: Linear, beta: Tensor, odd: bool) -> Self:  # type: ignore[override]
         return self.replace(bias=base.bias + beta.unsqueeze(-1) * (self.bias - base.bias))

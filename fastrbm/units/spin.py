@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastrbm.units.bernoulli import Bernoulli
-from fastrbm.units.linear import Linear
+from fastrbm.units.linear import Linear, surprise
 from fastrbm.units.unit import Parameter
 
 
@@ -17,6 +17,7 @@ class Spin(Linear, kind=2):
     bias: Parameter
     _: KW_ONLY
     scale: Parameter | None = None
+    lowest = -1
 
     def energy(self, x: Tensor) -> Tensor:
         return -self.bias * x
@@ -29,3 +30,9 @@ class Spin(Linear, kind=2):
 
     def draw(self, input: Tensor, noise: Tensor) -> Tensor:
         return 2 * Bernoulli(2 * self.bias).draw(2 * input, noise) - 1
+
+    def entropy(self, mean: Tensor) -> Tensor:
+        return surprise((1 + mean) / 2) + surprise((1 - mean) / 2)
+
+    def with_mean(self, mean: Tensor, least: float) -> "Spin":
+        return Spin(((1 + mean) / 2).logit(least) / 2)

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from numbers import Real
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, get_origin
 
 import torch
 from torch import Tensor
@@ -35,12 +35,19 @@ class Unit(ABC):
     kind: ClassVar[int | None] = None
     noise: ClassVar[Literal["uniform", "bits", "normal"]] = "uniform"  # What `draw` takes
     positive: ClassVar[tuple[str, ...]] = ()  # The parameters that must be
+    _fields: ClassVar[tuple[str, ...]]  # Of a kind with kernels
 
     def __init_subclass__(cls, kind: int | None = None, **options: Any) -> None:
         super().__init_subclass__(**options)
+        if cls.kind is not None and not Unit.__abstractmethods__.isdisjoint(vars(cls)):
+            raise TypeError(
+                f"{cls.__name__} changes the distribution of a built-in kind, on which the rest of "
+                "that class relies. Derive it from ops.Unit instead."
+            )
         cls.kind = kind
         if kind is not None:
-            FUSED[kind] = cls
+            FUSED[kind], named = cls, cls.__annotations__.items()
+            cls._fields = tuple(k for k, x in named if k != "_" and get_origin(x) is not ClassVar)
         register_attributes(cls, f"fastrbm.ops.{cls.__name__}" if kind is not None else None)
 
     @abstractmethod
@@ -62,15 +69,19 @@ class Unit(ABC):
     def replace(self, **changes: Any) -> Self:
         """Return a copy with these attributes changed."""
         other = object.__new__(type(self))
-        for name, value in (*vars(self).items(), *changes.items()):
+        for name, value in (*self.attributes().items(), *changes.items()):
             object.__setattr__(other, name, value)
         return other
 
     # The rest is no public API.
 
+    def attributes(self) -> dict[str, Any]:
+        # Torch 2.11 cannot trace vars.
+        return vars(self) if self.kind is None else {x: getattr(self, x) for x in self._fields}
+
     def tensors(self) -> dict[str, Tensor]:
         """Return the parameters and then any scale, each with a last axis that is the units'."""
-        named = vars(self).items()
+        named = self.attributes().items()
         own = {k: x for k, x in named if isinstance(x, Tensor) and k[0] != "_" and k != "scale"}
         return {**own, "scale": self.scale} if isinstance(self.scale, Tensor) else own
 
@@ -89,18 +100,29 @@ class Unit(ABC):
         """Return the layer on the path that ``ops.anneal`` describes."""
         if isinstance(base, Tilted):
             return Tilted(self.tempered(base.unit, beta, odd), (1 - beta) * base.input)
-        ends = {k: (getattr(base, k), x) for k, x in vars(self).items() if moves(k, x, base)}
+        ends = {k: (getattr(base, k), x) for k, x in self.attributes().items() if moves(k, x, base)}
         return self.replace(**{k: x + beta * (y - x) for k, (x, y) in ends.items()})
 
     def tilted(self, input: Tensor) -> "Unit":
         """Return a layer without a scale, whose distribution is this one's given ``input``."""
         return Tilted(self.replace(scale=None), input)
 
+    def unbiased(self) -> "Unit":
+        """Return a layer of this kind without a scale, and without any biases that are known."""
+        return self.replace(scale=None)
+
+    def range(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each unit's least and greatest value, or very far ones, for a row of units."""
+        far = torch.full_like(like, _FAR)
+        return self.mean(-far).nan_to_num(-_FAR), self.mean(far).nan_to_num(_FAR)
+
     def tail_variance(self, like: Tensor) -> Tensor:
-        """Return each unit's largest variance under inputs without bound: 0 if it is bounded."""
-        far = torch.full_like(like, _FAR, dtype=torch.float64)
+        """Return each unit's variance under extreme inputs: 0 if bounded, and at worst inf."""
+        far = torch.full_like(like, _FAR)
         rises = self.mean(2 * far) - self.mean(far), self.mean(-far) - self.mean(-2 * far)
-        return (torch.maximum(*rises) / _FAR).nan_to_num(math.inf, math.inf)
+        converges = (self.log_partition(2 * far) + self.log_partition(-2 * far)).isfinite()
+        variance = (torch.maximum(*rises).abs() / _FAR).nan_to_num(math.inf, math.inf)
+        return variance.where(converges, math.inf)
 
 
 def moves(name: str, value: Any, base: Unit) -> bool:
@@ -134,6 +156,13 @@ class Tilted(Unit):
 
 class Fused(Unit):
     """A kind with kernels. It gives its derivatives, as autograd does not reach inside an op."""
+
+    def unbiased(self) -> Self:
+        layer = self.replace(scale=None)
+        named = layer.tensors().items()
+        return layer.with_tensors(
+            [x if k in self.positive else torch.zeros_like(x) for k, x in named]
+        )
 
     @abstractmethod
     def slope(self, x: Tensor) -> Tensor:

@@ -11,6 +11,15 @@ from fastrbm.ops import TemperedResult
 # One tensor for each layer, visible first.
 State = tuple[Tensor, ...]
 
+# A state whose odd layers may be absent.
+Partial = Sequence[Tensor | None]
+
+# Drawing a unit takes about as long as this many of a product's multiplications.
+DRAW_COST = 200
+
+# The `View.n_enumerated` of a model with no finite set of states to sum over.
+UNCOUNTABLE = 2**62
+
 
 class Path(Protocol):
     """A family of distributions from independent units, at β = 0, to a model, at β = 1."""
@@ -122,6 +131,10 @@ class View(Protocol):
     def is_shifted(self) -> bool:
         """Whether the biases differ by row."""
 
+    @property
+    def has_marginal(self) -> bool:
+        """Whether the jump op, and so a pool, takes it. Its hidden states are then bits."""
+
     def rows(self, name: str, data: Any) -> Tensor:
         """Return ``data`` as a checked matrix of visible rows, in its own dtype.
 
@@ -135,7 +148,7 @@ class View(Protocol):
         """Return a state's visibles with a value for each unit, in place of any indices."""
 
     def require_chains(self, n_chains: int) -> None:
-        """Raise if that many chains cannot fit in memory."""
+        """Raise if that many chains cannot fit in memory, or would have no distribution."""
 
     def random_start(self, n_chains: int, generator: torch.Generator | None) -> State: ...
 
@@ -180,8 +193,14 @@ class Viewable(Protocol):
 
 def view_of(model: Viewable) -> View:
     if isinstance(model, Tensor) or not hasattr(model, "view"):
-        raise TypeError(f"model must be a fastrbm model, not {type(model).__name__}.")
+        raise TypeError(f"model must be a fastrbm model or a Stack, not {type(model).__name__}.")
     return model.view()
+
+
+def checked_log_z(log_z: float | Tensor) -> float | Tensor:
+    if hasattr(log_z, "log_z") or log_z is None:
+        raise TypeError("log_z must be a number: exact_log_z(model), or ais(model).log_z.")
+    return log_z
 
 
 def joined(states: Sequence[State]) -> State:

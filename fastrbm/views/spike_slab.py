@@ -146,6 +146,10 @@ class SpikeSlabView:
         return len(self.slab_mean)
 
     @property
+    def has_marginal(self) -> bool:
+        return True
+
+    @property
     def enumeration_cost(self) -> float:
         return len(self.slab_mean) ** 2 * sum(self.weight.shape) if self.constrained else math.inf
 

@@ -13,8 +13,7 @@ from fastrbm import ops
 from fastrbm._arguments import normal, uniform
 from fastrbm._backends.slabs import Fields, Slabs
 from fastrbm._backends.spikes import Reals, precision_given
-from fastrbm.views.conditional import DRAW_COST
-from fastrbm.views.protocol import Path, State
+from fastrbm.views.protocol import DRAW_COST, Path, State
 
 # A base keeps each spike this far from certainty, and widens the visibles by this much in all.
 _LEAST_IN_BASE, _WIDER = 1e-4, 1.0

@@ -13,8 +13,8 @@ import fastrbm
 from fastrbm._backends import jumps as steps
 from fastrbm._backends.marginals import OddLayers
 from fastrbm.ops._jumps import jump
+from fastrbm.stack.stack import Stack
 from fastrbm.training import jumps
-from fastrbm.views.layered import LayeredView
 
 KINDS = "RBM", "GaussianRBM", "SpinRBM"
 
@@ -64,7 +64,7 @@ def test_strides_and_threads_change_nothing(kind, set_threads):
     view, data, chains = example(kind, (130, 67), 40, 100)
     wanted = assert_agree(view, data, chains)
     set_threads(3)
-    turned = LayeredView([view.weights[0].T.contiguous().T], view.layers)
+    turned = Stack([view.weights[0].T.contiguous().T], view.layers)
     gapped = torch.stack([chains, chains], -1)[..., 1]
     assert torch.equal(assert_agree(turned, data.T.contiguous().T, gapped), wanted)
 

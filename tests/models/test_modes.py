@@ -17,7 +17,7 @@ from torch.testing import assert_close
 
 import fastrbm
 from fastrbm.modes import enumeration, means, pilot, pool
-from fastrbm.views.layered import LayeredView
+from fastrbm.stack.stack import Stack
 
 LIMIT = 0.03
 
@@ -362,7 +362,7 @@ def test_half_precision_and_autocast_are_taken():
 
 
 def test_the_memory_leads_to_a_mode_that_the_scouts_miss(monkeypatch):
-    monkeypatch.setattr(LayeredView, "scattered_start", LayeredView.random_start)
+    monkeypatch.setattr(Stack, "scattered_start", Stack.random_start)
     monkeypatch.setattr(pool, "fit", lambda *_: None)
     model = two_modes(0.8, 60)
     assert share_on(model.sample(500)) < 0.1
@@ -391,10 +391,17 @@ def test_overridden_layers_reach_every_method():
         assert_close(*((torch.manual_seed(0), call(x))[1] for x in (model, plain)))
 
 
-def test_layers_of_another_kind_are_refused():
+def test_layers_may_change_the_hidden_kind_but_not_the_visibles_values():
     class Other(fastrbm.RBM):
         def layers(self):
-            return super().layers()[0], fastrbm.ops.Spin(self.hidden_bias)
+            layers = [*super().layers()]
+            layers[self.changed] = fastrbm.ops.Spin(layers[self.changed].bias)
+            return layers
 
-    with pytest.raises(TypeError, match=r"Other\.layers may change the layers' parameters"):
-        fastrbm.exact_log_z(Other(3, 2))
+    model, plain = Other(3, 2), fastrbm.RBM(3, 2, hidden_units="spin")
+    plain.load_state_dict(model.state_dict())
+    model.changed = 1
+    assert fastrbm.exact_log_z(model) == fastrbm.exact_log_z(plain)
+    model.changed = 0
+    with pytest.raises(TypeError, match=r"Other\.layers changes the values"):
+        fastrbm.exact_log_z(model)

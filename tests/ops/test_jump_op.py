@@ -12,9 +12,9 @@ import fastrbm
 from fastrbm._backends import choice, jumps, philox
 from fastrbm._backends.marginals import OddLayers, SpikeLayer
 from fastrbm.ops._jumps import _model, jump
+from fastrbm.stack.stack import Stack
 from fastrbm.training import jumps as training
 from fastrbm.units.codes import flatten
-from fastrbm.views.layered import LayeredView
 from fastrbm.views.spike_slab import SpikeSlabView
 
 LAYERED = "BB", "GB", "SB", "CB", "BBBB", "GBB", "CBBBB"
@@ -31,7 +31,7 @@ def example(kinds, sizes=(7, 19, 4, 5, 3)):
                 lowest.location, lowest.variance, scale=lowest.variance**-0.5
             )
             model.layers[0] = scaled
-        return LayeredView(*model), model, lambda n: tuple(oracle.random_state(model, n))
+        return Stack(*model), model, lambda n: tuple(oracle.random_state(model, n))
     model = slab_oracle.random_model(*sizes[:2], modulated=kinds != "slabs")
     weight, precision, bias, slab_mean, *_ = model.tensors()
     tensors = weight, torch.zeros(sizes[0]), precision, bias, slab_mean, model.units.modulation
@@ -107,7 +107,7 @@ def test_the_steps_read_no_value_and_draw_once(kinds):
 
 
 def flat(view, device):
-    if isinstance(view, LayeredView):
+    if isinstance(view, Stack):
         tensors, codes = flatten(view.units())
     else:
         tensors = [view.origin, view.precision, view.spike_bias, view.slab_mean, view.modulation]

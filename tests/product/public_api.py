@@ -74,7 +74,7 @@ def _members(name, kind, example, docs):
         if docs and member not in _fields(kind) and not docs.show(kind, member, example):
             continue
         value = getattr(kind, member, None)
-        if inspect.isroutine(value):
+        if inspect.isroutine(value) and callable(value):
             yield f"{name}.{member}{_signature(value, skip=inspect.isfunction(value))}"
         else:
             yield f"{name}.{member}"

@@ -279,3 +279,15 @@ def test_a_row_of_means_is_refused_and_columns_of_flags_are_named(run):
     assert "real numbers: flag" in run(f"train flags.csv -o flags {QUICK}").err
     write("means.csv", [*rows, ["Mean", "9.17", "0.5"]])
     assert "holds the means" in run("train means.csv -o flags", 1).err
+
+
+def test_train_takes_a_kind_of_hidden_units_and_l1_penalties(run):
+    fastrbm.write_fasta(torch.randint(21, (64, 4)), "family.fasta", alphabet="protein")
+    train, sums = "train family.fasta --hidden 3 --hidden-units drelu --epochs 3 --no-jump", []
+    for i, penalty in enumerate(["", "--l1 1", "--l1-squared 100"]):
+        run(f"{train} {penalty} -o {i}.safetensors")
+        sums.append((base := fastrbm.load(f"{i}.safetensors").base).weight.abs().sum())
+    assert base.hidden_units == "drelu" and max(sums[1:]) < 0.5 * sums[0]
+    run("sample 0.safetensors -n 5 -o new.fasta")
+    run("score 0.safetensors new.fasta -o scores.csv")
+    assert len(table("scores.csv")) == 6

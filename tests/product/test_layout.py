@@ -26,6 +26,7 @@ ORDER = [
     "flows",
     "modes",
     "sampling",
+    "stack",
     "partition",
     "quality",
     "models",

@@ -307,3 +307,22 @@ def test_a_bad_parameter_is_named_and_nothing_is_fitted(method, options, message
         getattr(estimator, method)(np.eye(3))
     with pytest.raises(NotFittedError):
         estimator.transform(np.eye(3))
+
+
+@pytest.mark.parametrize("method", ["fit", "partial_fit"])
+def test_real_hidden_units_are_learned_at_a_variance_of_1(method):
+    rows = two_clusters(1600, 12).numpy()
+    model = RBMTransformer(2, hidden_units="drelu", n_iter=3, batch_size=32, random_state=0)
+    for _ in range(1 if method == "fit" else 4):
+        model = pickle.loads(pickle.dumps(getattr(model, method)(rows)))
+    assert model.score(rows) > BINARY - 0.6
+    assert 0.5 < model.transform(rows).var(0).max() < 1.1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"n_components": (3, 2)}, "needs an RBM"), ({"visible": "gaussian"}, "make Z infinite")],
+)
+def test_real_hidden_units_need_an_rbm_of_bounded_visibles(options, message):
+    with pytest.raises(ValueError, match=message):
+        RBMTransformer(hidden_units="drelu", **options).fit(np.eye(6))

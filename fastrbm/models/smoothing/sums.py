@@ -20,7 +20,7 @@ from fastrbm.models.piaf import PIAF
 from fastrbm.modes import annealing, enumeration, pool, search
 from fastrbm.modes.grouping import hidden_of
 from fastrbm.modes.sums import Cover
-from fastrbm.views.layered import LayeredView
+from fastrbm.stack.stack import Stack
 from fastrbm.views.protocol import Enumerable
 
 # A sum has at most this many points.
@@ -106,12 +106,14 @@ class Frame:
         if len(shifts) == 1:
             return result
         held, moves = self.visible[seen].double(), shifts[1][:, seen].double()
-        view = cast(LayeredView, self._model.view())
+        view = cast(Stack, self._model.view())
         if not self.base.binary:
             precision = view.units(torch.float64)[0].tensors()["variance"].reciprocal()
             pulls = moves * precision.expand_as(seen)[seen]
             return result + pulls @ (held - means[:, seen]).T - (pulls * moves).sum(1, True) / 2
-        fields = (points.float() @ view.weights[0].float().T + view.biases()[0].float())[:, ~seen]
+        fields = (
+            points.float() @ view.weights[0].float().T + view.layers[0].tensors()["bias"].float()
+        )[:, ~seen]
         parts = shifts[1][:, None, ~seen].float().split(_ELEMENTS // fields.numel() + 1)
         free = torch.cat([softplus(x + fields).sum(2) for x in parts]) - softplus(fields).sum(1)
         return result + (moves @ held)[:, None] + free
@@ -174,7 +176,7 @@ class Frame:
         """Return the means of cells around the mean and the particles that are furthest apart."""
         places = shifts[0].float()
         if len(shifts) > 1 and (self.base.binary or self.observed.any()):
-            scale = cast(LayeredView, self.base.machine.view()).layers[0].scale
+            scale = cast(Stack, self.base.machine.view()).layers[0].scale
             moves = shifts[1] if scale is None else shifts[1] * scale**0.5
             places = torch.cat([places, moves.float()], 1)
         gaps = (places - places.mean(0)).norm(dim=1)

@@ -1,0 +1,1 @@
+"""`Stack`, the weights and layers of a Boltzmann machine, and the inference that follows."""
