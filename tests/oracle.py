@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from scipy import stats
 
-from fastrbm.ops import Bernoulli, Categorical, DReLU, Gaussian, Spin
+from fastrbm.ops import Bernoulli, Categorical, DReLU, Gaussian, ReLU, Spin
 
 # The chance that one statistical assertion fails on correct code, for a fresh seed.
 FALSE_ALARM = 1e-6
@@ -60,7 +60,7 @@ def sides(layer):
     if isinstance(layer, DReLU):
         plus = 1, layer.bias_plus, layer.precision_plus
         return [plus, (-1, layer.bias_minus, layer.precision_minus)]
-    return []
+    return [(1, layer.bias, layer.precision)] if isinstance(layer, ReLU) else []
 
 
 def is_real(layer):
@@ -72,7 +72,7 @@ def widened(state):
 
 
 def random_layers(kinds, sizes, *, scaled=False, rows=(), q=3):
-    """``kinds`` has a B, G, S, C or D for each layer; ``rows`` is the parameters' batch shape."""
+    """``kinds`` has a B, G, S, C, D or R for each layer; ``rows`` is the parameters' batch."""
     layers = []
     for kind, size in zip(kinds, sizes, strict=True):
         location = 0.5 * torch.randn(*rows, size)
@@ -82,6 +82,8 @@ def random_layers(kinds, sizes, *, scaled=False, rows=(), q=3):
         elif kind == "D":
             precisions = 0.8 + 1.2 * torch.rand(2, *rows, size)
             layers.append(DReLU(location, 0.5 * torch.randn(*rows, size), *precisions, scale=scale))
+        elif kind == "R":
+            layers.append(ReLU(location, 0.8 + 1.2 * torch.rand(*rows, size), scale=scale))
         elif kind in "BS":
             layers.append((Bernoulli if kind == "B" else Spin)(location, scale=scale))
         else:
@@ -103,7 +105,7 @@ def random_model(kinds, sizes, *, scaled=False, rows=(), spread=None, q=3):
     for pair, shape in zip(pairwise(kinds), pairwise(units), strict=True):
         weight = torch.randn(shape)
         if spread is None:
-            weight *= (0.3 if {*pair} <= {*"GD"} else 1.6) / torch.linalg.matrix_norm(weight, 2)
+            weight *= (0.3 if {*pair} <= {*"GDR"} else 1.6) / torch.linalg.matrix_norm(weight, 2)
         weights.append(weight if spread is None else spread * weight)
     return Model(weights, random_layers(kinds, sizes, scaled=scaled, rows=rows, q=q))
 
@@ -111,7 +113,8 @@ def random_model(kinds, sizes, *, scaled=False, rows=(), spread=None, q=3):
 def random_state(model, *batch, fractional=False):
     def draw(layer, size):
         if is_real(layer):
-            return torch.randn(*batch, size)
+            x = torch.randn(*batch, size)
+            return x.abs() if isinstance(layer, ReLU) else x
         if isinstance(layer, Categorical):
             return torch.randint(categories(layer), (*batch, size))
         x = torch.rand(*batch, size) if fractional else torch.rand(*batch, size).round()
@@ -323,7 +326,8 @@ class Enumeration:
         if held is not None and held[unit]:
             points = [(state[index][unit].item(), 0.0)]
         elif is_real(self.model.layers[index]):
-            points = _quadrature()
+            one_sided = isinstance(self.model.layers[index], ReLU)
+            points = [x for x in _quadrature() if x[0] > 0 or not one_sided]
         elif isinstance(self.model.layers[index], Spin):
             points = [(-1.0, 0.0), (1.0, 0.0)]
         else:

@@ -68,6 +68,9 @@ def layer(kind, n, dtype=torch.float64, scaled=False):
         unit, logs = ops.Gaussian(a, 1 / c, **scale), measure - c * (x - a) ** 2 / 2
     elif kind == "drelu":
         unit, logs = ops.DReLU(a, b, c, d, **scale), measure + _rectified(x, (a, c), (b, d))
+    elif kind == "relu":
+        x, unit = half[:, None], ops.ReLU(a, c, **scale)
+        logs = widths[:, None] + _rectified(x, (a, c), (a, c))
     elif kind == "categorical":
         bias = leaf(torch.randn(n, 3))
         return Layer(ops.Categorical(bias), torch.arange(3.0).double(), bias.T.double(), 3)
@@ -82,7 +85,7 @@ def layer(kind, n, dtype=torch.float64, scaled=False):
 
 
 FINITE = "bernoulli", "spin", "categorical"
-KINDS = *FINITE, "gaussian", "drelu", "binomial"
+KINDS = *FINITE, "gaussian", "drelu", "relu", "binomial"
 
 
 class Exact:

@@ -3,6 +3,7 @@
 
 #include "common/units/drelu.h"
 #include "common/units/gaussian.h"
+#include "common/units/relu.h"
 
 namespace fastrbm {
 
@@ -10,7 +11,7 @@ template <class... Units>
 struct Kinds {};
 
 template <class Math>
-using RealKinds = Kinds<Gaussian<Math>, DReLU<Math>>;
+using RealKinds = Kinds<Gaussian<Math>, DReLU<Math>, ReLU<Math>>;
 
 template <class Unit>
 struct Tag {

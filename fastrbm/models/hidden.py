@@ -18,5 +18,6 @@ HIDDEN_UNITS = {
     "bernoulli": Hidden(ops.Bernoulli),
     "spin": Hidden(ops.Spin),
     "gaussian": Hidden(lambda bias, precision: ops.Gaussian(bias / precision, 1 / precision), 1),
+    "relu": Hidden(ops.ReLU, 1),
     "drelu": Hidden(lambda bias, split, *sides: ops.DReLU(bias + split, bias - split, *sides), 2),
 }

@@ -21,6 +21,7 @@ from fastrbm.units.bernoulli import Bernoulli
 from fastrbm.units.categorical import Categorical
 from fastrbm.units.drelu import DReLU
 from fastrbm.units.gaussian import Gaussian
+from fastrbm.units.relu import ReLU
 from fastrbm.units.spin import Spin
 from fastrbm.units.unit import Unit
 
@@ -29,6 +30,7 @@ __all__ = [
     "Categorical",
     "DReLU",
     "Gaussian",
+    "ReLU",
     "SpikeSlab",
     "Spin",
     "TemperedResult",

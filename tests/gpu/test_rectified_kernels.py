@@ -20,7 +20,7 @@ pytestmark = pytest.mark.kernels
 each_family = pytest.mark.parametrize("name", ["triton", "cuda"])
 
 # The oracle's letters.
-KINDS = "D"
+KINDS = "DR"
 each_kind = pytest.mark.parametrize("kind", KINDS)
 
 
@@ -112,6 +112,14 @@ def test_inputs_of_up_to_a_thousand_lose_no_accuracy(kernels, name, kind):
     with kernels(name):
         actual = results(state, model)
     assert_close(actual, expected, rtol=1e-4, atol=1e-5, check_dtype=False)
+
+
+@each_family
+def test_a_relu_unit_below_zero_has_infinite_energy(kernels, name):
+    model, state = random_model("RR", (3, 2)), [torch.ones(3, 3), torch.ones(3, 2)]
+    state[0][0, 1] = state[1][1, 0] = -1
+    with kernels(name):
+        assert ops.energy(state, *model).isposinf().tolist() == [True, True, False]
 
 
 @each_family

@@ -34,6 +34,7 @@ inline std::vector<Tiny> tiny_models() {
           {{"GB", {2, 2}, 1, kChains, kScaled}, 0},
           {{"BG", {2, 2}, 1, kChains}, 1},
           {{"BD", {2, 2}, 1, kChains}, 1},
+          {{"BR", {2, 2}, 1, kChains}, 1},
           {{"DB", {2, 2}, 1, kChains, kScaled}, 0},
           {{"GBGB", {2, 2, 1, 1}, 1, kChains, kScaled | kClamped}, 0}};
 }

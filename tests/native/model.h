@@ -22,7 +22,7 @@ struct UnitKind {
 };
 
 inline UnitKind kind_of(char letter) {
-  const UnitKind kinds[] = {{'B', 0, 1, 0}, {'G', 1, 2, 0}, {'D', 4, 4, 2}};
+  const UnitKind kinds[] = {{'B', 0, 1, 0}, {'G', 1, 2, 0}, {'D', 4, 4, 2}, {'R', 5, 2, 1}};
   return *std::find_if(kinds, std::end(kinds), [&](auto& kind) { return kind.letter == letter; });
 }
 
@@ -106,7 +106,8 @@ inline Layer make_layer(const Recipe& recipe, size_t index, Random& random) {
     layer.clamp = {shape, layout(Layout::kDense, 8), [&] { return random.chance(0.3); }};
   }
   layer.state = {shape, layout(Layout::kDense, 6), [&] {
-                   if (layer.kind.is_real()) return random.uniform(-2, 2);
+                   if (layer.kind.is_real())
+                     return random.uniform(layer.kind.sides == 1 ? 0 : -2, 2);
                    return recipe.features & kFractional ? random.uniform() : random.chance(0.5);
                  }};
   return layer;
@@ -154,9 +155,10 @@ inline std::vector<Recipe> ragged_recipes() {
   };
   for (unsigned i = 0; i < 9 * 16; ++i) add(stacks[i % 9], i);
   // Rectified units in either parity, under every set of features.
-  const char* rectified[] = {"BD", "DB", "DD", "GDB", "DBDB"};
+  const char* rectified[] = {"BD", "RR", "DD", "GDB", "DBRB"};
   for (unsigned i = 0; i < 2 * 16; ++i) add(rectified[i % 5], i);
   recipes.push_back({"BD", {130, 63}, 1, 9, kStrong});
+  recipes.push_back({"BR", {130, 63}, 1, 9, kStrong});
   recipes.push_back({"DB", {67, 261}, 2, 3, kStrong});
   return recipes;
 }

@@ -21,7 +21,7 @@ from fastrbm import ops
 
 CHAINS = 20_000
 SIZES = {"BB": (3, 2), "BBBB": (2, 1, 2, 1), "GB": (2, 2), "BG": (2, 1), "GGB": (1, 1, 2)}
-SIZES |= {"DD": (1, 1)}
+SIZES |= {"DD": (1, 1), "RR": (1, 1)}
 
 
 def path(kinds, sizes):

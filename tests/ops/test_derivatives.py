@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from fastrbm import ops
 
 CASES = [("energy", kinds) for kinds in ("BB", "GGB", "DDB")]
-CASES += [("free_energy", kinds) for kinds in ("BB", "GB", "BG", "GG", "DD")]
+CASES += [("free_energy", kinds) for kinds in ("BB", "GB", "BG", "GG", "DD", "RR")]
 each_case = pytest.mark.parametrize(("name", "kinds"), CASES)
 
 

@@ -28,7 +28,7 @@ def assert_free_energy(state, model):
     assert_as_accurate_as_torch(actual, lambda x, m: oracle.free_energy(x[0], m), state, model)
 
 
-@pytest.mark.parametrize("kinds", ["BB", "GB", "BG", "GG", "BD", "DD"])
+@pytest.mark.parametrize("kinds", ["BB", "GB", "BG", "GG", "BD", "DD", "RR"])
 def test_the_free_energy_sums_out_the_hidden_layer(backend, kinds):
     model = random_model(kinds, (3, 2), scaled=True)
     state = random_state(model, fractional=True)
@@ -43,7 +43,7 @@ def test_the_free_energy_sums_out_the_hidden_layer(backend, kinds):
     [((5, 3), False, ()), ((130, 67), True, (64,)), ((64, 128), True, ()), ((784, 500), False, ())],
     ids=str,
 )
-@pytest.mark.parametrize("kinds", ["BB", "GB", "BG", "GG", "BD", "DD"])
+@pytest.mark.parametrize("kinds", ["BB", "GB", "BG", "GG", "BD", "DD", "RR"])
 def test_two_layers_are_as_accurate_as_plain_torch(backend, kinds, sizes, scaled, rows, fractional):
     model = random_model(kinds, sizes, scaled=scaled, rows=rows, spread=0.2)
     state = random_state(model, 64, fractional=fractional)

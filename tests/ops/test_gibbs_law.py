@@ -25,6 +25,7 @@ MODELS = {
     "gaussian hiddens": ("BG", (2, 2), True),
     "both gaussian": ("GG", (2, 1), True),
     "drelu hiddens": ("BD", (2, 2), True),
+    "relu hiddens": ("BR", (3, 2), False),
     "deep gaussian": ("GBBG", (1, 1, 2, 1), True),
 }
 

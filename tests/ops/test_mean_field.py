@@ -16,7 +16,7 @@ SIZES = (150, 67, 128, 17, 1)
 
 
 @pytest.mark.parametrize("held", ["nothing", "visibles", "some of each row"])
-@pytest.mark.parametrize("kinds", ["BB", "GB", "BBBB", "GGGBB", "DDB"])
+@pytest.mark.parametrize("kinds", ["BB", "GB", "BBBB", "GGGBB", "DDB", "RRB"])
 def test_the_means_are_those_of_float64(backend, kinds, held):
     sizes, varied = SIZES[: len(kinds)], held == "some of each row"
     model = random_model(kinds, sizes, scaled=varied, rows=(37,) * varied)

@@ -10,7 +10,7 @@ from sweep_check import assert_sweep
 import fastrbm
 from fastrbm import ops
 
-KINDS = ["BB", "GB", "BG", "GG", "BBBB", "GBGBB", "BD", "DDG"]
+KINDS = ["BB", "GB", "BG", "GG", "BBBB", "GBGBB", "BD", "DDG", "RR"]
 SIZES = (150, 67, 128, 17, 1)
 
 

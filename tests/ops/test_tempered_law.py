@@ -35,6 +35,7 @@ MODELS = {
     "gaussian hiddens": ("BG", [[0, 0], [0]]),
     "both gaussian": ("GGB", [[0], [0], [0, 0]]),
     "both drelu": ("DD", [[0], [0]]),
+    "both relu": ("RR", [[0], [0]]),
     "deep gaussian": ("GBBB", [[0], [0, 0], [0], [0]]),
     "clamped": ("GBBB", [[1, 0], [0, 1], [1, 0], [0]]),
     "clamped odd gaussian": ("BG", [[0, 1, 0], [1, 0]]),

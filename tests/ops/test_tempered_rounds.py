@@ -29,6 +29,7 @@ def near_ladder(rungs):
         ("GBGBB", 3, 23, True),
         ("BD", 3, 23, False),
         ("DDB", 4, 17, True),
+        ("RRB", 4, 17, True),
     ],
 )
 def test_each_round_agrees_with_the_reference_in_float64(backend, kinds, rungs, chains, varied):

@@ -17,6 +17,8 @@ from fastrbm._backends.triton.kernels.normal_tail import (
     tail_of,
 )
 
+_INF = tl.constexpr(float("inf"))
+
 
 class Side(NamedTuple):
     step: tl.tensor  # The value of x for each unit of excess
@@ -29,15 +31,19 @@ def _sides(own: tl.tuple, input: tl.tensor) -> tl.tuple:
     """Return the sides given an input, and the log of their whole mass."""
     up = tl.rsqrt(own[len(own) // 2])
     plus = tail_of(-(input + own[0]) * up)
-    down = -tl.rsqrt(own[3])
-    minus = tail_of(-(input + own[1]) * down)
-    lead = plus.exponent - minus.exponent
-    odds = tl.exp(-tl.abs(lead))
-    high = up * plus.mass * tl.where(lead < 0, odds, 1.0)
-    low = -down * minus.mass * tl.where(lead < 0, 1.0, odds)
-    inverse = 1 / (high + low)
-    sides = Side(up, plus, high * inverse), Side(down, minus, low * inverse)
-    log_mass = tl.where(lead < 0, minus.exponent, plus.exponent) + tl.log(high + low)
+    if len(own) == 2:
+        sides: tl.tuple = (Side(up, plus, tl.full((1, 1), 1.0, tl.float32)),)
+        log_mass = plus.exponent + tl.log(up * plus.mass)
+    else:
+        down = -tl.rsqrt(own[3])
+        minus = tail_of(-(input + own[1]) * down)
+        lead = plus.exponent - minus.exponent
+        odds = tl.exp(-tl.abs(lead))
+        high = up * plus.mass * tl.where(lead < 0, odds, 1.0)
+        low = -down * minus.mass * tl.where(lead < 0, 1.0, odds)
+        inverse = 1 / (high + low)
+        sides = Side(up, plus, high * inverse), Side(down, minus, low * inverse)
+        log_mass = tl.where(lead < 0, minus.exponent, plus.exponent) + tl.log(high + low)
     return sides, log_mass
 
 
@@ -51,7 +57,10 @@ def _side_of(own: tl.tuple, x: tl.tensor) -> tl.tuple:
 @triton.jit
 def energy(own: tl.tuple, x: tl.tensor) -> tl.tensor:
     bias, precision = _side_of(own, x)
-    return x * (0.5 * precision * x - bias)
+    value = x * (0.5 * precision * x - bias)
+    if len(own) == 2:
+        value = tl.where(x < 0, _INF, value)
+    return value
 
 
 @triton.jit
@@ -102,11 +111,15 @@ def mean(own: tl.tuple, input: tl.tensor) -> tl.tensor:
 def draw(own: tl.tuple, input: tl.tensor, uniform: tl.tensor) -> tl.tensor:
     """This is the inverse of the distribution function."""
     sides, rest = _sides(own, input)[0], 1 - uniform
-    plus, minus = sides
-    # How far the number is from the one that gives 0, as measured from the nearer end.
-    gap = tl.where(uniform < 0.5, uniform - minus.share, plus.share - rest)
-    low = gap < 0
-    inverse = 1 / tl.where(low, minus.share, plus.share)
-    before, beyond = tl.abs(gap) * inverse, tl.where(low, uniform, rest) * inverse
-    excess = quantile(either(low, minus.tail, plus.tail), before, beyond)
-    return tl.where(low, minus.step, plus.step) * excess
+    if len(sides) == 1:
+        x = sides[0].step * quantile(sides[0].tail, uniform, rest)
+    else:
+        plus, minus = sides
+        # How far the number is from the one that gives 0, as measured from the nearer end.
+        gap = tl.where(uniform < 0.5, uniform - minus.share, plus.share - rest)
+        low = gap < 0
+        inverse = 1 / tl.where(low, minus.share, plus.share)
+        before, beyond = tl.abs(gap) * inverse, tl.where(low, uniform, rest) * inverse
+        excess = quantile(either(low, minus.tail, plus.tail), before, beyond)
+        x = tl.where(low, minus.step, plus.step) * excess
+    return x
