@@ -42,12 +42,12 @@ def picked(centres: Partial, places: Tensor) -> list[Tensor]:
 def log_ratios(stack: Stack, state: State, centres: Partial) -> Tensor:
     """Return ``log p*(h) - log q(h)`` in float64, up to a constant."""
     sides = stack.sides()
-    logits = sum(
-        as_means(sides.units[i], state[i]) @ x.T - sides.units[i].log_partition(x).sum(1)
-        for i, x in sides.inputs(1, centres).items()
-    )
+    inputs = torch.cat([*sides.inputs(1, centres).values()], 1)
+    # The odd layers' log-partition is the centres' own energy less their free energy.
+    own = (x.energy(y).sum(1) for x, y in zip(sides.units, centres, strict=True) if y is not None)
+    logits = odd_units(stack, state) @ inputs.T + (stack.state_energy(centres) - sum(own))
     even = sum(sides.units[i].log_partition(x).sum(1) for i, x in sides.inputs(0, state).items())
-    return (even - cast(Tensor, logits).logsumexp(1)).double()
+    return (even - logits.logsumexp(1)).double()
 
 
 def scouted(stack: Stack, scouts: Tensor | None, generator: torch.Generator | None) -> State:

@@ -135,6 +135,15 @@ def test_the_protein_example_drops_duplicates_and_beats_independent_sites(tmp_pa
     assert (tmp_path / "ww_samples.fasta").read_text().count(">") == 2000
 
 
+@pytest.mark.slow
+def test_the_lattice_example_finds_that_sites_are_copies(tmp_path):
+    rows = np.random.default_rng(0).integers(4, size=(2000, 2))
+    np.savez(tmp_path / "lattice_pgm.npz", sequences=np.tile(rows, 2))
+    options = "--epochs=6", "--hidden=8", "--ais-steps=100", "--test-rows=200"
+    output = run("lattice_proteins.py", tmp_path, *options)
+    assert -1.1 < number("by forward AIS:", output) < -0.68  # Independent sites have -1.39.
+
+
 @pytest.mark.long
 def test_the_cluster_example_beats_independent_units_and_nears_the_source():
     output = run("clusters.py", "--seeds", "5").replace("\N{MINUS SIGN}", "-")
