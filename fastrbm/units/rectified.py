@@ -17,7 +17,7 @@ from fastrbm.units.unit import Fused, Parameter, as_tensor
 
 # Beyond the first cut the mean excess is a short continued fraction. Beyond the second, a draw is
 # by Newton's method, where a normal's tail would soon underflow.
-_FRACTION, _NEWTON, _NEWTON_STEPS = 1e3, 8.0, 3
+_FRACTION, _NEWTON, _NEWTON_STEPS = 50.0, 8.0, 3
 
 
 class Side(NamedTuple):
@@ -35,9 +35,12 @@ def _log_mills(cut: Tensor) -> Tensor:
     return tail.log() + square.where(is_low, 0) + 0.5 * math.log(2 * math.pi)
 
 
-def _mean_excess(cut: Tensor, log_mills: Tensor) -> Tensor:
-    far = cut.clamp(min=_FRACTION)
-    return torch.where(cut > _FRACTION, 1 / (far + 2 / far), torch.exp(-log_mills) - cut)
+def _excess_moments(cut: Tensor, log_mills: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the excess's mean and its mean square."""
+    far, near = cut.clamp(min=_FRACTION), torch.exp(-log_mills) - cut
+    rest = 2 / (far + 3 / (far + 4 / (far + 5 / far)))
+    mean = torch.where(cut > _FRACTION, 1 / (far + rest), near)
+    return mean, torch.where(cut > _FRACTION, rest * mean, 1 - cut * near)
 
 
 def _excess(cut: Tensor, log_mills: Tensor, beyond: Tensor) -> Tensor:
@@ -87,8 +90,8 @@ class Rectified(Fused):
     def _moments(self, input: Tensor) -> tuple[Tensor, Tensor]:
         """Return what each side adds to the mean and to the mean square."""
         steps, cuts, log_mills, log_masses = self._parts(input)
-        excess, weighed = _mean_excess(cuts, log_mills), log_masses.softmax(0) * steps
-        return (weighed * excess).to(input), (weighed * steps * (1 - cuts * excess)).to(input)
+        (excess, square), weighed = _excess_moments(cuts, log_mills), log_masses.softmax(0) * steps
+        return (weighed * excess).to(input), (weighed * steps * square).to(input)
 
     def mean(self, input: Tensor) -> Tensor:
         return self._moments(input)[0].sum(0)

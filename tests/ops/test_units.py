@@ -65,6 +65,16 @@ def test_inputs_of_a_thousand_give_finite_results(backend, kind):
     assert all(x.isfinite().all() for x in (energy, *grads, *state, *means))
 
 
+@pytest.mark.parametrize("input", [-49.0, -51.0, -990.0, -1e6])
+def test_a_relu_unit_far_below_zero_has_the_moments_of_its_expansion(input):
+    """There it is exponential, with corrections in powers of e = 1 / input²."""
+    input = torch.tensor(input, dtype=torch.float64)
+    mean, half_square = ops.ReLU(0.0, 1.0).mean_statistics(None, lambda: input)
+    e = input**-2
+    assert_close(mean, (1 - 2 * e + 10 * e**2) / -input, rtol=1e-7, atol=0)
+    assert_close(-half_square, e * (1 - 5 * e + 37 * e**2), rtol=1e-7, atol=0)
+
+
 def test_a_built_in_kind_cannot_be_given_another_distribution():
     with pytest.raises(TypeError, match=r"Derive it from ops\.Unit"):
         type("Flat", (ops.Bernoulli,), {"energy": Binomial.energy})
