@@ -42,10 +42,10 @@ class LayeredModel(BoltzmannMachine):
         if log_variance is not None:
             variance = log_variance.exp()
             lowest = ops.Gaussian(bias, variance, scale=variance.reciprocal())
-        elif self.domain.categories:
+        elif (domain := self.domain).categories:
             lowest = ops.Categorical(bias)
         else:
-            lowest = ops.Spin(bias) if self.domain.kind == "spin" else ops.Bernoulli(bias)
+            lowest = ops.Spin(bias) if domain.kind == "spin" else ops.Bernoulli(bias)
         return lowest, *map(self._hidden_layer, upper)
 
     def _weights(self) -> list[Tensor]:

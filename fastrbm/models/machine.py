@@ -165,7 +165,11 @@ class BoltzmannMachine(Model):
                 f"{type(self).__name__}.stack must return a fastrbm.Stack, not "
                 f"{type(stack).__name__}."
             )
-        return Stack.unchecked(stack.weights, stack.layers, self.modes)
+        return (
+            stack
+            if self.modes is None
+            else stack.unchecked(stack.weights, stack.layers, self.modes)
+        )
 
     @cached_property
     def n_visible(self) -> int:  # type: ignore[override]

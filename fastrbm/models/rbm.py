@@ -79,8 +79,9 @@ class RestrictedModel(LayeredModel):
         return [self.hidden_split] if self.hidden_kind.sides > 1 else []
 
     def _hidden_layer(self, bias: Tensor) -> Unit:
-        precisions = self.hidden_log_precision.exp().unbind() if self.hidden_kind.sides else ()
-        return self.hidden_kind.layer(bias, *self.hidden_splits(), *precisions)
+        if not (kind := self.hidden_kind).sides:
+            return kind.layer(bias)
+        return kind.layer(bias, *self.hidden_splits(), *self.hidden_log_precision.exp())
 
     def tensors(self) -> Tensors:
         biases: list[Tensor] = [self.visible_bias, self.hidden_bias]

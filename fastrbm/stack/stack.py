@@ -233,10 +233,12 @@ class Stack:
 
     def with_odd(self, odd: Tensor, *batch: int) -> State:
         """Return a state with these odd layers, which come side by side, and blank even ones."""
-        state = list(self.blank(*batch))
-        parts = odd.split_with_sizes(self.widths[1::2], -1)
-        state[1::2] = [self.typed(x, 2 * i + 1) for i, x in enumerate(parts)]
-        return tuple(state)
+        widths, like = self.widths, self.weights[0]
+        parts = odd.split_with_sizes(widths[1::2], -1)
+        state = (
+            parts[i // 2] if i % 2 else like.new_zeros(*batch, n) for i, n in enumerate(widths)
+        )
+        return tuple(self.typed(x, i) for i, x in enumerate(state))
 
     def start_from_odd(self, odd: Tensor, generator: torch.Generator | None) -> State:
         return self.draw(0, self.with_odd(odd, odd.shape[0]), generator)

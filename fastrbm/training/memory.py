@@ -66,12 +66,13 @@ def _distances(these: Tensor, those: Tensor) -> Tensor:
 
 
 def _group_means(left: Tensor) -> Tensor:
-    kept = []
+    kept, squares = [], left.square().sum(1)
     while len(left) >= _GROUP:
-        outermost = left[_distances(left, left.mean(0, keepdim=True)).argmax()]
-        order = _distances(left, outermost[None])[:, 0].argsort()
+        # These are squared distances, less a constant.
+        outermost = left[squares.addmv(left, left.mean(0), alpha=-2).argmax()]
+        order = squares.addmv(left, outermost, alpha=-2).argsort()
         kept.append(left[order[:_GROUP]].mean(0))
-        left = left[order[_GROUP:]]
+        left, squares = left[rest := order[_GROUP:]], squares[rest]
     return torch.stack(kept)
 
 
