@@ -155,7 +155,12 @@ def test_a_trial_makes_few_sweeps(monkeypatch, op):
 
             return run
 
-    monkeypatch.setattr(dispatch, "_seconds", TRIAL)
+    def seconds(variant, *call):
+        """The clock must not choose, as in mean field the reference competes with its copies."""
+        TRIAL(variant, *call)
+        return getattr(variant, "seconds", 9.0)
+
+    monkeypatch.setattr(dispatch, "_seconds", seconds)
     monkeypatch.setattr(trials, "_TRIALS", 1)
     with automatic(MockFamily(Counted(), Counted(seconds=2))):
         op(*example("BB", 4), steps=17)
