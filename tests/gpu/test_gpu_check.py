@@ -153,6 +153,7 @@ def test_a_choice_of_checks_keeps_the_build():
 
 def test_every_kind_of_model_is_placed_on_the_device():
     kinds = {x for x in vars(fastrbm).values() if isinstance(x, type) and hasattr(x, "impute")}
+    kinds.remove(fastrbm.BoltzmannMachine)  # It is only a base.
     assert {type(x.make()) for x in models.KINDS.values()} == kinds
 
 

@@ -58,6 +58,8 @@ KINDS = {
     "gaussian-rbm": Kind(lambda: fastrbm.GaussianRBM(*_SHAPE), "reals"),
     "categorical-rbm": Kind(lambda: fastrbm.CategoricalRBM(*_SHAPE, n_categories=3), "categories"),
     "spin-rbm": Kind(lambda: fastrbm.SpinRBM(*_SHAPE), "spins"),
+    "relu-rbm": Kind(lambda: fastrbm.RBM(*_SHAPE, hidden_units="relu"), "bits"),
+    "drelu-rbm": Kind(lambda: fastrbm.RBM(*_SHAPE, hidden_units="drelu"), "bits"),
     "dbm": Kind(lambda: fastrbm.DBM(_SIZES), "bits"),
     "gaussian-dbm": _GDBM,
     "categorical-dbm": Kind(lambda: fastrbm.CategoricalDBM(_SIZES, n_categories=3), "categories"),
