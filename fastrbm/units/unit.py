@@ -47,7 +47,7 @@ class Unit(ABC):
         cls.kind = kind
         if kind is not None:
             FUSED[kind], named = cls, cls.__annotations__.items()
-            cls._fields = tuple(k for k, x in named if k != "_" and get_origin(x) is not ClassVar)
+            cls._fields = tuple(k for k, x in named if k != "_" and get_origin(x) not in [ClassVar])
         register_attributes(cls, f"fastrbm.ops.{cls.__name__}" if kind is not None else None)
 
     @abstractmethod
