@@ -1,5 +1,6 @@
 """The values that a model's visibles take, and what follows from that for its data."""
 
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ class Domain(NamedTuple):
 
     kind: Literal["binary", "spin", "categorical", "real"]
     categories: int = 0
+    admits: Callable[[Tensor], Tensor] | None = None  # Of "real" visibles that are not Gaussian
 
     @property
     def discrete(self) -> bool:
@@ -33,19 +35,23 @@ class Domain(NamedTuple):
         x = rows if rows.dtype in (torch.float32, torch.int64) else rows.double()
         if self.categories:
             return (x >= 0) & (x < self.categories) & (x == x.round())
+        if self.admits:
+            return self.admits(x)
         if self.kind == "binary":
             return (x >= 0) & (x <= 1)
         return x.abs() == 1 if self.kind == "spin" else x.isfinite()
 
     def check_members(self, name: str, rows: Tensor, first: int = 0) -> None:
-        """Raise unless each value is a spin, or a category, if the visibles are such."""
-        if self.kind in ("binary", "real") or _data.skips_checks():
+        """Raise unless each value is one of the visibles', if they are not bits or Gaussians."""
+        if self in (BINARY, REAL) or _data.skips_checks():
             return
         for piece in _data.chunks(rows.detach().reshape(-1, rows.shape[-1])):
             if not (good := self.contains(piece)).all():
                 rule = "spins of -1 and 1 (for bits, take 2 * x - 1)"
                 if self.categories:
                     rule = f"categories, as whole numbers from 0 to {self.categories - 1}"
+                if self.admits:
+                    rule = "values that the visible units can take"
                 row, column = (~good).nonzero()[0].tolist()
                 raise ValueError(
                     f"{name} must hold {rule}, but row {first + row}, column {column} is "

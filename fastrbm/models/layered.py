@@ -1,6 +1,7 @@
 """What the built-in restricted and deep machines share."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import cast
 
 from torch import Tensor, nn
@@ -27,13 +28,21 @@ class LayeredModel(BoltzmannMachine):
         """Return the weights and the layers, from which all else follows."""
         if type(self).layers is LayeredModel.layers:
             return Stack.unchecked(self._weights(), self.layers())
-        stack = Stack(self._weights(), self.layers())
-        if stack.domain != self.domain:
+        return Stack(self._weights(), self.layers())
+
+    def view(self) -> Stack:
+        stack, kind = super().view(), type(self)
+        is_own = kind.layers is LayeredModel.layers and kind.stack is LayeredModel.stack
+        if not is_own and stack.domain != self.domain:
             raise TypeError(
-                f"{type(self).__name__}.layers changes the values that the visibles take. Derive "
-                "such a model from fastrbm.BoltzmannMachine."
+                f"{kind.__name__} changes the values that the visibles take. Derive such a model "
+                "from fastrbm.BoltzmannMachine."
             )
         return stack
+
+    def sent(self, means: Sequence[Tensor]) -> list[Tensor]:
+        log_variance = self._log_variance()
+        return [means[0] if log_variance is None else means[0] / log_variance.exp(), *means[1:]]
 
     def layers(self) -> tuple[Unit, ...]:
         """Return the layers, visible first, as the ops take them. A subclass may override this."""

@@ -1,8 +1,7 @@
 """The model that follows from a stack of layers."""
 
 from abc import abstractmethod
-from collections.abc import Container
-from functools import cached_property
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +13,7 @@ from fastrbm._domains import Domain
 from fastrbm.models.model import Model, sound
 from fastrbm.stack import mean_field as inference
 from fastrbm.stack.stack import Stack
-from fastrbm.units.states import by_site
+from fastrbm.units.states import by_site, scaled
 from fastrbm.units.unit import Unit
 from fastrbm.views.protocol import Partial, State, checked_log_z
 
@@ -22,13 +21,31 @@ from fastrbm.views.protocol import Partial, State, checked_log_z
 class Tensors(NamedTuple):
     """A model's tensors by their roles in training, visible first.
 
-    A bias adds to its layer's input. It is a constant of zeros where no parameter does that. Only
-    the built-in Gaussian visibles have a variance, and their bias is their mean.
+    A bias adds to its layer's weighted sum. It is a constant of zeros where no parameter does that.
+    Only the built-in Gaussian visibles have a variance, and their bias is their mean.
     """
 
     weights: list[Tensor]
     biases: list[Tensor]
     log_variance: Tensor | None
+
+
+class _Derived:
+    """As ``functools.cached_property``, whose lock torch.compile cannot trace."""
+
+    def __init__(self, method: Callable[[Any], Any]) -> None:
+        self.method = method
+
+    def __get__(self, model: Any, owner: type) -> Any:
+        if model is None:
+            return self
+        value = self.method(model)
+        if not torch.compiler.is_compiling():
+            vars(model)[self.method.__name__] = value
+        return value
+
+
+_derived: Callable[[Any], Any] = _Derived
 
 
 class BoltzmannMachine(Model):
@@ -171,16 +188,20 @@ class BoltzmannMachine(Model):
             else stack.unchecked(stack.weights, stack.layers, self.modes)
         )
 
-    @cached_property
-    def n_visible(self) -> int:  # type: ignore[override]
+    @_derived
+    def n_visible(self) -> int:
         return self.view().widths[0]
 
-    @cached_property
-    def domain(self) -> Domain:  # type: ignore[override]
-        return self.view().domain
+    @_derived
+    def domain(self) -> Domain:
+        domain = self.view().domain
+        return domain._replace(admits=self._admits) if domain.admits else domain
 
-    @cached_property
-    def is_deep(self) -> bool:  # type: ignore[override]
+    def _admits(self, rows: Tensor) -> Tensor:
+        return self.view().admits(rows)
+
+    @_derived
+    def is_deep(self) -> bool:
         return len(self.view().weights) > 1
 
     def tensors(self) -> Tensors:
@@ -191,14 +212,16 @@ class BoltzmannMachine(Model):
         ]
         return Tensors([*stack.weights], biases, None)
 
-    @cached_property
+    @_derived
     def _bias_names(self) -> list[str | None]:
         stack, names = self.view(), {x: name for name, x in self.named_parameters()}
-        if any(layer.scale is not None for layer in stack.layers):
-            return [None] * len(stack.layers)
         sides = stack.sides()
         found = [_bias_of(x, sides.zeros(i), names) for i, x in enumerate(stack.layers)]
         return [x if found.count(x) == 1 else None for x in found]
+
+    def sent(self, means: Sequence[Tensor]) -> list[Tensor]:
+        """Return a value for each layer's units, as the weights multiply it."""
+        return [*map(scaled, self.view().layers, means)]
 
     def weight_parameters(self) -> list[Tensor]:
         """Return the weights, or where those are computed, the matrices that they come from."""
@@ -236,11 +259,13 @@ class BoltzmannMachine(Model):
 
 @torch.no_grad()
 def _bias_of(layer: Unit, zeros: Tensor, names: dict[Any, str]) -> str | None:
-    """Return the name of a parameter that moves each of a layer's units as its input does."""
+    """Return the name of a parameter that moves each of a layer's units as a weighted sum does."""
     step = torch.linspace(0.5, 1, len(zeros)).to(zeros)
     for key, x in vars(layer).items():
         if isinstance(x, Tensor) and x in names and x.numel() == len(zeros) and x.is_contiguous():
             moved = layer.replace(**{key: x + step.view_as(x)}).mean(zeros)
-            if moved.allclose(layer.mean(step), 1e-4, 0) and not moved.equal(layer.mean(zeros)):
+            if moved.allclose(layer.mean(scaled(layer, step)), 1e-4, 0) and not moved.equal(
+                layer.mean(zeros)
+            ):
                 return names[x]
     return None

@@ -121,7 +121,7 @@ class RBM(RestrictedModel):
     """A binary RBM: ``E = -visible_bias · v - hidden_bias · h - (v @ weight) · h``.
 
     Args:
-        hidden_units: "bernoulli", "spin", "gaussian" or "drelu". The real kinds add
+        hidden_units: "bernoulli", "spin", "gaussian", "relu" or "drelu". The real kinds add
             ``exp(hidden_log_precision) h² / 2`` to the energy, with a row of that parameter for
             each side of zero that has its own, and dReLU units ``-hidden_split |h|``.
         mask: Booleans of shape ``(n_visible, n_hidden)``, or the weight's. A weight is zero, and

@@ -11,7 +11,7 @@ from fastrbm._backends.choice import autocasting
 from fastrbm.units.categorical import Categorical
 from fastrbm.units.spin import Spin
 from fastrbm.units.states import categories_of
-from fastrbm.units.unit import Tilted, Unit
+from fastrbm.units.unit import Tilted, Unit, refuse_reserved, unreachable
 
 _UP_TO_SINGLE = (torch.float32, torch.bfloat16, torch.float16)
 _SEQUENCES = (list, tuple, Sequence, torch.nn.ParameterList)  # The usual ones are found fastest.
@@ -240,6 +240,8 @@ class Arguments(Placement):
             raise TypeError(
                 f"{name} must be an ops.Unit, such as ops.Bernoulli, not {type(layer).__name__}."
             )
+        if type(layer).kind is None:
+            refuse_reserved(type(layer), vars(layer))
         if isinstance(layer, Categorical):
             categories = self._categories(name, layer, index)
             bias = self.floats(f"{name}.bias", layer.bias)
@@ -264,11 +266,16 @@ class Arguments(Placement):
         """Check the layers at β = 1 and at β = 0, and return them in that order."""
         target, origin = self.layers(layers), self.layers(base, "base")
         for index, (layer, base_layer) in enumerate(zip(target, origin, strict=True)):
-            kind = type(base_layer.unit if isinstance(base_layer, Tilted) else base_layer)
-            if type(layer) is not kind or base_layer.scale is not None:
+            start = base_layer.unit if isinstance(base_layer, Tilted) else base_layer
+            if type(layer) is not type(start) or base_layer.scale is not None:
                 raise ValueError(
                     f"base[{index}] must be of the kind of layers[{index}], with no scale."
                 )
             if categories_of(layer) != categories_of(base_layer):
                 raise ValueError(f"base[{index}] must have as many categories as layers[{index}].")
+            if layer.kind is None and (name := unreachable(layer, start)):
+                raise ValueError(
+                    f"base[{index}].{name} must equal layers[{index}].{name}. Only numbers and "
+                    "floating-point tensors that are plain, public attributes are interpolated."
+                )
         return target + origin

@@ -44,7 +44,7 @@ _passed: dict[Any, tuple[Sequence[int], Sequence[int]]] = {}
 
 def _fields(layer: Unit) -> Iterable[Any]:
     """Return a layer's parameters and its scale, as `codes.flatten` orders them."""
-    if layer.kind is None:
+    if type(layer).kind is None:
         raise TypeError("A kind without kernels has no signature.")
     return layer.tensors().values() if type(layer) is Categorical else vars(layer).values()
 

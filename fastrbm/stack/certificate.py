@@ -69,7 +69,7 @@ def _check_heavy_tails(sides: Sides, index: int, widths: list[Tensor]) -> None:
                 f"{problem} heavier tails than a Gaussian, and layer {j} is unbounded too."
             )
         weight, other = sides.weights[j] if j < index else sides.weights[index].T, sides.units[j]
-        low, high = (scaled(other, x)[..., None] * weight for x in other.range(sides.zeros(j)))
+        low, high = (scaled(other, x)[..., None] * weight for x in other.extremes(sides.zeros(j)))
         least, most = least + low.minimum(high).sum(-2), most + low.maximum(high).sum(-2)
     if not all(layer.log_partition(scaled(layer, x)).isfinite().all() for x in (least, most)):
         raise ValueError(f"{problem} no finite log_partition at the extremes of their input.")

@@ -51,11 +51,8 @@ def _measured(
             else:
                 origin = None
 
-    def narrowed(layer: Unit) -> Unit:
-        return layer.map(lambda x: cast(x, dtype) if x.is_floating_point() else x)
-
-    layers = [*map(narrowed, (lowest, first, *upper))]
-    return stack.unchecked(weights, layers), [narrowed(start), *above], origin
+    layers = [x.in_dtype(dtype) for x in (lowest, first, *upper)]
+    return stack.unchecked(weights, layers), [start.in_dtype(dtype), *above], origin
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,6 @@ from fastrbm.units.states import by_site, categories_of
 # A scout follows one hidden unit's weights for up to this many times their length.
 _FURTHEST = 30.0
 
-# A unit whose range goes beyond this is spread from -1 or to 1 instead.
-_FAR = 1e3
-
 
 def scattered_bits(
     sizes: list[int], like: Tensor, n: int, generator: torch.Generator | None
@@ -36,13 +33,13 @@ def scattered_bits(
 
 
 def scattered_values(sides: Sides, n: int, generator: torch.Generator | None) -> Tensor:
-    """Return such states for layers of any kind, within their ranges."""
+    """Return such states for layers of any kind, within their ranges. An open end counts as ±1."""
     sizes, parts = [weight.shape[1] for weight in sides.weights[::2]], []
     for i, bits in enumerate(scattered_bits(sizes, sides.weights[0], n, generator).split(sizes, 1)):
         if categories_of(layer := sides.units[2 * i + 1]) > 1:
             parts.append(by_site(layer, bits).argmax(-1).to(bits))
             continue
-        ends = [x.to(bits) for x in layer.range(sides.zeros(2 * i + 1))]
-        low, high = (x.where(x.abs() < _FAR, x.sign()) for x in ends)
+        ends = [x.to(bits) for x in layer.extremes(sides.zeros(2 * i + 1))]
+        low, high = (x.nan_to_num(posinf=1, neginf=-1) for x in ends)
         parts.append(torch.lerp(low, high, bits).clamp(*ends))
     return torch.cat(parts, 1)

@@ -135,7 +135,11 @@ class Stack:
             return Domain("categorical", lowest.categories)
         if isinstance(lowest, Linear):
             return SPIN if isinstance(lowest, ops.Spin) else BINARY
-        return REAL
+        return REAL if isinstance(lowest, ops.Gaussian) else Domain("real", admits=self.admits)
+
+    @torch.no_grad()
+    def admits(self, rows: Tensor) -> Tensor:
+        return self.units()[0].admits(self.typed(rows)).to(rows.device)
 
     @property
     def is_shifted(self) -> bool:
@@ -151,9 +155,10 @@ class Stack:
         """Return the layers with tensors for any numbers, in ``dtype`` or else the weights'."""
         dtype = dtype or self.weights[0].dtype
         parameters, codes = checked_layers(self.weights, self.layers)
-        return unflatten(
+        units = unflatten(
             [cast(x, dtype) if x.is_floating_point() else x for x in parameters], codes
         )
+        return [x.in_dtype(dtype) if x.kind is None else x for x in units]
 
     def sides(self, dtype: torch.dtype | None = None) -> Sides:
         dtype = dtype or self.weights[0].dtype

@@ -34,8 +34,7 @@ class Centre(Transform):
         self.model, self.ranks = model, ranks
 
     def _offsets(self, trained: Trained) -> list[Tensor]:
-        (_, biases, log_variance), (visible, *hidden) = self.tensors, self.means
-        inputs = [visible if log_variance is None else visible / log_variance.exp(), *hidden]
+        biases, inputs = self.tensors.biases, self.model.sent(self.means)
         # An offset needs its neighbours' biases to be free to take it up.
         free = [True, *(bias in trained for bias in biases), True]
         return [x if free[i] and free[i + 2] else torch.zeros_like(x) for i, x in enumerate(inputs)]
@@ -44,7 +43,7 @@ class Centre(Transform):
         weights, biases, _ = self.tensors
         for i, weight in enumerate(weights):
             biases[i].view(-1).addmv_(weight, offsets[i + 1], alpha=sign)
-            biases[i + 1].addmv_(weight.T, offsets[i], alpha=sign)
+            biases[i + 1].view(-1).addmv_(weight.T, offsets[i], alpha=sign)
 
     def enter(self, phases: Phases, trained: Trained) -> None:
         weights, biases, log_variance = self.tensors = self.model.tensors()
@@ -86,7 +85,7 @@ class AboutData(Centre):
             hidden = self.model.view().sides().means(1, [phases.model[0], None])[1]
         mean = hidden.mean(0) if log_weights is None else log_weights.exp() @ hidden
         grad = self.model.tensors().biases[1].grad
-        return mean if grad is None else mean.sub_(grad)
+        return mean if grad is None else mean.sub_(grad.flatten())
 
     def follow(self, phases: Phases) -> None:
         data = cast(Sequence[Tensor], phases.data)

@@ -12,7 +12,7 @@ from fastrbm.models.recurrent import Recurrent
 from fastrbm.models.spike_slab import SpikeSlabRBM
 from fastrbm.training import networks
 from fastrbm.training.batches import Batches
-from fastrbm.training.statistics import matching_input
+from fastrbm.training.statistics import match_mean
 
 # Weights keep this norm, which costs no likelihood and lets later training tell the units apart.
 _NORM, _LOG_MODULATION = 0.01, -12.0
@@ -45,7 +45,7 @@ def make_independent(model: Model | Recurrent, batches: Batches, min_std: float)
     for bias in hidden:
         bias.fill_(-_NORM)  # At zero, `fit` would take the model for a fresh one.
     if log_variance is None and not machine.domain.discrete:
-        visible += matching_input(machine, seen.mean).to(visible)
+        match_mean(machine, seen, {*map(id, machine.parameters())})
     elif log_variance is None:
         visible.copy_(machine.domain.smoothed_bias(seen.mean, seen.n_rows).view_as(visible))
     else:

@@ -163,7 +163,9 @@ def fit(
         and count("pretrain_epochs", pretrain_epochs, least=0)
         and not deep
     ):
-        raise ValueError("pretrain_epochs applies only to a deep model, such as a DBM.")
+        raise ValueError(
+            "pretrain_epochs applies only to a deep model of the built-in DBM classes."
+        )
     sampler = Gibbs(steps=10) if sampler is None else check_sampler(sampler)
     chains: dict[str, Any] = {
         "persistent": persistent,

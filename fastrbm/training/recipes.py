@@ -199,7 +199,7 @@ def _step_lengths(model: BoltzmannMachine, mean: Tensor) -> Tensor:
     data holds those, and together they grow a mode far from it, which no chain finds and which
     takes nearly all the probability.
     """
-    chance = model.domain.probability(mean)
+    chance: Tensor = model.domain.probability(mean)
     variance = (chance * (1 - chance)).clamp(min=1e-12)
     typical = variance.square().sum() / variance.sum()
     return ((variance / typical).sqrt() / _FULL_STEP_SPREAD).clamp(1e-3, 1)

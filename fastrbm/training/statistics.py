@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import cast
 
@@ -15,6 +16,7 @@ from fastrbm.models.model import Model
 from fastrbm.models.recurrent import Recurrent
 from fastrbm.models.spike_slab import SpikeSlabRBM
 from fastrbm.training import masks
+from fastrbm.units.states import scaled
 
 # Gaussian weights start with this standard deviation, in spreads of their column, and at most this
 # spectral norm. From smaller ones every hidden unit learns the same split, and clusters merge.
@@ -24,8 +26,8 @@ _GAUSSIAN_STD, _GAUSSIAN_NORM = 0.15, 1.5
 # Otherwise they too all learn one split, and two clusters get the same features.
 _FEW_HIDDEN, _BOLDNESS = 16, 10.0
 
-# Visibles of any other kind start with a bias within this limit, found in this many halvings.
-_MOST_INPUT, _BISECTIONS = 8.0, 12
+# The start of other visibles is found in this many halvings of a range that ends at ±sinh of this.
+_BISECTIONS, _REACH = 50, 24.0
 
 # Rounding of the data by this share of a column's spread is worth a warning.
 _COARSEST_ROUNDING = 1e-3
@@ -129,7 +131,8 @@ def _initialise_layers(model: BoltzmannMachine, statistics: Statistics, recurren
     }
     if not untouched:
         return
-    if not _has_small_weights(model):
+    is_other = log_variance is None and not model.domain.discrete
+    if not (is_other or _has_small_weights(model)):
         if log_variance is not None:
             warnings.warn(
                 f"The model's weights have been set, so fit leaves "
@@ -152,29 +155,50 @@ def _initialise_layers(model: BoltzmannMachine, statistics: Statistics, recurren
             weight.mul_(size / INITIAL_STD * unit[:, None])
             if id(biases[1]) not in untouched:  # Nothing will cancel the data's offset.
                 weight.div_((inputs @ weight.double()).abs().clamp(min=1))
-    elif not model.domain.discrete:
-        visible_bias, inputs = matching_input(model, mean), mean
+    elif is_other:
+        match_mean(model, statistics, untouched)
+        visible_bias, inputs = biases[0], scaled(model.layers()[0], mean)
     else:
         visible_bias, inputs = model.domain.smoothed_bias(mean, statistics.n_rows), mean
         if recurrent and weight.shape[1] < _FEW_HIDDEN and is_fresh(model):
             weight.mul_(_BOLDNESS)
     # With these biases, each layer's mean input from the others is zero.
     sides = model.view().sides()
+    undecided = [scaled(x, sides.undecided(i)) if i else mean for i, x in enumerate(sides.units)]
     for i, bias in enumerate(biases):
         if id(bias) in untouched:
-            above = (weights[i] * sides.undecided(i + 1)).sum(1) if i < len(weights) else 0
+            above = (weights[i] * undecided[i + 1]).sum(1) if i < len(weights) else 0
             if i == 0:
                 bias.copy_((visible_bias - above).view_as(bias))
             else:
-                below = (
-                    inputs @ weight.double() if i == 1 else sides.undecided(i - 1) @ weights[i - 1]
-                )
+                below = inputs @ weight.double() if i == 1 else undecided[i - 1] @ weights[i - 1]
                 bias.copy_((-below - above).view_as(bias))
 
 
-def matching_input(model: BoltzmannMachine, mean: Tensor) -> Tensor:
-    """Return the input under which the visibles have about this mean, by bisection."""
-    layer, input = model.view().units(mean.dtype)[0], torch.zeros_like(mean)
+def match_mean(model: BoltzmannMachine, statistics: Statistics, free: Container[int]) -> None:
+    """Give visibles of any kind the data's mean, by bisection.
+
+    It shifts those of their parameters that raise that mean, and whose ids are ``free``.
+    """
+    given, zeros = model.layers()[0], torch.zeros_like(statistics.mean)
+    layer = model.view().units(zeros.dtype)[0]
+    own, start = layer.tensors(), layer.mean(zeros)
+    raising = {
+        name: x
+        for name, x in given.tensors().items()
+        if id(x) in free
+        and x.shape == zeros.shape
+        and (layer.replace(**{name: own[name] + 0.1}).mean(zeros) > start).all()
+    }
+    # A column that never leaves a bound would have an infinite bias.
+    ends = (
+        x.lerp(start, 1 / statistics.n_rows).where(x.isfinite(), x) for x in layer.extremes(zeros)
+    )
+    target, place = statistics.mean.clamp(*ends), zeros
     for step in range(1, _BISECTIONS):
-        input += (mean - layer.mean(input)).sign().nan_to_num(-1) * _MOST_INPUT / 2**step
-    return input
+        moved = layer.replace(**{name: own[name] + place.sinh() for name in raising})
+        towards = (target - moved.mean(zeros)).sign()
+        towards = towards.where(moved.log_partition(zeros).isfinite(), -place.sign())
+        place = place + towards * _REACH / 2**step
+    for parameter in raising.values():
+        parameter += place.sinh().to(parameter)

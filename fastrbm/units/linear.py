@@ -32,7 +32,7 @@ class Linear(Fused):
     def with_mean(self, mean: Tensor, least: float) -> "Linear":
         """Return a layer with these means, but with chances that are ``least`` from certainty."""
 
-    def range(self, like: Tensor) -> tuple[Tensor, Tensor]:
+    def extremes(self, like: Tensor) -> tuple[Tensor, Tensor]:
         return torch.full_like(like, self.lowest), torch.ones_like(like)
 
     def tail_variance(self, like: Tensor) -> Tensor:

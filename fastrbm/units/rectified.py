@@ -105,7 +105,7 @@ class Rectified(Fused):
         beyond = torch.where(is_low, uniform / shares[-1], (1 - uniform) / shares[0])
         return (step * _excess(cut, log_mills, beyond)).to(input)
 
-    def range(self, like: Tensor) -> tuple[Tensor, Tensor]:
+    def extremes(self, like: Tensor) -> tuple[Tensor, Tensor]:
         far = torch.full_like(like, math.inf)
         return -far if len(self.sides()) > 1 else torch.zeros_like(like), far
 

@@ -2,22 +2,25 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import wraps
 from numbers import Real
-from typing import Any, ClassVar, Literal, Self, get_origin
+from types import FunctionType
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from torch import Tensor
 
-from fastrbm._torch import register_attributes
+from fastrbm._torch import register_attributes, tree_flatten, tree_map_only
 
 Parameter = Tensor | float
 
 # The kinds that have kernels, by their numbers in csrc/common/units.h.
 FUSED: dict[int, type["Unit"]] = {}
 
-# Inputs from here on show how a unit's tails fall.
-_FAR = 1e6
+# Inputs from here on show how a unit's tails fall. It is bounded if its mean then rises by less
+# than this.
+_FAR, _SETTLED = 1e6, 1e-3
 
 
 class Unit(ABC):
@@ -39,15 +42,12 @@ class Unit(ABC):
 
     def __init_subclass__(cls, kind: int | None = None, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if cls.kind is not None and not Unit.__abstractmethods__.isdisjoint(vars(cls)):
-            raise TypeError(
-                f"{cls.__name__} changes the distribution of a built-in kind, on which the rest of "
-                "that class relies. Derive it from ops.Unit instead."
-            )
+        if not cls.__module__.startswith("fastrbm."):
+            _vet(cls)
         cls.kind = kind
         if kind is not None:
             FUSED[kind], named = cls, cls.__annotations__.items()
-            cls._fields = tuple(k for k, x in named if k != "_" and get_origin(x) not in [ClassVar])
+            cls._fields = tuple(k for k, x in named if k != "_" and "ClassVar" not in str(x))
         register_attributes(cls, f"fastrbm.ops.{cls.__name__}" if kind is not None else None)
 
     @abstractmethod
@@ -92,6 +92,14 @@ class Unit(ABC):
     def map(self, function: Callable[[Tensor], Tensor]) -> Self:
         return self.with_tensors([function(x) for x in self.tensors().values()])
 
+    def in_dtype(self, dtype: torch.dtype) -> Self:
+        """Return the layer with all its floating-point tensors in that dtype."""
+
+        def cast(x: Tensor) -> Tensor:
+            return x.to(dtype) if x.dtype != dtype and x.is_floating_point() else x
+
+        return self.map(cast) if self.kind is not None else tree_map_only(Tensor, cast, self)
+
     def draw(self, input: Tensor, noise: Tensor) -> Tensor:
         """Return a sample from the random numbers of the kernels, or NaN for an input of NaN."""
         return self.sample(input, noise).to(input).where(~input.isnan(), math.nan)
@@ -105,16 +113,26 @@ class Unit(ABC):
 
     def tilted(self, input: Tensor) -> "Unit":
         """Return a layer without a scale, whose distribution is this one's given ``input``."""
-        return Tilted(self.replace(scale=None), input)
+        return Tilted(self, input).replace(scale=None)
 
     def unbiased(self) -> "Unit":
         """Return a layer of this kind without a scale, and without any biases that are known."""
-        return self.replace(scale=None)
+        return self if self.scale is None else Tilted(self, 0.0).replace(scale=None)
 
-    def range(self, like: Tensor) -> tuple[Tensor, Tensor]:
-        """Return each unit's least and greatest value, or very far ones, for a row of units."""
-        far = torch.full_like(like, _FAR)
-        return self.mean(-far).nan_to_num(-_FAR), self.mean(far).nan_to_num(_FAR)
+    def extremes(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each unit's least and greatest value, or infinities, for a row of units."""
+
+        def limit(input: Tensor) -> Tensor:
+            mean = self.mean(2 * input)
+            has_settled = (mean - self.mean(input)).abs() < _SETTLED
+            return mean.where(has_settled & self.log_partition(input).isfinite(), input * math.inf)
+
+        return limit(torch.full_like(like, -_FAR)), limit(torch.full_like(like, _FAR))
+
+    def admits(self, x: Tensor) -> Tensor:
+        """Return whether each value is one that the unit can take, as far as that can be told."""
+        low, high = self.extremes(x.new_zeros(x.shape[-1]))
+        return (x >= low - _SETTLED) & (x <= high + _SETTLED) & self.energy(x).isfinite()
 
     def tail_variance(self, like: Tensor) -> Tensor:
         """Return each unit's variance under extreme inputs: 0 if bounded, and at worst inf."""
@@ -123,6 +141,62 @@ class Unit(ABC):
         converges = (self.log_partition(2 * far) + self.log_partition(-2 * far)).isfinite()
         variance = (torch.maximum(*rises).abs() / _FAR).nan_to_num(math.inf, math.inf)
         return variance.where(converges, math.inf)
+
+
+RESERVED = {x for x in vars(Unit) if x[0] != "_"} - {"scale", *Unit.__abstractmethods__}
+
+
+def refuse_reserved(kind: type, names: Iterable[str]) -> None:
+    if taken := RESERVED.intersection(names):
+        raise TypeError(f"ops.Unit uses the name {min(taken)}. Choose another in {kind.__name__}.")
+
+
+def _vet(cls: type[Unit]) -> None:
+    """Refuse a user's class that cannot work, and have its methods' results checked."""
+    own = Unit.__abstractmethods__ & vars(cls).keys()
+    if own and cls.kind is not None:
+        raise TypeError(
+            f"{cls.__name__} changes the distribution of a built-in kind, on which the rest of "
+            "that class relies. Derive it from ops.Unit instead."
+        )
+    if vars(cls).get("__slots__"):
+        raise TypeError(f"{cls.__name__} cannot have slots, as its parameters are found by vars.")
+    refuse_reserved(cls, vars(cls))
+    for name in own:
+        if isinstance(method := vars(cls)[name], FunctionType):
+            setattr(cls, name, _elementwise(method))
+
+
+def _elementwise(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @wraps(method)
+    def checked(self: Unit, *arguments: Any, **named: Any) -> Tensor:
+        result, given = method(self, *arguments, **named), (*arguments, *named.values())[0]
+        shape, wanted = tuple(getattr(result, "shape", ())), tuple(getattr(given, "shape", ()))
+        sizes = zip(shape[::-1], wanted[::-1], strict=False)
+        if len(shape) < len(wanted) or any(n not in (1, m) for m, n in sizes):
+            raise ValueError(
+                f"{method.__qualname__} must return a value for each unit, in the shape {wanted} "
+                f"of its argument, not {shape}."
+            )
+        return result
+
+    return checked
+
+
+def unreachable(layer: Unit, base: Unit) -> str | None:
+    """Return an attribute that differs in a layer's base, and that no path can interpolate."""
+    for name, value in layer.attributes().items():
+        if name != "scale" and not moves(name, value, base):
+            (own, form), (other, its) = map(tree_flatten, (value, getattr(base, name, None)))
+            if form != its or not all(map(_are_equal, own, other)):
+                return name
+    return None
+
+
+def _are_equal(x: Any, y: Any) -> bool:
+    if isinstance(x, Tensor) and isinstance(y, Tensor):
+        return x is y or x.equal(y)
+    return x is y or (x == y) is True
 
 
 def moves(name: str, value: Any, base: Unit) -> bool:
@@ -138,8 +212,8 @@ def moves(name: str, value: Any, base: Unit) -> bool:
 class Tilted(Unit):
     """Any layer with a fixed further input."""
 
-    def __init__(self, unit: Unit, input: Tensor) -> None:
-        self.unit, self.input, self.scale = unit.replace(scale=None), input, unit.scale
+    def __init__(self, unit: Unit, input: Parameter) -> None:
+        self.unit, self.input, self.scale = unit, input, unit.scale
 
     def energy(self, x: Tensor) -> Tensor:
         return self.unit.energy(x) - self.input * x

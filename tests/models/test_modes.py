@@ -403,5 +403,5 @@ def test_layers_may_change_the_hidden_kind_but_not_the_visibles_values():
     model.changed = 1
     assert fastrbm.exact_log_z(model) == fastrbm.exact_log_z(plain)
     model.changed = 0
-    with pytest.raises(TypeError, match=r"Other\.layers changes the values"):
+    with pytest.raises(TypeError, match=r"Other changes the values"):
         fastrbm.exact_log_z(model)

@@ -241,3 +241,85 @@ def test_weight_decay_reaches_weights_that_are_computed():
         fastrbm.fit(model := Counts(), counts(200)[0], epochs=3, weight_decay=decay, progress=False)
         norms.append(model.stack().weights[0].norm())
     assert norms[1] < 0.3 * norms[0]
+
+
+class Far(fastrbm.BoltzmannMachine):
+    def __init__(self, lowest):
+        super().__init__()
+        self.lowest, self.weight = lowest, nn.Parameter(0.01 * torch.randn(4, 2))
+        self.bias, self.log, self.hidden = (nn.Parameter(torch.zeros(n)) for n in (4, 4, 2))
+
+    def stack(self):
+        layers = [self.lowest(self.bias, self.log.exp()), ops.Bernoulli(self.hidden)]
+        return Stack([self.weight], layers)
+
+
+@pytest.mark.parametrize(
+    "lowest",
+    [
+        lambda bias, _: ops.Gaussian(bias, 1.2),
+        lambda bias, variance: ops.Gaussian(bias, variance, scale=1 / variance),
+        lambda bias, _: ops.ReLU(bias, 1.0),
+    ],
+)
+def test_a_users_real_visibles_start_at_data_that_lies_far_from_zero(lowest):
+    model, rows = Far(lowest), 100 + torch.randn(400, 4)
+    fastrbm.fit(model, rows, epochs=3, sampler=fastrbm.Gibbs(), progress=False)
+    best = torch.distributions.Normal(100, 1).log_prob(rows).sum(1).mean()
+    assert model.log_prob(rows, log_z=fastrbm.exact_log_z(model)).mean() > best - 0.2
+
+
+class Levels(ops.Unit):
+    """Its energy is finite anywhere, and its table is no parameter."""
+
+    def __init__(self, scale):
+        self._values, self.scale = torch.tensor([-1.0, 0, 1]), scale
+
+    def energy(self, x):
+        return self.scale * x**2
+
+    def _logits(self, input):
+        return input[..., None] * self._values - self.energy(self._values)
+
+    def log_partition(self, input):
+        return self._logits(input).logsumexp(-1)
+
+    def mean(self, input):
+        return self._logits(input).softmax(-1) @ self._values
+
+    def sample(self, input, uniform):
+        return (self._logits(input).softmax(-1).cumsum(-1)[..., :2] < uniform[..., None]).sum(
+            -1
+        ) - 1
+
+
+def test_a_unit_may_have_tables_and_read_its_scale():
+    stack = Stack([torch.randn(3, 2)], [Levels(0.5), ops.Bernoulli(0.0)])
+    every = torch.cartesian_prod(*[torch.tensor([-1.0, 0, 1])] * 3)
+    exact, sampler = (-stack.free_energy(every)).logsumexp(0), fastrbm.ParallelTempering(2)
+    assert abs(fastrbm.exact_log_z(stack) - exact) < 1e-5
+    assert abs(fastrbm.ais(stack, n_steps=50).log_z - exact) < 0.03
+    assert stack.sample(50, steps=2, sampler=sampler).unique().tolist() == [-1, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("lowest", "bad"),
+    [(lambda *_: Levels(0.5), 7), (lambda x, _: Binomial(x, 3), 4), (ops.ReLU, -1)],
+)
+def test_a_value_that_the_visibles_cannot_take_is_named(lowest, bad):
+    model, rows = Far(lowest), torch.ones(40, 4)
+    rows[5, 2] = bad
+    for call in (
+        lambda: fastrbm.fit(model, rows, epochs=1),
+        lambda: model.log_prob(rows, log_z=0),
+        lambda: model.stack().log_prob(rows, log_z=0),
+        lambda: model.impute(rows),
+        lambda: fastrbm.ContrastiveLoss(model, fastrbm.Gibbs())(rows),
+    ):
+        with pytest.raises(ValueError, match=f"can take, but row 5, column 2 is {bad}"):
+            call()
+
+
+def test_a_fresh_model_of_your_own_compiles():
+    model, rows = Far(ops.Gaussian), torch.randn(3, 4)
+    assert_close(torch.compile(model, fullgraph=True, backend="eager")(rows), model(rows))

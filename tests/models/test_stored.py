@@ -63,6 +63,13 @@ def test_fitted_models_keep_their_modes(file):
     assert modes.tolist() == fastrbm.load_metadata(file)["modes"]
 
 
+def test_masked_drelu_units_keep_their_meaning():
+    model, known = (
+        x(STORED / "v2/fitted-drelu.model") for x in (fastrbm.load, fastrbm.load_metadata)
+    )
+    assert model.free_energy(known["x"]).tolist() == pytest.approx(known["free_energy"], abs=1e-5)
+
+
 def test_a_trajectory_has_its_rungs_and_their_log_z():
     trajectory = fastrbm.load(STORED / "v1" / "categorical.trajectory")
     exact = [*map(fastrbm.exact_log_z, trajectory.models)]

@@ -78,3 +78,51 @@ def test_a_relu_unit_far_below_zero_has_the_moments_of_its_expansion(input):
 def test_a_built_in_kind_cannot_be_given_another_distribution():
     with pytest.raises(TypeError, match=r"Derive it from ops\.Unit"):
         type("Flat", (ops.Bernoulli,), {"energy": Binomial.energy})
+
+
+def variant(**members):
+    return type("Variant", (Binomial,), members)
+
+
+@pytest.mark.parametrize("name", ["energy", "log_partition", "mean", "sample"])
+@pytest.mark.parametrize("keepdim", [False, True])
+def test_a_method_that_sums_over_the_units_is_refused(name, keepdim):
+    summed = variant(**{name: lambda *x: getattr(Binomial, name)(*x).sum(-1, keepdim)})
+    state, model = [torch.ones(3, 3)] * 2, ([torch.ones(3, 3)], [summed(0.0, 2)] * 2)
+    with pytest.raises(ValueError, match="must return a value for each unit"):
+        ops.free_energy(state[0], model[0][0], model[1])
+        ops.mean_field(state, *model, steps=1)
+        ops.gibbs(state, *model)
+
+
+@pytest.mark.parametrize("name", ["kind", "positive", "noise", "map"])
+def test_a_name_that_the_base_class_uses_is_refused(name):
+    with pytest.raises(TypeError, match=f"uses the name {name}"):
+        variant(**{name: 1})
+    layer = Binomial(0.0, 2).replace(**{name: 1})
+    with pytest.raises(TypeError, match=f"uses the name {name}"):
+        ops.free_energy(torch.ones(2), torch.ones(2, 2), [layer, ops.Spin(0.0)])
+
+
+def test_slots_are_refused():
+    with pytest.raises(TypeError, match="cannot have slots"):
+        variant(__slots__=("bias",))
+
+
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [
+        ("_table", lambda x: torch.full((7,), x)),
+        ("parts", lambda x: [torch.tensor(x)]),
+        ("inner", lambda x: ops.Spin(x)),
+        ("counts", lambda x: torch.tensor(int(x))),
+    ],
+)
+def test_a_base_that_no_path_can_reach_is_refused(name, make):
+    def anneal(start):
+        layers, base = ([ops.Spin(0.0), Binomial(0.0, 2).replace(**{name: make(x)})] for x in start)
+        ops.anneal([torch.ones(2), None], [torch.ones(2, 2)], layers, base=base, betas=[0, 1])
+
+    anneal((1.0, 1.0))
+    with pytest.raises(ValueError, match=rf"base\[1\]\.{name} must equal"):
+        anneal((1.0, 0.0))

@@ -56,6 +56,13 @@ def write_fitted(kind, path):
     fastrbm.save(model, path, metadata={"modes": machine_of(model).modes.tolist()})
 
 
+def write_rectified(path):
+    model = fastrbm.CategoricalRBM(3, 2, n_categories=4, hidden_units="drelu", mask=torch.eye(3, 2))
+    fastrbm.fit(model, x := torch.randint(4, (16, 3)), epochs=4, progress=False)
+    results = {"x": x, "modes": model.modes, "free_energy": model.free_energy(x)}
+    fastrbm.save(model, path, metadata={name: value.tolist() for name, value in results.items()})
+
+
 def machine_of(model):
     return getattr(model, "base", model).machine
 
@@ -178,6 +185,7 @@ def _every_file():
         yield f"{kind}.safetensors", partial(write_model, kind), None
     for kind in ("binary", "scaled-deep-gaussian", "rnn-flow-slab"):
         yield f"fitted-{kind}.model", partial(write_fitted, kind), None
+    yield "fitted-drelu.model", write_rectified, None
     yield "categorical.trajectory", write_trajectory, None
     for name, run in RUNS.items():
         yield run.file.format(name), partial(write_checkpoint, name), partial(record_run, name)
