@@ -32,6 +32,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    os.environ["FASTRBM_CACHE"] = ""  # Each test makes its own trials.
     # Triton reads this as it is imported.
     os.environ["TRITON_INTERPRET"] = "0" if config.getoption("--gpu") else "1"
     if config.getoption("--gpu"):

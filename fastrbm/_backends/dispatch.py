@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from fastrbm._backends import faults, jumps, resampling, trials, values, verification
+from fastrbm._backends import faults, jumps, resampling, trials, values, verification, winners
 from fastrbm._backends.flows import Autoregression, Gated, Masked
 from fastrbm._backends.operands import MOST_ROWS_OR_UNITS
 from fastrbm._backends.philox import Coins, Uniforms
@@ -326,24 +326,26 @@ class Dispatcher:
         with _on(device):
             variant = self.choices.get(call)
             if variant is None or (variant, op, device) in switched_off:
-                variant = self._choose(op, problem, arguments, options[-1])
+                variant = self._choose(op, problem, arguments, options[-1], call)
             if not faults.is_capturing(device):
                 if len(self._steady) >= _MOST_SIGNATURES:
                     self._steady.clear()
                 self.choices[call], self._steady[exact] = variant, (variant, device)
         return variant, device
 
+    def _offered(self, op: str, problem: Subject) -> Iterator[tuple[Family, Sequence[Variant]]]:
+        shape = outline(problem)
+        if max([shape.rows, *shape.sizes]) <= MOST_ROWS_OR_UNITS:
+            for family in self.families:
+                if op in family.ops and not family.refusal(shape.device):
+                    yield family, family.variants(op, problem, self.fallback is None)
+
     def _candidates(
         self, op: str, problem: Subject, arguments: tuple[Any, ...]
     ) -> Iterator[Variant]:
-        shape = outline(problem)
-        if max([shape.rows, *shape.sizes]) > MOST_ROWS_OR_UNITS:
-            return
-        for family in self.families:
-            if op not in family.ops or family.refusal(shape.device):
-                continue
+        for family, variants in self._offered(op, problem):
             found = False
-            for variant in family.variants(op, problem, self.fallback is None):
+            for variant in variants:
                 if passes(variant, op, problem, arguments):
                     found = True
                     yield variant
@@ -351,11 +353,18 @@ class Dispatcher:
                 return
 
     def _choose(
-        self, op: str, problem: Subject, arguments: tuple[Any, ...], tuned: bool
+        self, op: str, problem: Subject, arguments: tuple[Any, ...], tuned: bool, call: Hashable
     ) -> Variant:
         device = outline(problem).device
         capturing = faults.is_capturing(device)
         tuned = tuned and not capturing
+        if kept := winners.place(device, (self.name, call)) if tuned else None:
+            name, offered = winners.read(kept), self._offered(op, problem)
+            if self.fallback and op in _MOSTLY_PRODUCTS and name == self.fallback.name:
+                return self.fallback
+            for variant in (x for _, variants in offered for x in variants if repr(x) == name):
+                if passes(variant, op, problem, arguments):
+                    return variant
         rivals = list(islice(self._candidates(op, problem, arguments), None if tuned else 1))
         if not rivals:
             if not self.fallback:
@@ -384,8 +393,12 @@ class Dispatcher:
                 if not isinstance(error, KernelError):
                     raise
                 _switch_off(variant, op, device, _summary(error))
-                return self._choose(op, problem, arguments, tuned)
-        return min(times, key=times.__getitem__)
+                return self._choose(op, problem, arguments, tuned, call)
+        best = min(times, key=times.__getitem__)
+        # A rival that lacked memory, or is off, may win another time.
+        if max(times.values()) < math.inf and not any(x[1:] == (op, device) for x in switched_off):
+            winners.write(kept, best.name if best is self.fallback else repr(best))
+        return best
 
     def _why(self, op: str, device: torch.device) -> str:
         if reasons := reasons_off(self.name, op, device):

@@ -12,7 +12,7 @@ from oracle import assert_identical, key
 
 import fastrbm
 from fastrbm import ops
-from fastrbm._backends import choice, dispatch, faults, trials
+from fastrbm._backends import choice, dispatch, faults, trials, winners
 from fastrbm._backends.reference import ReferenceBackend
 from fastrbm.cli import main
 
@@ -296,6 +296,54 @@ def test_the_fastest_wins_unless_a_rule_decides(unrivalled, deterministic, secon
     finally:
         torch.use_deterministic_algorithms(False)
     assert CALLS[-1][0].seconds == seconds
+
+
+@pytest.fixture
+def process(monkeypatch, tmp_path):
+    """Give a function that makes a call as a new process would, and returns what it ran."""
+    monkeypatch.setenv("FASTRBM_CACHE", str(tmp_path / "kept"))
+
+    def run(seconds, gpu="H100", rows=4, op=op_calls.gibbs):
+        monkeypatch.setattr(winners, "_gpu", lambda _: gpu)
+        monkeypatch.setattr(dispatch, "_seconds", lambda x, *_: seconds(x.name))
+        monkeypatch.setattr(dispatch, "_passed", set())
+        CALLS.clear()
+        with automatic(MockFamily(Mock("cuda")), MockFamily(Mock("triton"))):
+            op(*example("BB", rows))
+        return {variant.name for variant, _ in CALLS}, CALLS[-1][0].name if CALLS else None
+
+    return run
+
+
+def won_by(winner):
+    return lambda name: 1 if name == winner else 2
+
+
+def test_a_later_process_checks_the_winner_alone_and_times_nothing(process):
+    assert process(won_by("triton")) == ({"cuda", "triton"}, "triton")
+    assert process(pytest.fail) == ({"triton"}, "triton") and CALLS[0][1] == "check"
+    assert process(won_by("cuda"), gpu="A100")[1] == process(won_by("cuda"), rows=40)[1] == "cuda"
+    process(won_by("reference"), op=op_calls.free_energy)
+    assert process(pytest.fail, op=op_calls.free_energy) == (set(), None)
+
+
+@pytest.mark.parametrize("content", [b"", b"\xff\x00", b"reference"])
+def test_a_damaged_record_brings_a_new_trial(process, tmp_path, content):
+    process(won_by("triton"))
+    (path,) = (tmp_path / "kept").iterdir()
+    path.write_bytes(content)
+    assert process(won_by("cuda"))[1] == process(pytest.fail)[1] == "cuda"
+
+
+def test_no_winner_is_kept_of_an_unfair_trial_or_where_nothing_can_be_written(process, tmp_path):
+    def short_of_memory(name):
+        if name == "cuda":
+            raise torch.OutOfMemoryError("full")
+        return 1
+
+    assert process(short_of_memory)[1] == "triton" and not [*tmp_path.iterdir()]
+    (tmp_path / "kept").touch()
+    assert [process(won_by(x))[1] for x in ("triton", "cuda")] == ["triton", "cuda"]
 
 
 def test_nothing_is_checked_or_timed_during_a_capture(monkeypatch):

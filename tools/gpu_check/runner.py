@@ -65,7 +65,7 @@ class _Process:
                 stdin=subprocess.PIPE if check.timed else subprocess.DEVNULL,
                 stdout=file,
                 stderr=subprocess.STDOUT,
-                env={**os.environ, "PYTHONUNBUFFERED": "1", **check.variables},
+                env={**os.environ, "PYTHONUNBUFFERED": "1", "FASTRBM_CACHE": "", **check.variables},
                 start_new_session=True,
             )
 
