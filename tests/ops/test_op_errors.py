@@ -42,7 +42,7 @@ def test_a_bad_state_is_named(op, fault):
 
 @pytest.mark.parametrize("fault", SPOILERS)
 @pytest.mark.parametrize(
-    ("index", "name"), [(0, "mean"), (0, "variance"), (0, "scale"), (1, "bias")]
+    ("index", "name"), [(0, "location"), (0, "variance"), (0, "scale"), (1, "bias")]
 )
 def test_a_bad_parameter_is_named(index, name, fault):
     (state, model), (spoil, kind) = example("GB", 4), SPOILERS[fault]
