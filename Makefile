@@ -23,7 +23,7 @@ CORE = $(addprefix tests/, \
 	$(patsubst %,gpu/test_%.py,variants device_step replay))
 ON_OLDEST_TORCH = CUDA_VISIBLE_DEVICES= PYTHONPATH=$(CURDIR):$(abspath $(VENV))/torch-2.11
 
-.PHONY: demo test test-oldest test-kernels test-slow test-long lint bench gpu-check clean
+.PHONY: demo test test-oldest test-kernels test-slow test-long lint bench kernel-costs gpu-check clean
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/digits.py
@@ -59,6 +59,10 @@ lint: $(VENV)/installed
 # DATA=folder adds the rows on MNIST, and rewrites the docs' figures. ARGS='--only TEXT' picks rows.
 bench: $(VENV)/bench-installed
 	PYTHONPATH=examples $(BIN)/python -m bench $(if $(DATA),--data=$(DATA)) $(ARGS)
+
+# Registers, instructions and L2 traffic of the GPU samplers, without a GPU. ARGS=cuda picks rows.
+kernel-costs: $(VENV)/installed
+	@$(BIN)/python tools/kernel_costs.py $(ARGS)
 
 # On a machine with an NVIDIA GPU. It installs nothing if $(PYTHON) has what it needs.
 gpu-check:

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-# The shared memory that a block can have on an A100 and on an H100.
-SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}
+# The shared memory that a block can have on an A100, an H100 and a B200.
+SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 
 _Watcher = ctypes.CFUNCTYPE(
     ctypes.c_int, ctypes.POINTER(ctypes.c_uint), ctypes.c_void_p, ctypes.POINTER(ctypes.c_void_p)
@@ -49,17 +49,22 @@ class NullDriver:
         subprocess.run(["gcc", *flags, source, "-o", library], check=True)
         os.environ["TRITON_LIBCUDA_PATH"] = self.folder.name
         self.library = ctypes.CDLL(str(library))
-        ctypes.c_int.in_dll(self.library, "shared_bytes").value = SHARED_BYTES[capability]
         self.launches = ctypes.c_long.in_dll(self.library, "launches")
+        self.become(capability)
 
         import triton
         from triton.backends.nvidia.driver import CudaDriver
 
         driver = CudaDriver()
-        driver.get_current_device = lambda: 0
+        # Triton keeps its kernels by device, so each capability is a device of its own.
+        driver.get_current_device = lambda: self.capability
         driver.get_current_stream = lambda device: 0
-        driver.get_device_capability = lambda device: divmod(capability, 10)
+        driver.get_device_capability = lambda device: divmod(device, 10)
         triton.runtime.driver.set_active(driver)
+
+    def become(self, capability: int) -> None:
+        self.capability = capability
+        ctypes.c_int.in_dll(self.library, "shared_bytes").value = SHARED_BYTES[capability]
 
     @contextmanager
     def checking(self) -> Iterator[list[Any]]:

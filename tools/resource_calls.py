@@ -32,18 +32,23 @@ _ON_LAYERS = *tiles.WITH_SITES, "energy", "free_energy", "gradients"
 _KEY = torch.tensor([1, 0])
 
 
+def _binary(chains: int) -> Problem:
+    """The chains stand on four rungs."""
+    weight, batch = torch.zeros(784, 500), [4, chains // 4]
+    states = [torch.zeros(*batch, size) for size in weight.shape]
+    binary = [Bernoulli(torch.zeros(size)) for size in weight.shape]
+    return Problem(batch, states, [weight], binary, [None] * 2)
+
+
 def _problem(tile: tiles.Tile, full: bool) -> Problem:
-    weight = torch.zeros(784, 500)
     if not full:
-        states = [torch.zeros(4, 64, size) for size in weight.shape]
-        binary = [Bernoulli(torch.zeros(size)) for size in weight.shape]
-        return Problem([4, 64], states, [weight], binary, [None] * 2)
+        return _binary(256)
     state = [torch.zeros(4, 64, 500)] * 3
     by_row, shared = (
         Problem(
             [4, 64],
             state,
-            [weight[:500]] * 2,
+            [torch.zeros(500, 500)] * 2,
             [*[Gaussian(x, x, scale=x)] * 2, Spin(x, scale=x)],
             [x > 0] * 3,
         )
@@ -85,7 +90,14 @@ def _rectified(problem: Problem, full: bool) -> Problem:
 
 def _layered(op: str, tile: tiles.Tile, full: bool, rectified: bool = False) -> Call:
     problem = _site_problem(full) if op.startswith("site_") else _problem(tile, full)
-    problem = _rectified(problem, full) if rectified else problem
+    return _call_on(_rectified(problem, full) if rectified else problem, op, full)
+
+
+def plain_call(op: str, chains: int) -> Call:
+    return _call_on(_binary(chains), op, False)
+
+
+def _call_on(problem: Problem, op: str, full: bool) -> Call:
     betas, parity = torch.linspace(0, 1, 4), torch.tensor(0)
     two = replace(problem, weights=problem.weights[:1], layers=problem.layers[:2])
     two = replace(two, state=[problem.state[0], None], clamp=[None] * 2)

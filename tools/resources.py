@@ -10,15 +10,19 @@ import json
 import re
 import subprocess
 from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from null_driver import SHARED_BYTES, NullDriver
+from null_driver import NullDriver
 from resource_calls import FORMS, calls
 
 from fastrbm._backends.problem import Problem
 from fastrbm._backends.triton import tiles
+
+# Those that the CUDA module has machine code for.
+CAPABILITIES = 80, 90
 
 TILE_NAMES = {
     tile: name.lower() for name, tile in vars(tiles).items() if isinstance(tile, tiles.Tile)
@@ -59,20 +63,39 @@ CUDA_KERNELS = {
 }
 
 
-def dump(*arguments: str | Path) -> str:
+def dump(*arguments: str | Path, cwd: Path | None = None) -> str:
     import triton
 
-    return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, *arguments], text=True)
+    command = triton.knobs.nvidia.cuobjdump.path, *arguments
+    return subprocess.check_output(command, text=True, cwd=cwd)
+
+
+def registers_and_stack(listing: str) -> dict[str, tuple[int, int]]:
+    found = re.findall(r"Function (\S+):\s+REG:(\d+) STACK:(\d+)", listing)
+    return {name: (int(registers), int(stack)) for name, registers, stack in found}
+
+
+def zeroed() -> AbstractContextManager[object]:
+    """No kernel runs, so torch must find valid indices in what one would have written."""
+    empty = Problem.empty
+    return mock.patch.object(Problem, "empty", lambda *given: empty(*given).zero_())
+
+
+def cuda_module() -> str:
+    module = importlib.util.find_spec("fastrbm._cuda")
+    if module is None or module.origin is None:
+        raise SystemExit("The CUDA module is not built. Install fastrbm with nvcc on the path.")
+    return module.origin
 
 
 def usage(listing: str, ptx: str) -> Iterator[dict[str, Any]]:
     """Spills show as local memory."""
     bodies = dict(re.findall(r"\.entry (\w+)(.*?)(?=\.entry |\Z)", ptx, re.DOTALL))
-    for name, registers, stack in re.findall(r"Function (\S+):\s+REG:(\d+) STACK:(\d+)", listing):
+    for name, (registers, stack) in registers_and_stack(listing).items():
         yield {
             "kernel": name,
-            "registers": int(registers),
-            "local_bytes": int(stack),
+            "registers": registers,
+            "local_bytes": stack,
             "matrix_instructions": sorted(
                 {*re.findall(r"(?:wgmma\.)?mma(?:_async)?\.sync\S+", bodies[name])}
             ),
@@ -91,15 +114,13 @@ def of_triton(capability: int, only: Collection[str] | None) -> Iterator[dict[st
 
     from fastrbm._backends.triton.calls import SITE_ENERGIES, Kernels
 
-    driver, empty = NullDriver(capability), Problem.empty
+    driver = NullDriver(capability)
     for name, (op, tile) in ALL_CONFIGURATIONS.items():
         for form, arguments in calls(op, tile).items():
             if only and f"{name}/{form}" not in only:
                 continue
             variant = SITE_ENERGIES if op == "site_gather" else Kernels(tile)
-            # No kernel runs, so torch must find valid indices in what one would have written.
-            zeros = mock.patch.object(Problem, "empty", lambda *given: empty(*given).zero_())
-            with zeros, driver.checking() as kernels:
+            with zeroed(), driver.checking() as kernels:
                 getattr(variant, op.removeprefix("site_"))(*arguments)
             for kernel in kernels:
                 cubin = kernel.metadata_group[f"{kernel.name}.cubin"]
@@ -116,11 +137,8 @@ def of_triton(capability: int, only: Collection[str] | None) -> Iterator[dict[st
 
 def of_cuda(capability: int) -> Iterator[dict[str, Any]]:
     """The module that was built holds machine code for each architecture, and the PTX of one."""
-    module = importlib.util.find_spec("fastrbm._cuda")
-    if module is None or module.origin is None:
-        raise SystemExit("The CUDA module is not built. Install fastrbm with nvcc on the path.")
-    listing = dump("-res-usage", "-arch", f"sm_{capability}", module.origin)
-    for row in usage(listing, dump("-ptx", module.origin)):
+    listing = dump("-res-usage", "-arch", f"sm_{capability}", cuda_module())
+    for row in usage(listing, dump("-ptx", cuda_module())):
         (name,) = (name for part, name in CUDA_KERNELS.items() if part in row["kernel"])
         yield row | {"kernel": name, "compiler": "nvcc"}
 
@@ -128,7 +146,7 @@ def of_cuda(capability: int) -> Iterator[dict[str, Any]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("backend", choices=["triton", "cuda"])
-    parser.add_argument("capability", type=int, choices=list(SHARED_BYTES))
+    parser.add_argument("capability", type=int, choices=CAPABILITIES)
     parser.add_argument(
         "--only",
         nargs="+",

@@ -7,17 +7,18 @@ from pathlib import Path
 
 import pytest
 from native_tools import ROOT, require, run, unavailable
+from null_driver import SHARED_BYTES
 from resource_calls import calls
 from resources import (
     ALL_CONFIGURATIONS,
+    CAPABILITIES,
     CONFIGURATIONS,
     CUDA_KERNELS,
-    SHARED_BYTES,
     SITE_CONFIGURATIONS,
 )
 
 pytestmark = pytest.mark.slow
-each_gpu = pytest.mark.parametrize("capability", SHARED_BYTES)
+each_gpu = pytest.mark.parametrize("capability", CAPABILITIES)
 
 # The Makefile installs this beside the current release.
 OLDEST = Path(sys.prefix, "triton-3.6")
