@@ -5,15 +5,15 @@ from torch import Tensor
 
 from fastrbm._ranks import seeded
 from fastrbm.modes import annealing, enumeration, rows, search
-from fastrbm.views.protocol import Conditional, State, View
+from fastrbm.views.protocol import Conditional, Enumerable, State, View
 
 # A row gets further rounds of chains until each mean has this standard error, for real visibles as
 # a share of their standard deviation. The first rounds judge that error.
 _TOLERANCE, _FIRST_ROUNDS = 0.007, 8
 
 # In a cheap model, a row that is still unsure starts again with this many times the starts and the
-# chains.
-_MORE_STARTS, _MORE_CHAINS = 3, 12
+# chains. Gibbs chains also take more sweeps, which even out their weights. A flow's do not gain.
+_MORE_STARTS, _MORE_CHAINS, _MORE_SWEEPS = 3, 12, 4
 
 # The second half of the sweeps is averaged over, at this spacing.
 _APART = 6
@@ -32,7 +32,10 @@ def of_rows(
         means, unsure = _converged(part, start, tolerance, steps, 1, generator)
         if len(unsure) and part.cost < search.CHEAP:
             again = part.take(unsure), tuple(x[:, unsure].repeat(_MORE_STARTS, 1, 1) for x in start)
-            means[unsure] = _converged(*again, tolerance[unsure], steps, _MORE_CHAINS, generator)[0]
+            sweeps = steps * (_MORE_SWEEPS if isinstance(part, Enumerable) else 1)
+            means[unsure] = _converged(*again, tolerance[unsure], sweeps, _MORE_CHAINS, generator)[
+                0
+            ]
         return means
 
     return rows.each(view, conditional, enumeration.means_of_rows, annealed, generator)
