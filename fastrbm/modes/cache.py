@@ -5,7 +5,6 @@ call gives the same result whether or not an earlier one has made it.
 """
 
 from collections.abc import Callable, Hashable
-from dataclasses import is_dataclass
 from typing import Any, NamedTuple, TypeVar, cast
 from weakref import WeakKeyDictionary
 
@@ -36,7 +35,6 @@ def kept(view: View, key: Hashable, search: Callable[[torch.Generator], _Result]
     """Return the result of a search, which must hold none of the model's tensors."""
     leaves, structure = tree_flatten(view.for_jumps())
     parts = [*leaves, view.modes]
-    parts = [y for x in parts for y in ([type(x), *vars(x).values()] if is_dataclass(x) else [x])]
     tensors = [x for x in parts if isinstance(x, Tensor)]
     results, device = {}, tensors[0].device
     owners = [x.untyped_storage() for x in tensors if isinstance(x, torch.nn.Parameter)]

@@ -33,9 +33,8 @@ def of_rows(
         if len(unsure) and part.cost < search.CHEAP:
             again = part.take(unsure), tuple(x[:, unsure].repeat(_MORE_STARTS, 1, 1) for x in start)
             sweeps = steps * (_MORE_SWEEPS if isinstance(part, Enumerable) else 1)
-            means[unsure] = _converged(*again, tolerance[unsure], sweeps, _MORE_CHAINS, generator)[
-                0
-            ]
+            better, _ = _converged(*again, tolerance[unsure], sweeps, _MORE_CHAINS, generator)
+            means[unsure] = better
         return means
 
     return rows.each(view, conditional, enumeration.means_of_rows, annealed, generator)

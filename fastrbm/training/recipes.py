@@ -15,8 +15,9 @@ from fastrbm.models.model import Model
 from fastrbm.models.rbm import GaussianRBM
 from fastrbm.models.recurrent import Recurrent
 from fastrbm.models.spike_slab import SpikeSlabRBM
-from fastrbm.stack.certificate import unbounded_neighbours
+from fastrbm.stack.certificate import is_plainly_finite, unbounded_neighbours
 from fastrbm.stack.mean_field import posterior
+from fastrbm.stack.stack import Stack
 from fastrbm.training import centring, networks, rates, transforms, trust, whitening
 from fastrbm.training.adaptive import AdaptiveRate
 from fastrbm.training.batches import Batches
@@ -72,11 +73,8 @@ class Options:
         if not isinstance(machine := model.machine, BoltzmannMachine):
             if self.l1 or self.l1_squared:
                 raise ValueError(f"l1 and l1_squared do not apply to a {type(machine).__name__}.")
-        elif (first := unbounded_neighbours(machine.view().sides(torch.float64))) is not None:
-            raise ValueError(
-                f"fit cannot train this model, as its layers {first} and {first + 1} are both "
-                "unbounded, so training could make Z infinite."
-            )
+        else:
+            _require_bounded_neighbours(machine.view())
         if self.network_rate is not None and model.machine is model:
             raise ValueError("network_rate applies only to a PIAF or a Recurrent model.")
         if isinstance(model.machine, SpikeSlabRBM) and not model.machine.constrained:
@@ -89,6 +87,16 @@ class Options:
         if self.adaptive_rate and isinstance(machine, BoltzmannMachine):
             return rates.default_bound(machine)
         return rates.run_peak(machine, n_steps, enhanced=self.gradient == "enhanced")
+
+
+def _require_bounded_neighbours(stack: Stack) -> None:
+    if is_plainly_finite(stack.layers):
+        return
+    if (first := unbounded_neighbours(stack.sides(torch.float64))) is not None:
+        raise ValueError(
+            f"fit cannot train this model, as its layers {first} and {first + 1} are both "
+            "unbounded, so training could make Z infinite."
+        )
 
 
 def build(
@@ -232,9 +240,10 @@ def layered(
     elif options.gradient != "plain":
         means = [mean, *hidden_means(model, sample, ranks)]
         chain.append(centring.AboutData(model, ranks, means, _PACE))
-    unit = _step_lengths(model, mean) if model.domain.discrete else spread
-    if log_variance is None and not model.domain.discrete:
-        unit = 1 / spread  # These weights multiply the visibles, and Gaussian ones shift them.
+    if model.domain.discrete:
+        unit = _step_lengths(model, mean)
+    else:  # The built-in Gaussian visibles are shifted by their weights, and others multiplied.
+        unit = 1 / spread if log_variance is None else spread
     if log_variance is not None:
         floor = transforms.VarianceFloor(log_variance, _least_log_variance(spread, options))
         chain += [floor, *_scale(bias, spread)]
