@@ -24,6 +24,7 @@ OPTIONS = {
             "adaptive_rate": True,
         },
     ),
+    "sparse drelu": ("masked-drelu", {"l1": 0.01, "l1_squared": 0.1}),
     "whitened": ("gaussian", {"gradient": "whitened", "weight_decay": 0.1, "jump": False}),
     "weights": ("binary", {"sample_weight": torch.arange(40), "gradient": "plain", "jump": False}),
     "host generator": ("binary", {"generator": "cpu", "jump": False}),
@@ -37,7 +38,7 @@ CASES = {kind: (kind, {}) for kind in KINDS} | OPTIONS
 def rows_for(kind, n):
     if "rnn" in kind:
         return every_model.rows_for(kind, n, 3, 3)
-    if kind in OTHERS:
+    if kind in OTHERS or "drelu" in kind:
         return build(kind).sample(n, steps=1)
     return every_model.data_for(kind, n)
 

@@ -17,7 +17,10 @@ OTHERS = {
     "categorical": lambda: fastrbm.CategoricalRBM(3, 2, n_categories=4),
     "deep-categorical": lambda: fastrbm.CategoricalDBM([3, 3, 2], n_categories=4),
 }
-VARIANTS = {"fixed-gaussian": lambda: fastrbm.GaussianRBM(3, 2, learn_variance=False)}
+VARIANTS = {
+    "fixed-gaussian": lambda: fastrbm.GaussianRBM(3, 2, learn_variance=False),
+    "masked-drelu": lambda: fastrbm.RBM(3, 2, hidden_units="drelu", mask=[[1, 1], [0, 1], [1, 0]]),
+}
 
 
 def build(kind):
