@@ -247,9 +247,11 @@ def test_a_killed_writer_leaves_nothing_for_good(unnamed, monkeypatch):
         *((f"transform model birds.csv -o out.{x}", 100) for x in ("csv", "npy", "npz")),
     ],
 )
-def test_a_write_that_finds_no_room_names_the_file(run, command, limit):
+def test_a_write_that_finds_no_room_names_the_file(run, monkeypatch, command, limit):
     from fastrbm import plots  # noqa: F401  Matplotlib may write a cache as it is imported.
 
+    # Python would cut short the bytecode of a module that it first imports under the limit.
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
     before, limits = {*os.listdir()}, resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limits[1]))
     try:
