@@ -113,7 +113,7 @@ def main() -> None:
             [data, *(f"{fmean(column):.1f}".replace("-", "\N{MINUS SIGN}") for column in columns)]
         )
     print()
-    print_row(["Data", "Hidden units", "Start", "30 epochs", "120 epochs"])
+    print_row(["Data", "Hidden units", "0 epochs", "30 epochs", "120 epochs"])
     for data, n_hidden in HIDDEN_UNITS.items():
         print_row([data, n_hidden, *(shortfall(data, n_hidden, n, seeds[0]) for n in (0, 30, 120))])
 

@@ -13,6 +13,7 @@ from stand_ins import Ferry, device, emulation, gpu_backend  # noqa: F401
 
 import fastrbm
 from fastrbm._backends import choice, dispatch, verification
+from fastrbm.training import cluster_start
 
 # The same examples on every run. Fixtures only pick a backend or a seed, so examples share them.
 settings.register_profile(
@@ -105,3 +106,9 @@ def on_tile(gpu_backend, monkeypatch):  # noqa: F811
     monkeypatch.setattr(verification, "disagreement", lambda *arguments: None)
     monkeypatch.setattr(dispatch, "_passed", set())
     return lambda tile=None: choice.force(gpu_backend("triton", tile and Kernels(tile)))
+
+
+@pytest.fixture
+def random_start(monkeypatch):
+    """Leave `fit`'s steps to learn the clusters, which it would otherwise start from."""
+    monkeypatch.setattr(cluster_start, "applies", lambda _: False)

@@ -28,12 +28,12 @@ from fastrbm.stack.stack import Stack
 from fastrbm.training import frame_balance, input_jumps, memory, tilts
 from fastrbm.training.batches import Batches
 from fastrbm.training.input_jumps import odd_units, with_even
-from fastrbm.training.jumps import Jumpable, is_clustered
+from fastrbm.training.jumps import Jumpable
 from fastrbm.views.protocol import State
 
 # States are drawn around this many rows: first a few, to see if more are worth their cost. Data
 # that shows no clusters, and a stream, get fewer.
-_CENTRES, _FIRST_DRAWS, _DRAWS, FEW_DRAWS = 1024, 256, 8192, 512
+_CENTRES, _FIRST_DRAWS, _DRAWS, _FEW_DRAWS = 1024, 256, 8192, 512
 
 # The sums must be as good as those of this many independent samples, of the few and of them all.
 _FIRST_SAMPLES, _SAMPLES = 5, 100
@@ -61,16 +61,31 @@ Mean = Callable[[Callable[[Tensor], Tensor]], Tensor]
 
 def after_run(model: Model | Recurrent, batches: Batches, n_steps: int, thorough: bool) -> None:
     """Balance the model on all the rows of a run. It is always ``thorough`` on clustered ones."""
-    draws, n_samples, ranks = FEW_DRAWS, 0, batches.ranks
-    if thorough or ranks.first(lambda: is_clustered(batches.sample, batches.domain)):
+    draws, n_samples, ranks = _FEW_DRAWS, 0, batches.ranks
+    if thorough or batches.is_clustered:
         draws = _DRAWS
         if _SAMPLES_A_STEP * n_steps >= _LEAST_SAMPLES:
             n_samples = min(_SAMPLES_A_STEP * n_steps, _MOST_SAMPLES)
     if isinstance(model, Recurrent):
         frame_balance.balance(model, batches, draws // 4, is_clustered=draws == _DRAWS)
         return
-    sample = batches.prepared(batches.sample[: min(_CENTRES, draws // 2)].to(batches.like))
+    sample = batches.prepared(batches.pooled_sample[: min(_CENTRES, draws // 2)].to(batches.like))
     balance(model, sample, partial(_mean, batches), draws, n_samples, ranks)
+
+
+def on_rows(model: Model, rows: Tensor) -> None:
+    """Balance the model quickly, on these rows alone."""
+    balance(model, rows[-_FEW_DRAWS // 2 :], lambda function: function(rows).mean(0), _FEW_DRAWS)
+
+
+@torch.no_grad()
+def rough_likelihood(machine: Model, rows: Tensor) -> float:
+    """Return an RBM's mean log-likelihood of these rows, with Z summed over a small pool."""
+    rows = machine.domain.typed(rows[: _FEW_DRAWS // 2], _biases(machine)[0])
+    pool, _ = next(
+        _pools(machine, [rows], _FEW_DRAWS, _size(machine), _CLIMBS, seeded(0, rows.device))
+    )
+    return -machine.free_energy(rows).mean().item() - pool.log_z
 
 
 @torch.no_grad()
@@ -85,8 +100,7 @@ def balance(
     machine = model.machine
     if not all(x.requires_grad and x.is_leaf for x in _biases(machine)):
         return
-    like, posterior = _biases(machine)[0], _posterior(machine)
-    size = max(1, _ELEMENTS // cast(Jumpable, machine.view()).n_units)
+    like, posterior, size = _biases(machine)[0], _posterior(machine), _size(machine)
 
     def even_layers(rows: Tensor) -> Any:
         return machine.data_state(model.reduce(machine.domain.typed(rows, like)).rows)[::2]
@@ -115,6 +129,10 @@ def _biases(machine: Model) -> Sequence[Tensor]:
     if isinstance(machine, BoltzmannMachine):
         return machine.tensors().biases[1::2]
     return [cast(Tensor, machine.hidden_bias)]
+
+
+def _size(machine: Model) -> int:
+    return max(1, _ELEMENTS // cast(Jumpable, machine.view()).n_units)
 
 
 def _add(machine: Model, shift: Tensor) -> None:

@@ -4,6 +4,7 @@ import copy
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -18,13 +19,13 @@ from fastrbm.models.model import Model
 from fastrbm.models.recurrent import Recurrent
 from fastrbm.ops._random import resolve_key
 from fastrbm.ops._training import bernoulli
-from fastrbm.training import orders
+from fastrbm.training import clusters, orders
 from fastrbm.training.items import Items
 from fastrbm.training.screening import screened
 from fastrbm.training.sources import Source
 from fastrbm.training.statistics import Statistics
 from fastrbm.training.step import Batch
-from fastrbm.training.survey import Survey, are_shared, pooled, survey
+from fastrbm.training.survey import Survey, are_shared, pooled, sample_size, survey
 
 # By default a batch of sequences has about a 32nd of the frames, but at most this many.
 _MOST_FRAMES = 1024
@@ -60,8 +61,9 @@ def default_size(n_rows: int) -> int:
 class Batches:
     """Ranks with the same data divide each batch. Ranks with different data each add a part.
 
-    ``size`` counts a batch over all ranks, and ``sample`` is some of this rank's rows. The steps
-    draw from ``generator``, on the model's device, and the rows' order comes from ``planner``.
+    ``size`` counts a batch over all ranks, ``sample`` is some of this rank's rows, and
+    ``pooled_sample`` some of all. The steps draw from ``generator``, on the model's device, and the
+    rows' order comes from ``planner``.
     """
 
     def __init__(
@@ -81,10 +83,24 @@ class Batches:
         # What one of this rank's rows counts for, as each rank draws by its own weights alone.
         self.importance = (own.weight / own.n_items) / (self.survey.weight / self.survey.n_items)
         self.edges = None if source.weights is None else source.weights.cumsum(0)
+        self.pooled_sample = self.sample if self.shared else self._pooled_sample(surveys)
 
         self.is_regular = all(ranks.gather(source.n_items is not None))
         self.noise: Tensor | None = None  # A standard deviation to add to each column
         self._begin(batch_size, generator)
+
+    def _pooled_sample(self, surveys: list[Survey]) -> Tensor:
+        """A shard may lack whole clusters, so each gives rows in proportion to its weight."""
+        weights = [x.moments.weight for x in surveys]
+        rate = min(sum(x.n_rows for x in surveys), sample_size(self.source)) / sum(weights)
+        rows = self.sample[: math.ceil(rate * weights[self.ranks.rank])]
+        rows = torch.cat(self.ranks.gather(rows.clone()))
+        return rows[torch.randperm(len(rows), generator=seeded(0, rows.device), device=rows.device)]
+
+    @cached_property
+    def is_clustered(self) -> bool:
+        """All ranks must ask together."""
+        return self.ranks.first(lambda: clusters.is_clustered(self.pooled_sample, self.domain))
 
     def _begin(self, batch_size: int | None, generator: torch.Generator) -> None:
         self.generator = generator_on(self.like.device, generator)

@@ -28,7 +28,7 @@ def default_loss(
     applies, view = is_persistent_gibbs(sampler, persistent), cast(jumps.Jumpable, machine.view())
     if jump is None:
         jump = can_jump(model, sampler, persistent) and jumps.are_worthwhile(
-            view, batches.sample, tempered=not applies
+            view, batches.pooled_sample, tempered=not applies
         )
     if n_chains is None and applies:
         # More chains weigh the modes better, and in a small model they cost next to nothing.

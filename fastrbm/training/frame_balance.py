@@ -83,6 +83,7 @@ def _sampled(model: Recurrent, batches: Batches) -> Iterator[_Frames]:
         weights = torch.ones(sequences.present.shape, dtype=torch.float64, device="cpu")
         if source.weights is not None:
             weights *= source.weights[done : done + len(piece), None] / source.weights.mean()
+        weights *= batches.importance
         rates = torch.full_like(weights, _FRAMES / survey.n_rows)
         rates[:, :1] += _FIRST_FRAMES / survey.n_items
         chances, done = weights * rates, done + len(piece)

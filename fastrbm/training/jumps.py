@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from fastrbm._domains import REAL, Domain
+from fastrbm._domains import REAL
 from fastrbm.ops import _jumps
 from fastrbm.stack.stack import Stack
 from fastrbm.training import input_jumps
+from fastrbm.training.clusters import is_clustered
 from fastrbm.views.protocol import Partial, State
 from fastrbm.views.spike_slab import SpikeSlabView
 
@@ -21,13 +22,6 @@ _LEAST_POOL, _FRAME_BUDGET, _KEPT_FRAMES = 16, 2**19, 128
 # A spike-and-slab RBM has its own limit, as it factorises a matrix for each state, in N² (D + N).
 _SMALL_MODEL, _SMALL_FACTORISATION = 2**18, 2**16
 
-# Clusters are looked for in this many rows, and along this many of their principal components.
-_MEASURED_ROWS, _COMPONENTS = 512, 4
-
-# The gaps that show clusters. Among distances, MNIST has 0.05 and faces 0.11. Along components,
-# those that chance leaves shrink with the root of the rows: MNIST has 4, and faces 8.
-_DISCRETE_GAP, _REAL_GAP, _COMPONENT_GAP = 0.1, 0.2, 11.0
-
 Jumpable = Stack | SpikeSlabView
 
 
@@ -38,35 +32,6 @@ def are_worthwhile(view: Jumpable, rows: Tensor, *, tempered: bool) -> bool:
     # A Gaussian RBM grows modes far from any data, which only the scouts find.
     is_at_risk = not (view.domain.discrete or tempered or len(view.weights) > 1)
     return view.n_weights <= _SMALL_MODEL or is_at_risk or is_clustered(rows, view.domain)
-
-
-def is_clustered(rows: Tensor, domain: Domain) -> bool:
-    """Whether there are wide gaps among a typical row's distances, or along a leading component.
-
-    The first shows many tight clusters, and the second a few, even if they are loose or rare.
-    """
-    # A generator of its own leaves training's random stream as it is.
-    order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0), device="cpu")
-    some = domain.units(rows[order[:_MEASURED_ROWS].to(rows.device)].cpu(), torch.float64)
-    if (n := len(some)) < 8:
-        return False
-    if domain.discrete:
-        some = domain.probability(some)
-        noise = (some * (1 - some)).sum(1)  # Of bits that are drawn with these probabilities
-    else:
-        some, noise = some / some.std(0).clamp(min=1e-300), some.new_zeros(n)
-    some = some - some.mean(0)
-    products = some @ some.T
-    squares = products.diagonal() + noise
-    # The nearest is the row itself, and the furthest few may be outliers.
-    distances = (squares + squares[:, None] - 2 * products).sort().values[:, 1 : n * 19 // 20]
-    gap = distances.diff().amax(1).median() / distances.mean().clamp(min=1)
-    if gap > (_DISCRETE_GAP if domain.discrete else _REAL_GAP):
-        return True
-    variances, components = (x[..., -_COMPONENTS:] for x in torch.linalg.eigh(products))
-    places = (n * components * (variances > 1e-9 * variances[-1])).sort(0).values
-    outliers = max(2, n // 100)
-    return bool(places[outliers:-outliers].diff(dim=0).max() > _COMPONENT_GAP)
 
 
 @torch.no_grad()

@@ -78,10 +78,10 @@ def fit(
     that does best on held-out rows, or else with independent units. It holds out part of ``data``
     unless there is ``validation``.
 
-    A fresh model first takes from the data any biases and variances that are still zero; a trained
-    one goes on from where it is. If training diverges or is interrupted, the model keeps its last
-    good parameters. With a deep model, the enhanced gradient or the adaptive rate, a step that
-    would change the model faster than the chains can follow is shortened.
+    A fresh model first takes from the data any biases and variances that are still zero, and any
+    clusters; a trained one goes on from where it is. If training diverges or is interrupted, the
+    model keeps its last good parameters. With a deep model, the enhanced gradient or the adaptive
+    rate, a step that would change the model faster than the chains can follow is shortened.
 
     Args:
         data: A tensor, array, memory map or sparse matrix of ``(rows, n_visible)``, a Dataset or a

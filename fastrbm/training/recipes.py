@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -123,7 +123,7 @@ def build(
             ([x], fast if name in ("log_variance", "log_precision") else peak, SHORT_MEMORY)
             for name, x in machine.named_parameters()
         ]
-        chain = _scale_free(machine, spread, options, ranks)
+        chain = _scale_free(machine, spread, statistics.scatter, options, ranks)
     else:
         assert isinstance(machine, BoltzmannMachine)
         parts = [([*machine.parameters()], peak, (0.9, 0.999))]
@@ -248,6 +248,11 @@ def layered(
         floor = transforms.VarianceFloor(log_variance, _least_log_variance(spread, options))
         chain += [floor, *_scale(bias, spread)]
     chain += [*_scale(weights[0], unit[:, None]), Penalise(weights, options.weight_decay)]
+    if statistics.scatter is not None:
+        # Steps of a share of the columns' spread would shake tight clusters apart.
+        share = statistics.scatter.to(spread) / spread
+        chain += [*_scale(bias, share), *_scale(weights[0], share[:, None])]
+        unit = spread * share
     if options.gradient == "whitened":
         scale = unit if log_variance is None else 1 / unit
         found = ranks.first(lambda: whitening.shrinkage(sample, model.domain, scale))
@@ -255,23 +260,29 @@ def layered(
     return chain
 
 
-def _scale_free(machine: Model, spread: Tensor, options: Options, ranks: Ranks) -> list[Transform]:
+def _scale_free(
+    machine: Model, spread: Tensor, scatter: Tensor | None, options: Options, ranks: Ranks
+) -> list[Transform]:
     """Coordinates that do not depend on the visibles' scale, even as that changes."""
     least, decay = _least_log_variance(spread, options), options.weight_decay
+    bias = _scale(
+        cast(Tensor, machine.visible_bias), spread if scatter is None else scatter.to(spread)
+    )
     if isinstance(machine, SpikeSlabRBM):
         ceiling = transforms.PrecisionCeiling(machine, -least)
-        return [
-            *_scale(machine.visible_bias, spread),
-            ceiling,
-            Penalise([machine.free_weight], decay),
-        ]
+        chain = [*bias, ceiling, Penalise([machine.free_weight], decay)]
+        if scatter is not None:  # Its slabs' means are large, and multiply each step.
+            chain.append(
+                Scale(machine.free_weight, lambda: 1 / machine.slab_mean.abs().clamp(min=1))
+            )
+        return chain
     assert isinstance(machine, GaussianRBM)
     means = [torch.zeros_like(spread), torch.full_like(machine.hidden_bias, 0.5)]
     return [
         transforms.Constrain(machine),
         centring.AboutOwnCentre(machine, ranks, means, _FAST_PACE),
         transforms.Standardise(machine.weight, machine.log_variance),
-        *_scale(machine.visible_bias, spread),
+        *bias,
         transforms.VarianceFloor(machine.log_variance, least),
         Penalise([machine.weight], decay),
     ]

@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 
 from fastrbm._torch import tree_map_only
 from fastrbm.models.recurrent import Recurrent
-from fastrbm.training import balance, history, memory, networks, recipes, states
+from fastrbm.training import balance, cluster_start, history, memory, networks, recipes, states
 from fastrbm.training.batches import Batches
 from fastrbm.training.checkpoints import Checkpoints
 from fastrbm.training.equilibrium import Equilibrium
@@ -23,7 +23,13 @@ from fastrbm.training.history import History, Tally
 from fastrbm.training.loss import ContrastiveLoss
 from fastrbm.training.recipes import Options
 from fastrbm.training.replay import Replayed
-from fastrbm.training.statistics import Statistics, check_precision, initialise
+from fastrbm.training.statistics import (
+    Statistics,
+    check_precision,
+    initialise,
+    is_fresh,
+    with_scatter,
+)
 from fastrbm.training.step import Batch, Outcome
 from fastrbm.training.validation import Likelihood, Validation
 
@@ -72,11 +78,21 @@ class Run:
         model, batches = self.loss.model, self.batches
         check_precision(model, batches.statistics)
         statistics = networks.start(model, batches.statistics, batches.measure)
+        # Only chains that jump can weigh the modes that a start from clusters has.
+        jumps, machine = self.total and (self.equilibrium or self.loss).jump, model.machine
+        has_modes = not is_fresh(machine)
         if self.pretrain:
             self.pretrain()
+            has_modes = True
+        elif jumps and not has_modes and cluster_start.applies(machine) and batches.is_clustered:
+            base = model.base if isinstance(model, Recurrent) else model
+            given = batches.pooled_sample, statistics, self.options.min_std
+            has_modes = self.ranks.first(lambda: cluster_start.start(base, *given))
         else:
-            initialise(model.machine, statistics, recurrent=isinstance(model, Recurrent))
+            initialise(machine, statistics)
         self._share_parameters()
+        if jumps and has_modes and not machine.domain.discrete and batches.is_clustered:
+            statistics = with_scatter(statistics, machine)
         self._prepare(statistics)
         if self.equilibrium:
             self.equilibrium.start(statistics)
@@ -137,7 +153,7 @@ class Run:
             self._balance(epoch * len(self.batches))
             if self.equilibrium:
                 self.history.log_z[epoch - 1] = self.equilibrium.end_epoch()
-        memory.remember(self.loss.model, self.batches.sample, self.ranks)
+        memory.remember(self.loss.model, self.batches.pooled_sample, self.ranks)
         if self.equilibrium:
             self.history.trajectory = self.equilibrium.trajectory(epoch, self.history.log_z)
         return self.history

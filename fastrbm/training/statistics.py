@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 import torch
@@ -22,10 +22,6 @@ from fastrbm.units.states import scaled
 # spectral norm. From smaller ones every hidden unit learns the same split, and clusters merge.
 _GAUSSIAN_STD, _GAUSSIAN_NORM = 0.15, 1.5
 
-# Under a GRU, fewer binary hidden units than this start with so many times the usual weights.
-# Otherwise they too all learn one split, and two clusters get the same features.
-_FEW_HIDDEN, _BOLDNESS = 16, 10.0
-
 # The start of other visibles is found in this many halvings of a range that ends at ±sinh of this.
 _BISECTIONS, _REACH = 50, 24.0
 
@@ -41,6 +37,7 @@ class Statistics:
     mean: Tensor
     spread: Tensor
     offset: Tensor  # In standard deviations from zero; 0 for a constant column.
+    scatter: Tensor | None = None  # The spread within clusters, of a model that starts with them
 
     @classmethod
     def of(cls, rows: Tensor, like: Tensor) -> "Statistics":
@@ -62,16 +59,24 @@ class Statistics:
         return cls(n_rows, *(x.to(like.device) for x in (mean, spread, offset)))
 
 
+def log_scale(machine: Model) -> tuple[Tensor | None, int]:
+    """Return any parameter that is the log of a power of the visibles' σ, and that power."""
+    if isinstance(machine, SpikeSlabRBM):
+        return machine.log_precision, -2
+    return cast(BoltzmannMachine, machine).tensors().log_variance, 2
+
+
+def with_scatter(statistics: Statistics, machine: Model) -> Statistics:
+    """Take any σ of the machine as the scatter, where that is less than the spread."""
+    logs, power = log_scale(machine)
+    if logs is None:
+        return statistics
+    return replace(statistics, scatter=statistics.spread.minimum((logs.detach() / power).exp()))
+
+
 def check_precision(model: Model | Recurrent, statistics: Statistics) -> None:
     """Raise or warn if the model's dtype is too narrow for the data."""
-    machine = model.machine
-    if machine.domain.discrete:
-        return
-    log_variance = (
-        machine.log_precision
-        if isinstance(machine, SpikeSlabRBM)
-        else cast(BoltzmannMachine, machine).tensors().log_variance
-    )
+    log_variance, _ = log_scale(model.machine)
     if log_variance is None:
         return
     dtype, limits = log_variance.dtype, torch.finfo(log_variance.dtype)
@@ -99,21 +104,25 @@ def _has_small_weights(model: BoltzmannMachine) -> bool:
     return all(weight.abs().max() < 10 * INITIAL_STD for weight in model.tensors().weights)
 
 
-def is_fresh(model: BoltzmannMachine) -> bool:
+def is_fresh(model: Model) -> bool:
     """Whether the weights and biases are all free, and as they were when the model was built."""
+    if isinstance(model, SpikeSlabRBM):
+        zeros = model.visible_bias, model.hidden_bias, model.slab_mean
+        return all(map(masks.is_free, model.parameters())) and not any(x.any() for x in zeros)
+    assert isinstance(model, BoltzmannMachine)
     weights, biases, _ = model.tensors()
     free = all(map(masks.is_free, (*weights, *biases)))
     return free and _has_small_weights(model) and not any(bias.any() for bias in biases)
 
 
 @torch.no_grad()
-def initialise(model: Model, statistics: Statistics, *, recurrent: bool = False) -> None:
+def initialise(model: Model, statistics: Statistics) -> None:
     """Make a fresh model nearly the best one with independent visibles.
 
     Parameters that are frozen, or no longer zero, stay.
     """
     if isinstance(model, BoltzmannMachine):
-        return _initialise_layers(model, statistics, recurrent)
+        return _initialise_layers(model, statistics)
     assert isinstance(model, SpikeSlabRBM)
     starts = statistics.mean, -2 * statistics.spread.log()
     for parameter, start in zip((model.visible_bias, model.log_precision), starts, strict=True):
@@ -121,7 +130,7 @@ def initialise(model: Model, statistics: Statistics, *, recurrent: bool = False)
             parameter.copy_(start)
 
 
-def _initialise_layers(model: BoltzmannMachine, statistics: Statistics, recurrent: bool) -> None:
+def _initialise_layers(model: BoltzmannMachine, statistics: Statistics) -> None:
     """A model with large weights stays as it is."""
     (weights, biases, log_variance), mean = model.tensors(), statistics.mean
     untouched = {
@@ -160,8 +169,6 @@ def _initialise_layers(model: BoltzmannMachine, statistics: Statistics, recurren
         visible_bias, inputs = biases[0], scaled(model.layers()[0], mean)
     else:
         visible_bias, inputs = model.domain.smoothed_bias(mean, statistics.n_rows), mean
-        if recurrent and weight.shape[1] < _FEW_HIDDEN and is_fresh(model):
-            weight.mul_(_BOLDNESS)
     # With these biases, each layer's mean input from the others is zero.
     sides = model.view().sides()
     undecided = [scaled(x, sides.undecided(i)) if i else mean for i, x in enumerate(sides.units)]

@@ -16,6 +16,7 @@ from fastrbm.sampling.gibbs import Gibbs
 from fastrbm.training import (
     balance,
     centring,
+    clusters,
     jumps,
     memory,
     networks,
@@ -140,14 +141,13 @@ class Stream:
         """
         model, rows = self.scaled.base, send(recent, self.scaled.scale.device)
         if not self.clustered and self.steps >= self.next_look:
-            self.clustered = jumps.is_clustered(recent, model.machine.domain)
+            self.clustered = clusters.is_clustered(recent, model.machine.domain)
             self.next_look = 2 * self.steps
             self.step.loss.jump = self.step.loss.jump or self.clustered
         if self.clustered:
             rows = self._prepared(rows)
-            sample = rows[-balance.FEW_DRAWS // 2 :]
             with without_autocast(rows.device):
-                balance.balance(model, sample, lambda f: f(rows).mean(0), balance.FEW_DRAWS)
+                balance.on_rows(model, rows)
 
     def __getstate__(self) -> dict[str, Any]:
         loss, names = (

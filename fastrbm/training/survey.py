@@ -69,9 +69,13 @@ def pooled(surveys: list[Survey]) -> Survey:
     return surveys[0] if are_shared(surveys) else functools.reduce(Survey.merged, surveys)
 
 
+def sample_size(source: Source) -> int:
+    return min(_MOST_SAMPLED, max(_LEAST_SAMPLED, _SAMPLED_VALUES // source.n_columns))
+
+
 def survey(source: Source, dtype: torch.dtype, domain: Domain) -> tuple[Survey, Tensor]:
     """Return the description, on the CPU, and a random sample of the rows."""
-    size = min(_MOST_SAMPLED, max(_LEAST_SAMPLED, _SAMPLED_VALUES // source.n_columns))
+    size = sample_size(source)
     result, generator = Survey(), torch.Generator().manual_seed(0)
     sample = torch.empty(0, source.n_columns, dtype=dtype, device="cpu")
     keys, binary = sample.new_empty(0, dtype=torch.float64), domain.kind == "binary"

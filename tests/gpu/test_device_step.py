@@ -121,7 +121,7 @@ def test_a_users_own_step_makes_no_wait(gpu, kind):
 @pytest.mark.parametrize("options", [{}, {"visible": "spike-slab", "flow": 4}])
 def test_partial_fit_waits_no_more_for_more_steps(gpu, options, monkeypatch):
     # On clusters, a call ends by balancing them, which is no step and is steered by the host.
-    monkeypatch.setattr(fastrbm.training.jumps, "is_clustered", lambda *_: False)
+    monkeypatch.setattr(fastrbm.training.clusters, "is_clustered", lambda *_: False)
     rows, counts = rows_for("gaussian", 128).numpy(), []
     machine = fastrbm.sklearn.RBMTransformer(2, batch_size=64, device="cuda:0", **options)
     for n in (64, 64, 128):

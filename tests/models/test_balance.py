@@ -39,7 +39,7 @@ def shares(model, centres):
     drawn = view.start_from_odd(states.repeat(8, 1), None)[0]
     drawn = model.decode(drawn) if isinstance(model, fastrbm.PIAF) else drawn
     nearest = torch.cdist(drawn.float(), centres).argmin(1)
-    return nearest.bincount(law.repeat(8) / 8, minlength=3).float()
+    return nearest.bincount(law.repeat(8) / 8, minlength=len(centres)).float()
 
 
 def balanced(model, rows):

@@ -5,7 +5,7 @@ import torch
 
 import fastrbm
 from fastrbm._domains import BINARY, REAL
-from fastrbm.training import jumps
+from fastrbm.training import clusters, jumps
 
 
 def prototypes(shares, width, flips, n=512):
@@ -24,17 +24,29 @@ def blobs(spread, width):
         (lambda: prototypes([0.97, 0.03], 300, 0.1), BINARY, True),
         (lambda: prototypes([1.0] * 50, 300, 0.1), BINARY, True),
         (lambda: blobs(0.5, 300), REAL, True),
+        (lambda: 8 * torch.randint(4, (512, 1)) + torch.randn(512, 1), REAL, True),
         (lambda: prototypes([1.0], 300, 0.1), BINARY, False),
         (lambda: blobs(0, 300), REAL, False),
         (lambda: torch.randn(512, 3) @ torch.randn(3, 100), REAL, False),
         (lambda: torch.ones(512, 30), REAL, False),
         (lambda: torch.eye(2), BINARY, False),
     ],
-    ids=["loose", "rare", "many", "real", "one", "noise", "low rank", "constant", "two rows"],
+    ids=[
+        "loose",
+        "rare",
+        "many",
+        "real",
+        "hidden gaps",
+        "one",
+        "noise",
+        "low rank",
+        "constant",
+        "two rows",
+    ],
 )
 def test_clusters_are_told_from_other_data(make, domain, expected):
     torch.manual_seed(0)
-    assert jumps.is_clustered(make(), domain) == expected
+    assert clusters.is_clustered(make(), domain) == expected
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,8 @@ import torch
 import two_ranks
 from oracle import assert_identical
 from rbms import likelihood, two_clusters
+from test_balance import shares_of
+from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 import fastrbm
@@ -55,6 +57,19 @@ def test_two_ranks(tmp_path, subtests):
             assert_identical(first[name], second[name])
             model.load_state_dict(first[name])
             assert likelihood(model, held_out) == pytest.approx(alone, abs=0.05)
+
+    with subtests.test("clusters get their shares, even those that one rank never sees"):
+        assert_identical(first["clusters"], second["clusters"])
+        x, weights, centres = two_ranks.sequences()
+        right = torch.cdist(x[:, 0], centres).argmin(1).bincount(weights) / weights.sum()
+        for state in first["clusters"]:
+            fitted = fastrbm.GaussianRBM(30, 6)
+            fitted = fitted if "weight" in state else fastrbm.Recurrent(fitted, hidden_size=4)
+            fitted.load_state_dict(state)
+            drawn = (
+                fitted.sample(8000)[None] if "weight" in state else fitted.sample(4000, n_frames=4)
+            )
+            assert_close(shares_of(drawn, centres), right, atol=0.03, rtol=0)
 
     for name in ("dataset", "loader"):
         with subtests.test("they divide each epoch's rows and draw different chains", name=name):

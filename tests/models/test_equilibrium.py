@@ -41,7 +41,7 @@ def fit(model, data, **options):
 @pytest.mark.parametrize(
     "kind", [x if x == "categorical" else pytest.param(x, marks=pytest.mark.slow) for x in MACHINES]
 )
-def test_the_running_log_z_stays_near_the_exact_one(kind):
+def test_the_running_log_z_stays_near_the_exact_one(kind, random_start):
     model, exact, scores = MACHINES[kind](), [], []
     data, held_out = clusters(model, 700).split(500)
 
@@ -145,7 +145,9 @@ def test_a_trained_model_goes_on_with_or_without_its_ladder(with_ladder):
 
 
 @pytest.mark.parametrize("kind", ["categorical", "deep"])
-def test_a_resumed_run_ends_with_the_same_model_and_ladder(kind, tmp_path, monkeypatch):
+def test_a_resumed_run_ends_with_the_same_model_and_ladder(
+    kind, tmp_path, monkeypatch, random_start
+):
     monkeypatch.setattr(equilibrium, "_REFRESH_STEPS", 3)
 
     def train(seed, **options):

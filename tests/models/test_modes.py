@@ -163,7 +163,7 @@ def test_clustered_sequences_are_right_without_enumeration(kind, flow, is_fitted
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_fitted_model_is_right_by_annealing_alone(kind, annealing_only):
     case = fitted(kind, 200)
-    assert share_error(case) < LIMIT and mean_error(case) < LIMIT and sigmas(case) < Z_LIMIT
+    assert sigmas(case) < Z_LIMIT and share_error(case) < LIMIT and mean_error(case) < LIMIT
 
 
 @pytest.mark.parametrize("kind", KINDS)

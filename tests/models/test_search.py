@@ -120,7 +120,7 @@ def test_a_wide_model_does_not_learn_few_rows_by_heart():
     assert exact(free, fresh).mean() > baseline - 0.3
 
 
-def test_the_report_compares_with_independent_units(brief, capsys):
+def test_the_report_compares_with_independent_units(brief, capsys, random_start):
     train, held, model = clusters(200), clusters(100), fastrbm.RBM(12, 4)
     history = fit(model, train, validation=held, progress=True)
     assert history.independent == pytest.approx(

@@ -37,7 +37,7 @@ def test_no_direction_stops_in_data_of_few_dimensions(rows):
 
 
 @pytest.mark.parametrize("kind", [fastrbm.RBM, fastrbm.GaussianRBM])
-def test_a_step_is_the_centred_one_shortened(kind):
+def test_a_step_is_the_centred_one_shortened(kind, random_start):
     rows, start, steps = two_clusters(), kind(40, 3), []
     scale = torch.ones(40) if kind is fastrbm.RBM else torch.logspace(-2, 2, 40)
     spread = scale if kind is fastrbm.RBM else scale * rows.std(0, correction=0)

@@ -11,6 +11,7 @@ import torch
 from every_model import build, data_for
 from rbms import two_clusters
 from simulated_device import simulated
+from test_frame_jumps import markov_clusters
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
@@ -54,6 +55,26 @@ def short_run(kind, seed, **options):
 def long_run(data):
     model = seeded(fastrbm.RBM, 12, 4)
     fastrbm.fit(model, data, epochs=20, batch_size=100, progress=False)
+    return model.state_dict()
+
+
+def sequences():
+    """Return sequences in the order of their first clusters, their weights, and the centres."""
+    torch.manual_seed(0)
+    centres = 3 * torch.randn(3, 30)
+    x = markov_clusters(centres, False, 1.0, 120, 4)[0]
+    labels, order = torch.cdist(x[:, 0], centres).argmin(1).sort()
+    return x[order], torch.tensor([1.0, 1.0, 4.0])[labels], centres
+
+
+def clustered_run(part, recurrent=True):
+    (x, weights, _), model = sequences(), fastrbm.GaussianRBM(30, 6)
+    x, weights = x[part], weights[part]
+    if recurrent:
+        model = fastrbm.Recurrent(model, hidden_size=4)
+    else:
+        x, weights = x.flatten(0, 1), weights.repeat_interleave(4)
+    fastrbm.fit(model, x, sample_weight=weights, epochs=2, progress=False)
     return model.state_dict()
 
 
@@ -136,6 +157,13 @@ def main(folder, rank):
     ordered = rows[rows[:, 0].argsort(stable=True)]
     results["same data"] = long_run(rows)
     results["own shards"] = long_run(ordered.split([150, 350])[rank])
+
+    part = slice(50, None) if rank else slice(50)  # Rank 0 sees one cluster of three.
+    results["clusters"] = [
+        clustered_run(slice(None)),
+        clustered_run(part),
+        clustered_run(part, False),
+    ]
 
     for name in ("dataset", "loader"):
         dataset = Recording(rows[:20])
