@@ -1,30 +1,33 @@
 """A flow as a distribution for each row. With no Gibbs sampler, its chains take Langevin steps.
 
-A state is the visibles, and the length of a step along each. The moments are v and v².
+A mode can be a narrow ridge in any direction. So its base has a covariance for each block of
+columns, and the steps have that shape too. A state is the visibles, and a factor of the steps'
+covariance. Factors and moments are in each column's standard deviations.
 """
 
-import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from fastrbm._arguments import normal, uniform
+from fastrbm._arguments import uniform
+from fastrbm.models.langevin import Chains
 from fastrbm.views.protocol import DRAW_COST, State
 
-# The acceptance that the steps' length is tuned to, and the pace of that tuning. All the chains of
-# a row share it, so that no chain's own past biases it.
-_ACCEPTANCE, _PACE = 0.85, 1.0
-
-# A step keeps this much of the last one's momentum, which carries it along narrow ridges
-# (Horowitz, 1991). A refusal turns the chain back, so those must be rare.
-_PERSISTENCE = 0.9
-
-# In each column's standard deviations: the first steps, and the narrowest base.
+# The first steps, and the narrowest base.
 _FIRST_LENGTH, _LEAST_SPREAD = 0.1, 0.02
+
+# The blocks have about this many covariances in all. Those come from few chains, so correlations
+# are shrunk by this much for each column of a block.
+_COVARIANCES, _SHRINKAGE = 1024, 0.01
+
+# A base is logistic, as a Gaussian's tails give rare huge weights. This is its scale over the
+# mode's standard deviation, which makes it a little the wider.
+_WIDTH = 0.65
 
 # The search takes chains that stay apart for a few sweeps to be in different modes. Langevin steps
 # are far shorter than Gibbs sweeps, so each of so few is this many steps.
@@ -52,6 +55,14 @@ class FlowConditional:
     def n_units(self) -> int:
         return int(self.flow.steps * (sum(self.flow.hidden) + 4 * self.flow.n_visible))
 
+    @property
+    def _block(self) -> int:
+        return int(min(self.flow.n_visible, max(1, _COVARIANCES // self.flow.n_visible)))
+
+    def _blocks(self, x: Tensor) -> Tensor:
+        """``(..., n_visible) -> (..., blocks, block)``, filled up with zeros."""
+        return pad(x, (0, -x.shape[-1] % self._block)).unflatten(-1, (-1, self._block))
+
     @cached_property
     def cost(self) -> int:
         return int(4 * sum(x.numel() for x in self.flow.parameters()) + DRAW_COST * self.n_units)
@@ -66,17 +77,44 @@ class FlowConditional:
 
     def start(self, visible: Tensor) -> State:
         visible = self.visible.where(self.observed, visible)
-        return visible, (_FIRST_LENGTH * self.flow.scale * ~self.observed).expand_as(visible)
+        factor = self._blocks(_FIRST_LENGTH * (~self.observed).to(visible)).diag_embed()
+        return visible, factor.flatten(-3).expand(*visible.shape[:-1], -1)
 
     def from_hidden(self, hidden: Tensor, generator: torch.Generator | None) -> State:
         encoded = self.flow.base.view().given().from_hidden(hidden, generator)[0]
         return self.start(self.flow.decode(encoded))
 
     def sweep(self, state: State, steps: int, generator: torch.Generator | None) -> State:
-        chains = _Chains(self.flow.free_energy, *state)
-        for _ in range(steps * _STRETCH if steps <= _FEW else steps):
-            chains.step(generator)
-        return chains.x, chains.length
+        factor = state[1][(0,) * (state[1].ndim - 2)]
+        betas = [1.0] * (1 + (steps * _STRETCH if steps <= _FEW else steps))
+        return self.run(state[0], factor, torch.zeros_like(state[0]), betas, generator)[0]
+
+    def run(
+        self,
+        origin: Tensor,
+        factor: Tensor,
+        z: Tensor,
+        betas: list[float],
+        generator: torch.Generator | None,
+    ) -> tuple[State, Tensor]:
+        """Anneal chains that stand at ``origin + factor z``, from a logistic z at β = 0."""
+        blocks = factor.unflatten(-1, (-1, self._block, self._block))
+
+        def visible(z: Tensor) -> Tensor:
+            shift = torch.einsum("...ij,...j->...i", blocks, self._blocks(z))
+            return origin.addcmul(self.flow.scale, shift.flatten(-2)[..., : z.shape[-1]])
+
+        chains = Chains(lambda z: self.flow.free_energy(visible(z)), z, ~self.observed)
+        log_weights = z.new_zeros(z.shape[:-1], dtype=torch.float64)
+        for old, new in pairwise(betas):
+            if new != old:
+                log_weights += (new - old) * (chains.base_energy(chains.z) - chains.energy)[..., 0]
+            chains.step(generator, new)
+        # A row's chains go on with like steps. Those of their own bases depend on where they are,
+        # and would drain the modes that they suit best.
+        shared = chains.length * factor.reshape(-1, *factor.shape[-2:]).mean(0)
+        state = visible(chains.z), shared.expand(*z.shape[:-1], -1)
+        return state, log_weights.nan_to_num(-1e30, -1e30, -1e30)
 
     def visible_mean(self, state: State) -> Tensor:
         return state[0]
@@ -85,85 +123,37 @@ class FlowConditional:
         return (state[0].double() * _NATS).div(self.flow.scale)
 
     def statistics(self, state: State) -> tuple[Tensor, Tensor]:
-        visible = state[0].double()
-        return self.inputs(state), torch.cat([visible, visible.square()], -1)
+        x = self._blocks(state[0].double() / self.flow.scale)
+        moments = x[..., None] * pad(x, (1, 0), value=1)[..., None, :]
+        return self.inputs(state), moments.flatten(-3)
 
     def path(self, moments: Tensor, is_broad: bool = False) -> "_Path":
-        mean, square = moments.chunk(2, -1)
-        variance = (square - mean.square()).clamp(min=0) + (_LEAST_SPREAD * self.flow.scale) ** 2
-        return _Path(self, mean.to(self.visible), variance.sqrt().to(self.visible))
+        moments = moments.unflatten(-1, (-1, self._block, self._block + 1))
+        mean, free = moments[..., :1], self._blocks(~self.observed)
+        eye, pairs = torch.eye(self._block).to(mean), free[..., None] & free[..., None, :]
+        covariance = (moments[..., 1:] - mean * mean.mT) * (1 - _SHRINKAGE * len(eye) * (1 - eye))
+        covariance = (covariance + _LEAST_SPREAD**2 * eye).where(pairs, eye)
+        factor = _WIDTH * torch.linalg.cholesky(covariance) * pairs
+        mean, spread = (
+            self.flow.scale * x.flatten(-2)[..., : self.flow.n_visible]
+            for x in (mean[..., 0], factor.diagonal(0, -2, -1))
+        )
+        origin = self.visible.where(self.observed, mean.to(self.visible))
+        log_z = spread.log().masked_fill(self.observed, 0).sum(-1)
+        return _Path(self, origin, factor.flatten(-3).to(origin), log_z)
 
 
 @dataclass(frozen=True)
 class _Path:
-    """The geometric means of the flow's density and of independent Gaussians. It runs forwards."""
+    """The geometric means of the flow's density and of a base. It runs forwards."""
 
     conditional: FlowConditional
-    mean: Tensor
-    spread: Tensor
-
-    @property
-    def base_log_z(self) -> Tensor:
-        logs = 0.5 * math.log(2 * math.pi) + self.spread.double().log()
-        return logs.masked_fill(self.conditional.observed, 0).sum(-1)
+    origin: Tensor
+    factor: Tensor
+    base_log_z: Tensor
 
     def anneal(
         self, state: State, betas: Tensor, generator: torch.Generator | None
     ) -> tuple[State, Tensor]:
-        free = ~self.conditional.observed
-        x = self.conditional.start(self.mean + self.spread * normal(state[0], generator))[0]
-        chains = _Chains(self.conditional.flow.free_energy, x, self.spread * free)
-        chains.base = self.mean, free / self.spread.square()
-        log_weights = x.new_zeros(x.shape[:-1], dtype=torch.float64)
-        for old, new in zip(betas[:-1].tolist(), betas[1:].tolist(), strict=True):
-            log_weights += (new - old) * (chains.base_energy(chains.x) - chains.energy)[..., 0]
-            chains.step(generator, new)
-        return (chains.x, chains.length.expand_as(x)), log_weights.nan_to_num(-1e30, -1e30, -1e30)
-
-
-class _Chains:
-    """Metropolis-adjusted Langevin steps, on ``β energy + (1 - β) base_energy``."""
-
-    base: tuple[Tensor | float, Tensor | float] = 0.0, 0.0  # Its means and precisions
-
-    def __init__(self, function: Callable[[Tensor], Tensor], x: Tensor, length: Tensor) -> None:
-        self.function, self.x, self.length = function, x, length
-        self.energy, self.slope = self._evaluated(x)
-        self.momentum: Tensor | None = None
-
-    def _evaluated(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        with torch.enable_grad():
-            x = x.clone().requires_grad_()
-            energy = self.function(x)
-            return energy.detach()[..., None], torch.autograd.grad(energy.sum(), x)[0]
-
-    def base_energy(self, x: Tensor) -> Tensor:
-        mean, precision = self.base
-        return 0.5 * ((x - mean).square() * precision).sum(-1, keepdim=True)
-
-    def step(self, generator: torch.Generator | None, beta: float = 1.0) -> None:
-        def drift(x: Tensor, slope: Tensor) -> Tensor:
-            mean, precision = self.base
-            return 0.5 * length * (beta * slope + (1 - beta) * precision * (x - mean))
-
-        # A random length serves the narrow parts of a density as well as the wide ones.
-        length = self.length * (
-            2 * uniform(self.energy.shape, self.x.device, generator) - 1.5
-        ).exp().to(self.x)
-        noise, forth = normal(self.x, generator) * (length != 0), drift(self.x, self.slope)
-        if self.momentum is not None:
-            noise = _PERSISTENCE * self.momentum + math.sqrt(1 - _PERSISTENCE**2) * noise
-        x = self.x + length * (noise - forth)
-        energy, slope = self._evaluated(x)
-        back = forth + drift(x, slope) - noise
-        log_ratio = 0.5 * (noise.square() - back.square()).sum(-1, keepdim=True)
-        log_ratio += beta * (self.energy - energy)
-        log_ratio += (1 - beta) * (self.base_energy(self.x) - self.base_energy(x))
-        chance = log_ratio.clamp(max=0).exp().nan_to_num(0)
-        accepted = uniform(chance.shape, chance.device, generator) < chance
-        self.x, self.slope = x.where(accepted, self.x), slope.where(accepted, self.slope)
-        self.energy, self.momentum = (
-            energy.where(accepted, self.energy),
-            -back.where(accepted, noise),
-        )
-        self.length = self.length * (_PACE * (chance.flatten(0, -3).mean(0) - _ACCEPTANCE)).exp()
+        z = uniform(state[0].shape, self.origin.device, generator).logit(1e-15).to(self.origin)
+        return self.conditional.run(self.origin, self.factor, z, betas.tolist(), generator)

@@ -75,6 +75,11 @@ class Weighted(NamedTuple):
     labels: Tensor  # Without the rounds
     factors: Tensor  # Which the weights include
 
+    def resampled(self, n: int, generator: torch.Generator | None) -> State:
+        weights = capped(self.log_weights).flatten(0, 1).T.contiguous().softmax(1)
+        chains = picks(weights, n, generator).T
+        return tuple(x.flatten(0, 1).take_along_dim(chains[..., None], 0) for x in self.state)
+
 
 def totals(labels: Tensor, values: Tensor, n_bases: int) -> Tensor:
     """Sum ``(chains, rows)`` values by their labels, to ``(bases, rows)``."""

@@ -45,7 +45,7 @@ def of_model(view: View, n: int, generator: torch.Generator | None) -> State:
         )
         found = search.Found(view.given(), *plan)
         shape = max(rounds, _STEPS // found.n_steps), n_chains
-        state = _resampled(annealing.run(*found[:3], shape, found.n_steps, generator), n, generator)
+        state = annealing.run(*found[:3], shape, found.n_steps, generator).resampled(n, generator)
         state = found.conditional.sweep(state, _SWEEPS, generator)
     return tuple(x[:, 0].to(y) for x, y in zip(state, like, strict=True))
 
@@ -53,12 +53,6 @@ def of_model(view: View, n: int, generator: torch.Generator | None) -> State:
 def _explored(view: View, generator: torch.Generator) -> Pool | search.Population:
     population = search.explore(view, None, _STEPS, generator, pool_suffices=True)
     return fitted.pool if (fitted := population.good_pool) else population
-
-
-def _resampled(run: annealing.Weighted, n: int, generator: torch.Generator | None) -> State:
-    weights = annealing.capped(run.log_weights).flatten(0, 1).T.contiguous().softmax(1)
-    chains = annealing.picks(weights, n, generator).T
-    return tuple(x.flatten(0, 1).take_along_dim(chains[..., None], 0) for x in run.state)
 
 
 def of_rows(
@@ -74,7 +68,7 @@ def of_rows(
             some = found.take(divided)
             shape = min(most, _ROW_ROUNDS), n_chains
             run = annealing.run(*some[:3], shape, found.n_steps, generator)
-            for x, drawn in zip(state, _resampled(run, 1, generator), strict=True):
+            for x, drawn in zip(state, run.resampled(1, generator), strict=True):
                 x[:, divided] = drawn
         return part.sweep(state, (steps + 1) // 2, generator)[0][0]
 

@@ -1,19 +1,25 @@
 """The mean of each row's visibles, given its observed values."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from fastrbm._ranks import seeded
 from fastrbm.modes import annealing, enumeration, rows, search
-from fastrbm.views.protocol import Conditional, Enumerable, State, View
+from fastrbm.views.protocol import Conditional, Enumerable, State, View, joined
 
 # A row gets further rounds of chains until each mean has this standard error, for real visibles as
 # a share of their standard deviation. The first rounds judge that error.
 _TOLERANCE, _FIRST_ROUNDS = 0.007, 8
 
-# In a cheap model, a row that is still unsure starts again with this many times the starts and the
-# chains. Gibbs chains also take more sweeps, which even out their weights. A flow's do not gain.
-_MORE_STARTS, _MORE_CHAINS, _MORE_SWEEPS = 3, 12, 4
+# In a cheap model, a row that is still unsure starts again from this many times the starts, and from
+# this many of the first run's draws.
+_MORE_STARTS, _ENDS = 3, 96
+
+# It then gets this many times the sweeps and the chains. More sweeps even out the weights of Gibbs
+# chains. A flow's bases fit well, so its work goes further in many short chains.
+_MORE_GIBBS, _MORE_LANGEVIN = (4, 12), (0.25, 36)
 
 # The second half of the sweeps is averaged over, at this spacing.
 _APART = 6
@@ -29,12 +35,13 @@ def of_rows(
         tolerance = torch.full((part.n_rows, 1), _TOLERANCE, device=part.device)
         if part.is_real:
             tolerance = tolerance * start[0][: search.TYPICAL].std(0)
-        means, unsure = _converged(part, start, tolerance, steps, 1, generator)
+        means, unsure, ends = _converged(part, start, tolerance, steps, 1, generator)
         if len(unsure) and part.cost < search.CHEAP:
-            again = part.take(unsure), tuple(x[:, unsure].repeat(_MORE_STARTS, 1, 1) for x in start)
-            sweeps = steps * (_MORE_SWEEPS if isinstance(part, Enumerable) else 1)
-            better, _ = _converged(*again, tolerance[unsure], sweeps, _MORE_CHAINS, generator)
-            means[unsure] = better
+            # Where the chains ended shows the shape of a mode better than its few landmarks do.
+            again = joined([tuple(x[:, unsure] for x in start)] * _MORE_STARTS + [ends])
+            longer, more = _MORE_GIBBS if isinstance(part, Enumerable) else _MORE_LANGEVIN
+            given = part.take(unsure), again, tolerance[unsure], math.ceil(longer * steps)
+            means[unsure] = _converged(*given, more, generator)[0]
         return means
 
     return rows.each(view, conditional, enumeration.means_of_rows, annealed, generator)
@@ -47,12 +54,12 @@ def _converged(
     steps: int,
     more: int,
     generator: torch.Generator,
-) -> tuple[Tensor, Tensor]:
-    """Return the means, and the rows whose error is still too large."""
+) -> tuple[Tensor, Tensor, State]:
+    """Return the means, the rows whose error is still too large, and some draws for those."""
     found, n_chains, most = rows.found(conditional, start, steps, generator)
     active, most = torch.arange(len(tolerance), device=tolerance.device), more * most
     shape = min(more * _FIRST_ROUNDS, most), n_chains
-    log_weights, means = _rounds(found, active, shape, steps, generator)
+    log_weights, means, ends = _rounds(found, active, shape, steps, generator)
     result = torch.empty_like(means[0])
     while True:
         weights = log_weights.softmax(0)[..., None]
@@ -62,8 +69,8 @@ def _converged(
         unsure = (~(error <= tolerance[active]) & (tolerance[active] > 0)).any(1)
         active, shape = active[unsure], (min(len(means), most - len(means)), n_chains)
         if not (shape[0] and len(active)):
-            return result, active
-        new_log_weights, new_means = _rounds(found, active, shape, steps, generator)
+            return result, active, tuple(x[:, unsure] for x in ends)
+        new_log_weights, new_means, ends = _rounds(found, active, shape, steps, generator)
         log_weights = torch.cat([log_weights[:, unsure], new_log_weights])
         means = torch.cat([means[:, unsure], new_means])
 
@@ -74,9 +81,9 @@ def _rounds(
     shape: tuple[int, int],
     steps: int,
     generator: torch.Generator,
-) -> tuple[Tensor, Tensor]:
-    """Return the log-weight and the means of each round, for some of the rows."""
-    log_weights, means, each = [], [], shape[0] * shape[1] * found.conditional.n_units
+) -> tuple[Tensor, Tensor, State]:
+    """Return the log-weight and the means of each round, and draws, for some of the rows."""
+    log_weights, means, ends, each = [], [], [], shape[0] * shape[1] * found.conditional.n_units
     n_snapshots = max(1, steps // (2 * _APART))
     for some in active.split(max(1, rows.ELEMENTS // each)):
         part = found.take(some)
@@ -92,4 +99,6 @@ def _rounds(
         weights = capped.softmax(1)[..., None] / n_snapshots
         log_weights.append(capped.logsumexp(1))
         means.append((weights * total).sum(1))
-    return torch.cat(log_weights, 1), torch.cat(means, 1)
+        ends.append(run._replace(state=state).resampled(_ENDS, generator))
+    joint = tuple(torch.cat(layers, 1) for layers in zip(*ends, strict=True))
+    return torch.cat(log_weights, 1), torch.cat(means, 1), joint
