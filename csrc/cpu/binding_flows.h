@@ -111,13 +111,16 @@ class GatedCall : Intake {
 class InverseCall : Intake {
  public:
   InverseCall(py::handle y, py::handle given_weights, py::handle given_biases,
-              py::handle given_degrees, const RuntimeArguments& settings)
-      : Intake(settings), y_(y, kFloat32) {
+              py::handle given_degrees, py::handle held, const RuntimeArguments& settings)
+      : Intake(settings),
+        y_(y, kFloat32),
+        held_(held.is_none() ? Strided() : Strided(held, kFloat32)) {
     like_ = py::reinterpret_borrow<py::object>(y);
     const Items weights(given_weights), biases(given_biases), degrees(given_degrees);
     require(y_.shape.size() == 2 && weights.size() == degrees.size() + 1 &&
                 biases.size() == weights.size(),
             "the lists do not fit");
+    require(held.is_none() || held_.has_shape({y_.shape[0], y_.shape[1]}), "the shapes do not fit");
     for (size_t l = 0; l < weights.size(); ++l) {
       const bool hidden = l < degrees.size();
       const Strided weight(weights[l], kFloat32), bias(biases[l], kFloat32);
@@ -138,14 +141,14 @@ class InverseCall : Intake {
     py::list results;
     float* x = add<float>(results, y_.shape);
     run(results, [&] {
-      made_inverse(y_.matrix(), y_.shape[0], y_.shape[1], layers_, Activation(activation), x,
-                   runtime_);
+      made_inverse(y_.matrix(), held_.matrix(), y_.shape[0], y_.shape[1], layers_,
+                   Activation(activation), x, runtime_);
     });
     return results[0];
   }
 
  private:
-  Strided y_;
+  Strided y_, held_;
   std::vector<MadeLayer> layers_;
   std::vector<py::object> kept_;
 };
@@ -162,7 +165,7 @@ inline void bind_flows(py::module_& module) {
       .def("forward", &GatedCall::forward)
       .def("gradients", &GatedCall::gradients);
   py::class_<InverseCall>(module, "InverseCall")
-      .def(py::init<handle, handle, handle, handle, Settings>())
+      .def(py::init<handle, handle, handle, handle, handle, Settings>())
       .def("invert", &InverseCall::invert);
 }
 

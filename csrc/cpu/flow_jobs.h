@@ -70,7 +70,7 @@ struct SortedLayer {
 };
 
 struct Inversion {
-  Matrix y;
+  Matrix y, held;
   float* x;
   int64_t columns;
   const SortedLayer* layers;

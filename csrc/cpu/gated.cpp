@@ -90,8 +90,9 @@ void gated_affine_gradients(const GatedStep& step, const GatedGradients& gradien
              });
 }
 
-void made_inverse(Matrix y, int64_t rows, int64_t columns, const std::vector<MadeLayer>& layers,
-                  Activation activation, float* x, const Runtime& runtime) {
+void made_inverse(Matrix y, Matrix held, int64_t rows, int64_t columns,
+                  const std::vector<MadeLayer>& layers, Activation activation, float* x,
+                  const Runtime& runtime) {
   if (rows == 0 || columns == 0) return;
   std::vector<Sorted> storage;
   std::vector<SortedLayer> sorted;
@@ -108,7 +109,7 @@ void made_inverse(Matrix y, int64_t rows, int64_t columns, const std::vector<Mad
     below = std::move(own);
   }
 
-  const Inversion job = {y, x, columns, sorted.data(), int(sorted.size())};
+  const Inversion job = {y, held, x, columns, sorted.data(), int(sorted.size())};
   const int64_t bands = divide_up(rows, kBand);
   const Buffer<float> scratch(std::min(bands, runtime.workers()) * units * kBand);
   share_rows(runtime, rows, kBand, cost * bands * kBand,

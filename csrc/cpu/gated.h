@@ -20,7 +20,9 @@ struct MadeLayer {
   const int64_t* degrees;  // unread in the last layer, which has two units for each column
 };
 
-void made_inverse(Matrix y, int64_t rows, int64_t columns, const std::vector<MadeLayer>& layers,
-                  Activation activation, float* x, const Runtime& runtime);
+// Where `held` is present and not 0, x is y.
+void made_inverse(Matrix y, Matrix held, int64_t rows, int64_t columns,
+                  const std::vector<MadeLayer>& layers, Activation activation, float* x,
+                  const Runtime& runtime);
 
 }  // namespace fastrbm::cpu

@@ -154,6 +154,7 @@ __global__ void __launch_bounds__(kMostRows* kWarp, 1)
   float* const row = values + warp * made.row_values;
   const int columns = made.layers[0].units;
   const float* y = made.y.row(uint32_t(number));
+  const float* held = made.held.data ? made.held.row(uint32_t(number)) : nullptr;
   for (int d = lane; d < columns; d += kWarp) row[d] = y[d * made.y.unit_stride];
   __syncwarp();
 
@@ -164,7 +165,9 @@ __global__ void __launch_bounds__(kMostRows* kWarp, 1)
     const int reach[2] = {known, known};
     float fields[2];
     find_fields(fields, top, tables, row, units, reach);
-    if (lane == 0) row[d] = row[d] * sigmoid(fields[1]) + fields[0] * sigmoid(-fields[1]);
+    const bool is_held = held && held[d * made.held.unit_stride] != 0;
+    if (lane == 0 && !is_held)
+      row[d] = row[d] * sigmoid(fields[1]) + fields[0] * sigmoid(-fields[1]);
     __syncwarp();  // The next column reads this one.
   }
   for (int d = lane; d < columns; d += kWarp) made.x[number * columns + d] = row[d];

@@ -26,7 +26,7 @@ struct Made {
   int rows, n_layers;
   int block_rows, row_values;
   Activation activation;
-  Operand<float> y;
+  Operand<float> y, held;
   float* x;  // contiguous (rows, columns)
   MadeLayer layers[kMostMadeLayers];
 };

@@ -174,8 +174,8 @@ void exchange_rows(int device, Address stream, int pairs, int chains, Address lo
   exchange(device, swaps, tensors, pointer<void>(stream));
 }
 
-void invert_rows(const InversePlan& plan, Address stream, const Tensor& y, const MadeLayers& layers,
-                 Address x, int activation) {
+void invert_rows(const InversePlan& plan, Address stream, const Tensor& y, const Tensor& held,
+                 const MadeLayers& layers, Address x, int activation) {
   if (!plan.fits) throw std::runtime_error("the network does not fit the device");
   if (layers.size() != size_t(plan.made.n_layers)) {
     throw std::invalid_argument("the layers are not those of the plan");
@@ -183,6 +183,7 @@ void invert_rows(const InversePlan& plan, Address stream, const Tensor& y, const
   Made made = plan.made;
   made.activation = Activation(activation);
   made.y = operand<float>(y);
+  made.held = operand<float>(held);
   made.x = pointer<float>(x);
   for (int i = 0; i < made.n_layers; ++i) {
     const auto& [weight, bias, degrees] = layers[i];

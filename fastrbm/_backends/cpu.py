@@ -230,7 +230,8 @@ class CpuBackend:
         return list(native.GatedCall(*step, self.runtime()).gradients(grad_y, grad_log_det))
 
     def made_inverse(self, network: Autoregression) -> Tensor:
-        x: Tensor = native.InverseCall(*network[:-1], self.runtime()).invert(network.activation)
+        call = native.InverseCall(*network[:4], network.held, self.runtime())
+        x: Tensor = call.invert(network.activation)
         return x
 
     def runtime(self) -> Runtime:

@@ -154,13 +154,13 @@ class Kernels:
         return _score(problem, means if with_means else None), means
 
     def made_inverse(self, network: Autoregression) -> Tensor:
-        y, weights, biases, degrees, activation = network
+        y, weights, biases, degrees, activation, held = network
         x = operands.empty(y, y.shape)
         layers = [
             (flat(operands.matrix(weight)), flat(Operand(bias, bias.stride(0))), address(below))
             for weight, bias, below in zip(weights, biases, [None, *degrees], strict=True)
         ]
-        tensors = flat(operands.matrix(y)), layers, x.data_ptr()
+        tensors = flat(operands.matrix(y)), flat(operands.matrix(held)), layers, x.data_ptr()
         _checked(_inverse_plan(network).invert, stream(y.device), *tensors, activation)
         return x
 

@@ -58,6 +58,7 @@ class Autoregression(NamedTuple):
     biases: Sequence[Tensor]
     degrees: Sequence[Tensor]  # Contiguous int64 for each hidden layer, any values in any order
     activation: int
+    held: Tensor | None = None  # Like y. Where it is not 0, x is y.
 
     def layers(self, x: Tensor) -> list[Masked]:
         """Return each layer's call, all with ``x`` in place of their input."""
@@ -123,4 +124,6 @@ def made_inverse(network: Autoregression) -> Tensor:
             hidden = function(functional.linear(hidden, weight, bias))
         shift, logit = functional.linear(hidden, weights[-1][pair], network.biases[-1][pair]).T
         x[:, d] = gated_affine(Gated(y[:, d], shift, logit, False))[0]
+        if network.held is not None:
+            x[:, d] = x[:, d].where(network.held[:, d] == 0, y[:, d])
     return x

@@ -225,5 +225,6 @@ def _of_autoregression(network: Autoregression, op: str, arguments: tuple[Any, .
         [uniform(-1, 1, above) for _, above in shapes],
         [uniform.degrees(-2, n + 1, size) for size in sizes[1:]],
         network.activation,
+        None if network.held is None else uniform(0, 1, ROWS, n).round(),
     )
     return Miniature((small,), 2e-5)

@@ -58,8 +58,8 @@ def for_resampling(x: Tensor, n_rows: int) -> list[Tensor]:
     return [empty(x, (n,)), empty(x, (n,), torch.int64), empty(x, (n_rows + n,))]
 
 
-def matrix(tensor: Tensor) -> Operand:
-    return Operand(tensor, tensor.stride(1), tensor.stride(0))
+def matrix(tensor: Tensor | None) -> Operand:
+    return ABSENT if tensor is None else Operand(tensor, tensor.stride(1), tensor.stride(0))
 
 
 def operand(

@@ -150,4 +150,5 @@ def _of_gated(step: Gated) -> Outline:
 def _of_autoregression(network: Autoregression) -> Outline:
     y, sizes = network.y, tuple(weight.shape[1] for weight in network.weights)
     small = _COLUMNS[y.device.type], *_shrunk(sizes, y.device)[1:]
-    return Outline(y.device, y.dtype, len(y), sizes, small, network.activation)
+    form = network.activation, network.held is None
+    return Outline(y.device, y.dtype, len(y), sizes, small, form)

@@ -114,10 +114,11 @@ class MADE(nn.Module):
         outputs = outputs.unflatten(-1, (self.n_features, self.n_outputs))
         return outputs if self.ranks is None else outputs.index_select(-2, self.ranks)
 
-    def invert_gated(self, y: Tensor) -> Tensor:
+    def invert_gated(self, y: Tensor, *, held: Tensor | None = None) -> Tensor:
         """Undo ``y = gated_affine(x, *self(x).unbind(-1), inverse=True)``.
 
-        It costs about one pass, and carries no gradient.
+        It costs about one pass, and carries no gradient. Where the mask ``held`` is true, ``y``
+        already holds ``x``.
         """
         if self.n_outputs != 2:
             raise ValueError(
@@ -131,6 +132,7 @@ class MADE(nn.Module):
             [layer.bias for layer in layers],
             degrees=[layer.out_degrees for layer in layers[:-1]],
             activation=self.activation,
+            held=None if held is None else self._ordered("held", held),
         )
         return x if self.ranks is None else x.index_select(-1, self.ranks)
 

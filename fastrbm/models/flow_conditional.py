@@ -1,8 +1,8 @@
 """A flow as a distribution for each row. With no Gibbs sampler, its chains take Langevin steps.
 
-A mode can be a narrow ridge in any direction. So its base has a covariance for each block of
-columns, and the steps have that shape too. A state is the visibles, and a factor of the steps'
-covariance. Factors and moments are in each column's standard deviations.
+The chains move in a `Chart`. There a mode can still be a narrow ridge, so its base has a covariance
+for each block of coordinates, and the steps have that shape too. A state is the visibles, and a
+factor of the steps' covariance.
 """
 
 from dataclasses import dataclass, replace
@@ -15,15 +15,15 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fastrbm._arguments import uniform
-from fastrbm.models.langevin import Chains
+from fastrbm.models.flow_chart import Chart, times
+from fastrbm.models.langevin import Chains, sloped
 from fastrbm.views.protocol import DRAW_COST, State
 
-# The first steps, and the narrowest base.
-_FIRST_LENGTH, _LEAST_SPREAD = 0.1, 0.02
+_FIRST_LENGTH = 0.3
 
-# The blocks have about this many covariances in all. Those come from few chains, so correlations
-# are shrunk by this much for each column of a block.
-_COVARIANCES, _SHRINKAGE = 1024, 0.01
+# The blocks have about this many covariances in all. Those come from few chains, so they are shrunk
+# to the chart's own, which counts for this much with each column.
+_COVARIANCES, _SHRINKAGE = 1024, 0.02
 
 # A base is logistic, as a Gaussian's tails give rare huge weights. This is its scale over the
 # mode's standard deviation, which makes it a little the wider.
@@ -32,9 +32,6 @@ _WIDTH = 0.65
 # The search takes chains that stay apart for a few sweeps to be in different modes. Langevin steps
 # are far shorter than Gibbs sweeps, so each of so few is this many steps.
 _FEW, _STRETCH = 3, 8
-
-# The grouping of modes takes inputs in nats, of which this many stand for a standard deviation.
-_NATS = 10.0
 
 
 @dataclass(frozen=True)
@@ -53,6 +50,10 @@ class FlowConditional:
 
     @property
     def n_units(self) -> int:
+        return int(self._width + self.flow.n_visible * self._block // 4)
+
+    @property
+    def _width(self) -> int:
         return int(self.flow.steps * (sum(self.flow.hidden) + 4 * self.flow.n_visible))
 
     @property
@@ -61,11 +62,16 @@ class FlowConditional:
 
     def _blocks(self, x: Tensor) -> Tensor:
         """``(..., n_visible) -> (..., blocks, block)``, filled up with zeros."""
-        return pad(x, (0, -x.shape[-1] % self._block)).unflatten(-1, (-1, self._block))
+        return torch.unflatten(pad(x, (0, -x.shape[-1] % self._block)), -1, (-1, self._block))
+
+    @cached_property
+    def _chart(self) -> Chart:
+        return Chart.of(self.flow, self.visible, self.observed)
 
     @cached_property
     def cost(self) -> int:
-        return int(4 * sum(x.numel() for x in self.flow.parameters()) + DRAW_COST * self.n_units)
+        weights = sum(x.numel() for step in self.flow.flow for x in step.encoder.parameters())
+        return int(4 * (weights + self.flow.n_visible**2) + DRAW_COST * self._width)
 
     @property
     def device(self) -> torch.device:
@@ -73,7 +79,10 @@ class FlowConditional:
 
     def take(self, rows: Tensor | slice) -> Self:
         flow = self.flow.of_rows(rows)
-        return replace(self, flow=flow, visible=self.visible[rows], observed=self.observed[rows])
+        part = replace(self, flow=flow, visible=self.visible[rows], observed=self.observed[rows])
+        if "_chart" in vars(self):
+            vars(part)["_chart"] = self._chart.take(flow, rows)
+        return part
 
     def start(self, visible: Tensor) -> State:
         visible = self.visible.where(self.observed, visible)
@@ -82,12 +91,14 @@ class FlowConditional:
 
     def from_hidden(self, hidden: Tensor, generator: torch.Generator | None) -> State:
         encoded = self.flow.base.view().given().from_hidden(hidden, generator)[0]
-        return self.start(self.flow.decode(encoded))
+        chart = self._chart
+        return self.start(chart.visible(chart.coordinates(self.flow.decode(encoded))))
 
     def sweep(self, state: State, steps: int, generator: torch.Generator | None) -> State:
         factor = state[1][(0,) * (state[1].ndim - 2)]
         betas = [1.0] * (1 + (steps * _STRETCH if steps <= _FEW else steps))
-        return self.run(state[0], factor, torch.zeros_like(state[0]), betas, generator)[0]
+        origin = self._chart.coordinates(state[0])
+        return self.run(origin, factor, torch.zeros_like(origin), betas, generator)[0]
 
     def run(
         self,
@@ -100,11 +111,10 @@ class FlowConditional:
         """Anneal chains that stand at ``origin + factor z``, from a logistic z at β = 0."""
         blocks = factor.unflatten(-1, (-1, self._block, self._block))
 
-        def visible(z: Tensor) -> Tensor:
-            shift = torch.einsum("...ij,...j->...i", blocks, self._blocks(z))
-            return origin.addcmul(self.flow.scale, shift.flatten(-2)[..., : z.shape[-1]])
+        def placed(z: Tensor) -> Tensor:
+            return origin + times(blocks, self._blocks(z)).flatten(-2)[..., : z.shape[-1]]
 
-        chains = Chains(lambda z: self.flow.free_energy(visible(z)), z, ~self.observed)
+        chains = Chains(lambda z: self._chart.energy(placed(z)), z, ~self.observed)
         log_weights = z.new_zeros(z.shape[:-1], dtype=torch.float64)
         for old, new in pairwise(betas):
             if new != old:
@@ -113,32 +123,38 @@ class FlowConditional:
         # A row's chains go on with like steps. Those of their own bases depend on where they are,
         # and would drain the modes that they suit best.
         shared = chains.length * factor.reshape(-1, *factor.shape[-2:]).mean(0)
-        state = visible(chains.z), shared.expand(*z.shape[:-1], -1)
+        visible = self.visible.where(self.observed, self._chart.visible(placed(chains.z)))
+        state = visible, shared.expand(*z.shape[:-1], -1)
         return state, log_weights.nan_to_num(-1e30, -1e30, -1e30)
 
     def visible_mean(self, state: State) -> Tensor:
-        return state[0]
+        """The energy's slope has a mean of zero, and cancels all the noise of a Gaussian mode."""
+        tangent = self.flow.scale[:, None] * self._chart.tangents[0]
+        pull = times(tangent, times(tangent.mT, sloped(self.flow.free_energy, state[0])[1]))
+        # By Stein's identity, this is each column's least-squares coefficient.
+        gain: Tensor = tangent.square().sum(2) / pull.square().flatten(0, -3).mean(0)
+        return state[0] - (gain * pull).nan_to_num(0, 0, 0)
 
     def inputs(self, state: State) -> Tensor:
-        return (state[0].double() * _NATS).div(self.flow.scale)
+        return self._chart.coordinates(state[0]).double()
 
     def statistics(self, state: State) -> tuple[Tensor, Tensor]:
-        x = self._blocks(state[0].double() / self.flow.scale)
-        moments = x[..., None] * pad(x, (1, 0), value=1)[..., None, :]
-        return self.inputs(state), moments.flatten(-3)
+        x = self._blocks(inputs := self.inputs(state))
+        return inputs, (x[..., None] * pad(x, (1, 0), value=1)[..., None, :]).flatten(-3)
 
     def path(self, moments: Tensor, is_broad: bool = False) -> "_Path":
         moments = moments.unflatten(-1, (-1, self._block, self._block + 1))
         mean, free = moments[..., :1], self._blocks(~self.observed)
         eye, pairs = torch.eye(self._block).to(mean), free[..., None] & free[..., None, :]
-        covariance = (moments[..., 1:] - mean * mean.mT) * (1 - _SHRINKAGE * len(eye) * (1 - eye))
-        covariance = (covariance + _LEAST_SPREAD**2 * eye).where(pairs, eye)
-        factor = _WIDTH * torch.linalg.cholesky(covariance) * pairs
+        share = 1 - 1 / (1 + _SHRINKAGE * self.flow.n_visible)
+        covariance = (moments[..., 1:] - mean * mean.mT).lerp(eye, share).where(pairs, eye)
+        factor, failed = torch.linalg.cholesky_ex(covariance)
+        factor = _WIDTH * factor.where(failed[..., None, None] == 0, eye) * pairs
         mean, spread = (
-            self.flow.scale * x.flatten(-2)[..., : self.flow.n_visible]
+            x.flatten(-2)[..., : self.flow.n_visible]
             for x in (mean[..., 0], factor.diagonal(0, -2, -1))
         )
-        origin = self.visible.where(self.observed, mean.to(self.visible))
+        origin = mean.to(self.visible)
         log_z = spread.log().masked_fill(self.observed, 0).sum(-1)
         return _Path(self, origin, factor.flatten(-3).to(origin), log_z)
 

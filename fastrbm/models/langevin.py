@@ -18,20 +18,22 @@ _ACCEPTANCE, _PACE = 0.85, 1.0
 _PERSISTENCE = 0.9
 
 
+def sloped(function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Tensor]:
+    """Return an energy as ``(..., 1)``, and its gradient."""
+    with torch.enable_grad():
+        x = x.clone().requires_grad_()
+        energy = function(x)
+        return energy.detach()[..., None], torch.autograd.grad(energy.sum(), x)[0]
+
+
 class Chains:
     """Chains at ``(..., rows, n)``, of which the ``free`` values move."""
 
     def __init__(self, function: Callable[[Tensor], Tensor], z: Tensor, free: Tensor) -> None:
         self.function, self.z, self.free = function, z, free
-        self.energy, self.slope = self._evaluated(z)
+        self.energy, self.slope = sloped(function, z)
         self.length = z.new_ones(z.shape[-2], 1)
         self.momentum: Tensor | None = None
-
-    def _evaluated(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        with torch.enable_grad():
-            z = z.clone().requires_grad_()
-            energy = self.function(z)
-            return energy.detach()[..., None], torch.autograd.grad(energy.sum(), z)[0]
 
     def base_energy(self, z: Tensor) -> Tensor:
         """Return minus the log of the logistic density."""
@@ -50,7 +52,7 @@ class Chains:
         if self.momentum is not None:
             noise = _PERSISTENCE * self.momentum + math.sqrt(1 - _PERSISTENCE**2) * noise
         z = self.z + length * (noise - forth)
-        energy, slope = self._evaluated(z)
+        energy, slope = sloped(self.function, z)
         back = forth + drift(z, slope) - noise
         log_ratio = 0.5 * (noise.square() - back.square()).sum(-1, keepdim=True)
         log_ratio += beta * (self.energy - energy)

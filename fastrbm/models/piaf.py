@@ -129,6 +129,13 @@ class PIAF(Model):
     def machine(self) -> Model:
         return self.base
 
+    @property
+    def base_spread(self) -> Tensor:
+        """The standard deviations of the base's visibles, given hidden units that are off."""
+        base = self.base
+        logs = base.log_variance if isinstance(base, GaussianRBM) else -base.log_precision
+        return (logs / 2).exp()
+
     def view(self) -> View:
         return cast(View, EncodedView(self.base.view(), self.encoded_rows))
 

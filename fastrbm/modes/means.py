@@ -1,6 +1,7 @@
 """The mean of each row's visibles, given its observed values."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,13 +14,20 @@ from fastrbm.views.protocol import Conditional, Enumerable, State, View, joined
 # a share of their standard deviation. The first rounds judge that error.
 _TOLERANCE, _FIRST_ROUNDS = 0.007, 8
 
-# In a cheap model, a row that is still unsure starts again from this many times the starts, and from
-# this many of the first run's draws.
+# In a cheap model, a row that is still unsure starts again from this many times the starts, and
+# from this many of the first run's draws.
 _MORE_STARTS, _ENDS = 3, 96
 
-# It then gets this many times the sweeps and the chains. More sweeps even out the weights of Gibbs
-# chains. A flow's bases fit well, so its work goes further in many short chains.
-_MORE_GIBBS, _MORE_LANGEVIN = (4, 12), (0.25, 36)
+
+class _Again(NamedTuple):
+    cost: int  # That of a cheap model is below this.
+    sweeps: float  # Times the first run's, as are the chains
+    chains: int
+
+
+# More sweeps even out the weights of Gibbs chains. A flow's bases fit well, so its work goes
+# further in many short chains. It needs them more, as it has no sum over hidden states to try.
+_GIBBS, _LANGEVIN = _Again(search.CHEAP, 4, 12), _Again(8 * search.CHEAP, 0.25, 36)
 
 # The second half of the sweeps is averaged over, at this spacing.
 _APART = 6
@@ -36,10 +44,10 @@ def of_rows(
         if part.is_real:
             tolerance = tolerance * start[0][: search.TYPICAL].std(0)
         means, unsure, ends = _converged(part, start, tolerance, steps, 1, generator)
-        if len(unsure) and part.cost < search.CHEAP:
+        cost, longer, more = _GIBBS if isinstance(part, Enumerable) else _LANGEVIN
+        if len(unsure) and part.cost < cost:
             # Where the chains ended shows the shape of a mode better than its few landmarks do.
             again = joined([tuple(x[:, unsure] for x in start)] * _MORE_STARTS + [ends])
-            longer, more = _MORE_GIBBS if isinstance(part, Enumerable) else _MORE_LANGEVIN
             given = part.take(unsure), again, tolerance[unsure], math.ceil(longer * steps)
             means[unsure] = _converged(*given, more, generator)[0]
         return means

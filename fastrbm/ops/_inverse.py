@@ -29,6 +29,7 @@ def made_inverse(
     *,
     degrees: Sequence[Tensor | Sequence[int]],
     activation: str | None = "relu",
+    held: Tensor | None = None,
 ) -> Tensor:
     """Return the ``x`` that ``gated_affine(x, *MADE(x), inverse=True)`` takes to ``y``.
 
@@ -42,6 +43,7 @@ def made_inverse(
             have degree ``d``. Only this last layer is strict, and it has no activation.
         biases: One for each of the weights.
         degrees: Those of each hidden layer, of which there may be none.
+        held: A boolean mask that broadcasts to ``y``. Where it is true, ``y`` already holds ``x``.
 
     Example:
         >>> y, weight = torch.tensor([2.0, 4.0]), torch.zeros(4, 2)
@@ -74,19 +76,30 @@ def made_inverse(
             hidden.append(arguments.degrees(f"degrees[{i}]", degrees[i], size))
         below = size
     wide = torch.float64 if y.dtype == torch.float64 else torch.float32
+    if held is not None:
+        try:
+            held = as_rows(arguments.placed("held", held, torch.bool).to(wide).expand(y.shape))
+        except RuntimeError:
+            raise ValueError(
+                f"held has shape {tuple(held.shape)}, which does not broadcast to y's "
+                f"{tuple(y.shape)}."
+            ) from None
     x = _MADE_INVERSE(
         as_rows(cast(y, wide)),
         [cast(weight, wide) for weight in weights],
         [cast(bias, wide) for bias in biases],
         hidden,
         activation_code(activation),
+        held,
     )
     return cast(as_batch(x, y.shape[:-1]), y.dtype if len(dtypes) == 1 else wide)
 
 
 def _fits(network: Autoregression) -> bool:
     """Whether a direct call of ``torch.ops.fastrbm`` is safe for the kernels."""
-    y, weights, biases, degrees, activation = network
+    y, weights, biases, degrees, activation, held = network
+    if held is not None and (held.shape, held.dtype, held.device) != (y.shape, y.dtype, y.device):
+        return False
     if y.ndim != 2 or not len(weights) == len(biases) == len(degrees) + 1:
         return False
     below = y.shape[1]
@@ -102,8 +115,8 @@ def _fits(network: Autoregression) -> bool:
 
 
 def _made_inverse(*arguments: Any) -> Tensor:
-    y, weights, biases, degrees, activation = arguments
-    network = Autoregression(y, weights, biases, [x.contiguous() for x in degrees], activation)
+    y, weights, biases, degrees, *others = arguments
+    network = Autoregression(y, weights, biases, [x.contiguous() for x in degrees], *others)
     if not _fits(network):
         raise ValueError(MISFIT)
     with sampling_mode(y.device):
@@ -116,8 +129,8 @@ def _fake_made_inverse(y: Tensor, *_: Any) -> Tensor:
 
 # It draws nothing, but like a sampler it carries no gradient.
 _MADE_INVERSE = define_random(
-    "made_inverse(Tensor y, Tensor[] weights, Tensor[] biases, Tensor[] degrees, int activation)"
-    " -> Tensor",
+    "made_inverse(Tensor y, Tensor[] weights, Tensor[] biases, Tensor[] degrees, int activation, "
+    "Tensor? held=None) -> Tensor",
     _made_inverse,
     _fake_made_inverse,
 )

@@ -76,9 +76,8 @@ def made(values):
 
 def made_inverse(values):
     weights, biases, degrees = made(values)
-    return [
-        ops.made_inverse(values(values.rows, values.sizes[0]), weights, biases, degrees=degrees)
-    ]
+    y = values(values.rows, values.sizes[0])
+    return [ops.made_inverse(y, weights, biases, degrees=degrees, held=x) for x in (None, y > 0.5)]
 
 
 def _slabs(values):

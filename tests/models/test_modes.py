@@ -113,10 +113,7 @@ def wrapped_errors(base, rows, samples, impute):
 
 
 @pytest.mark.slow
-# Another processor fits another flow, and in some the means' noise reaches the limit.
-@pytest.mark.parametrize(
-    "is_fitted", [pytest.param(True, marks=pytest.mark.long), False], ids=["fitted", "by hand"]
-)
+@pytest.mark.parametrize("is_fitted", [True, False], ids=["fitted", "by hand"])
 @pytest.mark.parametrize("kind", ["GaussianRBM", "SpikeSlabRBM"])
 def test_clustered_flows_are_right_without_enumeration(kind, is_fitted, no_enumeration):
     model, rows = clustered.flow_case(kind, 300, is_fitted)

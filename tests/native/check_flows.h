@@ -215,8 +215,8 @@ inline void inverses_are_fixed_points(Report& report, const cpu::Runtime& runtim
     const Table y(rows, columns, layout, random, -1, 1);
     const Floats x = on_any_threads(report, runtime, [&](const cpu::Runtime& own) {
       Floats result(rows * columns, NAN);
-      cpu::made_inverse(y.matrix, rows, columns, layers, cpu::Activation(activation), result.data(),
-                        own);
+      cpu::made_inverse(y.matrix, {}, rows, columns, layers, cpu::Activation(activation),
+                        result.data(), own);
       return result;
     });
     for (int64_t r = 0; r < rows; ++r) {

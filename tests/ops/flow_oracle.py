@@ -86,8 +86,8 @@ class Made(NamedTuple):
             hidden = linear(hidden, weight, bias, **options)
         return gated(x, hidden[..., 0::2], hidden[..., 1::2], inverse=True)
 
-    def invert(self, y):
-        network = {"degrees": self.degrees, "activation": self.activation}
+    def invert(self, y, held=None):
+        network = {"degrees": self.degrees, "activation": self.activation, "held": held}
         return ops.made_inverse(y, self.weights, self.biases, **network)
 
 

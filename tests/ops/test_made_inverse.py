@@ -29,6 +29,23 @@ def test_ragged_sizes_and_any_depth(backend, rows, n, hidden):
     assert_inverts(random_made(n, hidden), rows)
 
 
+@pytest.mark.parametrize("shape", [(7,), (19, 7), (2, 19, 7)], ids=str)
+def test_held_columns_stay_and_steer_the_later_ones(backend, shape):
+    network, x, held = random_made(7, (9,)), torch.randn(2, 19, 7), torch.rand(shape) < 0.4
+    y, _ = network.map(torch.Tensor.double).encode(x.double())
+    actual = network.invert(x.where(held, y.float()), held)
+    assert_close(actual, x, rtol=1e-5, atol=2e-5)
+    assert_identical(actual * held, x * held)
+
+
+def test_held_must_be_a_mask_that_fits():
+    network, y = random_made(3), torch.ones(2, 3)
+    with pytest.raises(TypeError, match="held"):
+        network.invert(y, y)
+    with pytest.raises(ValueError, match="held has shape"):
+        network.invert(y, torch.ones(4, 3) > 0)
+
+
 @pytest.mark.parametrize(("hidden", "kind"), [((), "sorted"), ((130, 70), "unsorted")], ids=str)
 def test_more_columns_than_a_tile(backend, hidden, kind):
     assert_inverts(random_made(67, hidden, kind), 3)

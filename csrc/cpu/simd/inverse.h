@@ -58,6 +58,10 @@ void invert_band(const Inversion& job, int64_t first_row, int rows, float* scrat
     for (int v = 0; v < kBandVectors; ++v) {
       x[d][v] = gated(x[d][v], below[2 * d][v], gate_of(below[2 * d + 1][v]));
     }
+    for (int r = 0; job.held.data && r < rows; ++r) {
+      float& value = scratch[d * kBand + r];
+      value = job.held(first_row + r, d) != 0 ? job.y(first_row + r, d) : value;
+    }
   }
   for (int r = 0; r < rows; ++r) {
     float* to = job.x + (first_row + r) * job.columns;

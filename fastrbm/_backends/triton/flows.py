@@ -120,7 +120,7 @@ def gated_affine_gradients(
 
 
 def made_inverse(network: Autoregression, tile: Tile) -> Tensor:
-    y, weights, biases, degrees, activation = network
+    y, weights, biases, degrees, activation, held = network
     columns = below = below_order = torch.arange(y.shape[1], device=y.device)
     hidden = []
     for weight, bias, unsorted in zip(weights, biases, degrees, strict=False):
@@ -140,7 +140,8 @@ def made_inverse(network: Autoregression, tile: Tile) -> Tensor:
         invert_made,
         _tiles(len(y), tile.rows),
         tile,
-        *(*y.shape, activation, matrix(y), tuple(hidden), last, biases[-1].contiguous(), x),
+        *(*y.shape, activation, matrix(y), matrix(held)),
+        *(tuple(hidden), last, biases[-1].contiguous(), x),
         *(tile.rows, tile.units, tile.depth),
     )()
     return x

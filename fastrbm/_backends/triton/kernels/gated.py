@@ -108,6 +108,7 @@ def invert_made(
     n_columns: tl.int32,
     activation: tl.int32,
     y: Operand,
+    held: Operand,
     hidden: tl.tuple,
     last_weight: tl.tensor,
     last_bias: tl.tensor,
@@ -142,6 +143,10 @@ def invert_made(
         both = known + tl.zeros((1, 2), tl.int32)
         shift, logit = _fields(pair, both, last_weight, last_bias, below, n_below, depth).split()
         column = Place(rows, d + tl.zeros((1, 1), tl.int32), n_rows, n_columns)
-        write(x, column, _gate(read(y, column, 0.0), shift[:, None], logit[:, None]))
+        given = read(y, column, 0.0)
+        found = _gate(given, shift[:, None], logit[:, None])
+        if held.data is not None:
+            found = tl.where(read(held, column, 0.0) != 0, given, found)
+        write(x, column, found)
         tl.debug_barrier()
         d += 1
