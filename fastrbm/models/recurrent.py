@@ -215,14 +215,15 @@ class Recurrent(nn.Module):
     ) -> None:
         """Fill in, and mark as observed, the sequences that cannot be done a frame at a time."""
         generator = generator if sample else generator or seeded(0, known.device)
-        cost = sum(x.numel() for x in self.parameters()) + particle_cost(base)
-        smoother = Smoother(base, self.states, self.read_out, cost, sample, steps, generator)
+        size = sum(x.numel() for x in self.parameters())
         first = known.new_zeros(1, self.hidden_size)
         for i, length in enumerate(lengths.tolist()):
             frames, seen = known[i, :length], observed[i, :length]
             later = seen[int(seen.all(1).cumprod(0).sum()) + 1 :]
             # Frames after a gap matter to a mean, and to a draw if anything of them is observed.
             if later.any() if sample else len(later):
+                given = size + particle_cost(base, seen), sample, steps, generator
+                smoother = Smoother(base, self.states, self.read_out, *given)
                 with without_autocast(known.device):
                     frames[:], seen[:] = smoother.filled(frames, seen, first), True
 

@@ -74,10 +74,10 @@ def made(values):
     return weights, [values(len(x)) for x in weights], degrees
 
 
-def made_inverse(values):
+def made_inverse(values, holds=False):
     weights, biases, degrees = made(values)
     y = values(values.rows, values.sizes[0])
-    return [ops.made_inverse(y, weights, biases, degrees=degrees, held=x) for x in (None, y > 0.5)]
+    return [ops.made_inverse(y, weights, biases, degrees=degrees, held=y > 0.5 if holds else None)]
 
 
 def _slabs(values):

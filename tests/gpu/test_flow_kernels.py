@@ -163,7 +163,7 @@ def test_cuda_inverts_the_papers_networks(gpu_backend, monkeypatch, sizes):
 )
 def test_cuda_divides_the_rows_of_an_inverse(gpu_backend, monkeypatch, gpu):
     monkeypatch.setenv("EMULATED_GPU", gpu)
-    agrees(gpu_backend("cuda"), flow_calls.made_inverse, Values(35, (7, 40, 21)))
+    agrees(gpu_backend("cuda"), flow_calls.made_inverse, Values(35, (7, 40, 21)), holds=True)
 
 
 def automatic(gpu_backend):

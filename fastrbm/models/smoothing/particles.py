@@ -20,7 +20,7 @@ from fastrbm.modes.annealing import picks
 # The particles may take this many multiplications a frame, and keep this many values in all. A draw
 # needs only this fraction of those that a mean does.
 _EFFORT, _VALUES, _FOR_A_DRAW = 2**29, 2**27, 1 / 8
-_LEAST_PARTICLES, _MOST_PARTICLES = 256, 2**14
+_LEAST_PARTICLES, _MOST_PARTICLES = 256, 2**15
 
 # The GRU has forgotten once its states are this near. Resampling hides what it remembers, so this
 # many further states read the particles' frames, and are never resampled.

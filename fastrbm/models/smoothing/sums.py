@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from fastrbm._arguments import uniform
 from fastrbm.models.model import Model
 from fastrbm.models.piaf import PIAF
 from fastrbm.modes import annealing, enumeration, pool, search
@@ -58,12 +59,13 @@ def every_state(model: Model) -> Tensor | None:
     return next(enumeration.every_state(conditional.n_enumerated, _POINTS)).to(conditional.device)
 
 
-def particle_cost(model: Model) -> int:
-    """Return about the multiplications of one particle's terms."""
+def particle_cost(model: Model, observed: Tensor) -> int:
+    """Return about the multiplications of one particle's terms, in a frame of this sequence."""
     n_hidden, states = model.shift_sizes[0], every_state(model)
     n_points = _POINTS if states is None else len(states)
     flow = sum(x.numel() for x in model.flow.parameters()) if isinstance(model, PIAF) else 0
-    return int(n_points * (100 + n_hidden + 8 * model.n_visible * model.binary) + _SWEEPS * flow)
+    passes = _SWEEPS if (observed.any(1) & ~observed.all(1)).any() else 1
+    return int(n_points * (100 + n_hidden + 8 * model.n_visible * model.binary) + passes * flow)
 
 
 def _chances(shares: Tensor) -> Tensor:
@@ -193,7 +195,11 @@ class Frame:
         self, shifts: Shifts, points: Tensor, terms: Tensor, generator: torch.Generator | None
     ) -> Tensor:
         """Return a whole frame for each particle, given the logs of its terms."""
-        picked = points[annealing.picks(terms.softmax(1), 1, generator)[:, 0]]
+        # Evenly spread places give each point its share of particles that are alike, without noise.
+        order, offset = uniform((2, len(terms), 1), terms.device, generator)
+        edges = terms.softmax(1).cumsum(1)
+        places = (order.argsort(0) + offset) * edges[:, -1:] / len(terms)
+        picked = points[(edges[:, :-1] <= places).sum(1)]
         if isinstance(self._model, PIAF):
             # As chains of one row, the particles tune their steps together.
             flow = self._model.shifted(*(x[:, None] for x in shifts))
