@@ -1,6 +1,7 @@
 """The processes that share a job through torch.distributed. One alone sends nothing."""
 
 import atexit
+import importlib
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -71,6 +72,9 @@ class Ranks:
         if device.type == "cuda":
             torch.cuda.set_device(device)  # NCCL sends objects through the current device.
         if not _grouped():
+            # Torch's optimisers import this, and it keeps any group that it finds for good. That
+            # group's threads would then outlive Python, which aborts the process now and then.
+            importlib.import_module("torch.distributed.nn")
             nccl = torch.cuda.is_available() and dist.is_nccl_available()
             backend = "cpu:gloo,cuda:nccl" if nccl else "gloo"
             dist.init_process_group(backend)

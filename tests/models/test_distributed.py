@@ -21,15 +21,36 @@ from fastrbm.storage import files
 pytestmark = pytest.mark.slow
 
 
-def launch(folder):
+def torchrun(*arguments):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    command = [sys.executable, "-m", "torch.distributed.run", *options, two_ranks.__file__, folder]
+    command = [sys.executable, "-m", "torch.distributed.run", *options, *arguments]
     variables = {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo"}
     subprocess.run(command, env=os.environ | variables, check=True, timeout=900)
+
+
+def launch(folder):
+    torchrun(two_ranks.__file__, folder)
     return [torch.load(folder / f"rank{rank}") for rank in range(2)]
+
+
+LEAVING = """
+import atexit, os, pathlib, torch, fastrbm
+
+@atexit.register
+def after_fastrbm_has_left():
+    if any("gloo" in x.read_text() for x in pathlib.Path("/proc/self/task").glob("*/comm")):
+        os._exit(1)
+
+fastrbm.fit(fastrbm.RBM(4, 2), torch.eye(4).repeat(8, 1), epochs=1, progress=False)
+"""
+
+
+def test_no_thread_of_the_group_outlives_python():
+    """One that frees a tensor while Python ends aborts the process."""
+    torchrun("--no-python", sys.executable, "-c", LEAVING)
 
 
 def test_two_ranks(tmp_path, subtests):
