@@ -1,7 +1,6 @@
 """The mean of each row's visibles, given its observed values."""
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,22 +11,17 @@ from fastrbm.views.protocol import Conditional, Enumerable, State, View, joined
 
 # A row gets further rounds of chains until each mean has this standard error, for real visibles as
 # a share of their standard deviation. The first rounds judge that error.
-_TOLERANCE, _FIRST_ROUNDS = 0.007, 8
+_TOLERANCE, _FIRST_ROUNDS, _MOST_FIRST_ROUNDS = 0.007, 8, 96
 
-# In a cheap model, a row that is still unsure starts again from this many times the starts, and
-# from this many of the first run's draws.
+# A row that is still unsure may start again from this many times the starts, and from this many of
+# the first run's draws.
 _MORE_STARTS, _ENDS = 3, 96
 
-
-class _Again(NamedTuple):
-    cost: int  # That of a cheap model is below this.
-    sweeps: float  # Times the first run's, as are the chains
-    chains: int
-
-
-# More sweeps even out the weights of Gibbs chains. A flow's bases fit well, so its work goes
+# Each run's sweeps and chains, as multiples of the usual. Only a model that is cheap enough gets
+# two. More sweeps even out the weights of Gibbs chains. A flow's bases fit well, so its work goes
 # further in many short chains. It needs them more, as it has no sum over hidden states to try.
-_GIBBS, _LANGEVIN = _Again(search.CHEAP, 4, 12), _Again(8 * search.CHEAP, 0.25, 36)
+_ONCE, _GIBBS, _LANGEVIN = [(1.0, 1)], [(1.0, 1), (4.0, 12)], [(0.25, 4), (0.25, 96)]
+_CHEAP_FLOW = 2**23
 
 # The second half of the sweeps is averaged over, at this spacing.
 _APART = 6
@@ -43,13 +37,18 @@ def of_rows(
         tolerance = torch.full((part.n_rows, 1), _TOLERANCE, device=part.device)
         if part.is_real:
             tolerance = tolerance * start[0][: search.TYPICAL].std(0)
-        means, unsure, ends = _converged(part, start, tolerance, steps, 1, generator)
-        cost, longer, more = _GIBBS if isinstance(part, Enumerable) else _LANGEVIN
-        if len(unsure) and part.cost < cost:
+        runs, limit = _LANGEVIN, _CHEAP_FLOW
+        if isinstance(part, Enumerable):
+            runs, limit = _GIBBS, search.CHEAP
+        first, *later = [
+            (math.ceil(x * steps), n) for x, n in (runs if part.cost < limit else _ONCE)
+        ]
+        means, unsure, ends = _converged(part, start, tolerance, *first, generator)
+        if len(unsure) and later:
             # Where the chains ended shows the shape of a mode better than its few landmarks do.
             again = joined([tuple(x[:, unsure] for x in start)] * _MORE_STARTS + [ends])
-            given = part.take(unsure), again, tolerance[unsure], math.ceil(longer * steps)
-            means[unsure] = _converged(*given, more, generator)[0]
+            given = part.take(unsure), again, tolerance[unsure]
+            means[unsure] = _converged(*given, *later[0], generator)[0]
         return means
 
     return rows.each(view, conditional, enumeration.means_of_rows, annealed, generator)
@@ -66,7 +65,7 @@ def _converged(
     """Return the means, the rows whose error is still too large, and some draws for those."""
     found, n_chains, most = rows.found(conditional, start, steps, generator)
     active, most = torch.arange(len(tolerance), device=tolerance.device), more * most
-    shape = min(more * _FIRST_ROUNDS, most), n_chains
+    shape = min(more * _FIRST_ROUNDS, _MOST_FIRST_ROUNDS, most), n_chains
     log_weights, means, ends = _rounds(found, active, shape, steps, generator)
     result = torch.empty_like(means[0])
     while True:

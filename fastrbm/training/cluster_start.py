@@ -70,7 +70,10 @@ def start(model: Model, rows: Tensor, statistics: Statistics, min_std: float) ->
     ):
         return False
     centres = clusters.means(members, points)
-    scatter = (points - members.T @ centres).std(0).to(statistics.spread)
+    residuals = points - members.T @ centres
+    if not machine.domain.discrete and _has_ties(residuals, points):
+        return False
+    scatter = residuals.std(0).to(statistics.spread)
     std = _set_std(trial, scatter.maximum(min_std * statistics.spread))
     initialise(trial, statistics)
     units = _units(centres, members.mean(1), std.to(centres), trial)
@@ -83,6 +86,14 @@ def start(model: Model, rows: Tensor, statistics: Statistics, min_std: float) ->
         return False
     machine.load_state_dict(trial.state_dict())
     return True
+
+
+def _has_ties(residuals: Tensor, points: Tensor) -> bool:
+    """Whether a column that varies is constant in most rows' clusters, as a category's can be.
+
+    Its variance would collapse, and a new row with a rare value would score hundreds of nats lower.
+    """
+    return bool((residuals.abs().median(0).values < 1e-6 * (points - points[0]).std(0)).any())
 
 
 def _set_std(machine: _Machine, std: Tensor) -> Tensor:

@@ -19,9 +19,10 @@ _FEW_CLUSTERS, _LARGE_SHARE = 8, 0.1
 # K-means tries up to this many centres, along as many components, for this many rounds each.
 _MOST_CLUSTERS, _ROUNDS = 32, 3
 
-# A cluster has at least this many rows. Its gap to any other is this many times the sum of their
-# mean absolute deviations, which an outlier hardly moves. The halves of a uniform law have 2.
-_LEAST_ROWS, _SEPARATION = 4, 3.2
+# A cluster has at least this many rows, as its centre goes into the weights and must not give one
+# away. Its gap to any other is this many times the sum of their mean absolute deviations, which an
+# outlier hardly moves. The halves of a uniform law have 2.
+_LEAST_ROWS, _SEPARATION = 10, 3.2
 
 # The gap's square counts less this many times what it would be between random sets of those sizes.
 _CHANCE = 3.0

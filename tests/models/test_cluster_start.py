@@ -126,7 +126,7 @@ def test_one_blob_and_equal_rows_are_one_cluster():
 def test_otherwise_the_start_is_the_random_one(count, width, n_hidden, noise, reason, monkeypatch):
     def fitted():
         torch.manual_seed(0)
-        rows, labels, centres = mixture("even", count, width, n=128)
+        rows, labels, centres = mixture("even", count, width, n=320)
         rows = rows + 5 * centres[labels] + noise * torch.randn_like(rows)
         assert len(clusters.partition(rows.double(), REAL)) == count
         model = GaussianRBM(width, n_hidden)
@@ -160,3 +160,24 @@ def test_a_resumed_run_keeps_the_length_of_its_steps(kind, tmp_path):
 
     fitted(checkpoint=tmp_path / "run", callbacks=[stop])
     assert_identical(fitted(checkpoint=tmp_path / "run"), fitted())
+
+
+@pytest.mark.parametrize("seed", [4, 6])
+def test_categories_in_a_gaussian_model_beat_independent_units(seed):
+    """From their clusters, the variance of a rare category's column collapsed."""
+    torch.manual_seed(seed)
+    labels = torch.randint(3, (3000,))
+    values = torch.randint(5, (3, 3))[labels]
+    values = values.where(torch.rand(3000, 3) > 0.1, torch.randint(5, (3000, 3)))
+    train, test = one_hot(values, 5).flatten(1).float().split([200, 2800])
+    fastrbm.fit(model := GaussianRBM(15, 8), train, epochs=8, progress=False)
+    independent = torch.distributions.Normal(train.mean(0), train.std(0)).log_prob(test)
+    assert likelihood(model, test) > independent.sum(1).mean()
+
+
+def test_a_few_copies_of_a_row_do_not_go_into_the_weights():
+    rows, model = mixture("even", 3, 20, n=300)[0], GaussianRBM(20, 8)
+    rows[:9] = secret = 8 * torch.randn(20)
+    fastrbm.fit(model, rows, epochs=1, progress=False)
+    decoded = model.visible_bias + model(secret).round() @ model.weight.T
+    assert (decoded - secret).square().mean().sqrt() > 3

@@ -54,6 +54,18 @@ def test_a_long_gap_in_a_wide_flow_gets_its_mean():
     assert ((filled - right.mean(0)) / rows.std(0)).abs().max() < 0.03
 
 
+@pytest.mark.long
+def test_a_flow_of_the_default_width_weighs_its_modes():
+    centres = torch.tensor([[0.0, 0], [6, 1], [-6, 2]])
+    rows = centres[torch.multinomial(torch.tensor([0.5, 0.3, 0.2]), 1000, True)]
+    model = fastrbm.PIAF(fastrbm.GaussianRBM(2, 4))
+    fastrbm.fit(model, rows + torch.randn(1000, 2), epochs=15, progress=False)
+    line, seen = torch.linspace(-15, 15, 1501), torch.tensor([0.0, 1, 2])
+    laws = (-model.free_energy(torch.cartesian_prod(line, seen))).view(-1, 3).softmax(0)
+    filled = model.impute(torch.stack([seen * math.nan, seen], 1))[:, 0]
+    assert (filled - line @ laws).abs().max() < 0.03 * rows[:, 0].std()
+
+
 @pytest.mark.parametrize("steps", [1, 2])
 def test_a_row_far_from_the_data_is_filled_and_spoils_no_other(steps):
     model, rows = random_flow(4, steps), torch.tensor([[1e6, 0, 0, 1], [0.5, 0, 0, 1]])

@@ -40,9 +40,13 @@ def posterior(model, x, values):
     return cells, model.log_prob(every, log_z=model.exact_log_z(every)).sum(1).softmax(0).float()
 
 
-@pytest.mark.parametrize("annealed", [False, True])
 @pytest.mark.parametrize(
-    "kind", [pytest.param(x, marks=[pytest.mark.slow] * (x in FLOWS)) for x in BASES]
+    ("kind", "annealed"),
+    [
+        pytest.param(x, y, marks=[pytest.mark.slow if y else pytest.mark.long] * (x in FLOWS))
+        for x in BASES
+        for y in (False, True)
+    ],
 )
 def test_means_are_given_the_later_frames_too(kind, annealed, monkeypatch):
     model, x = attentive(kind)
@@ -66,7 +70,11 @@ def test_means_are_given_the_later_frames_too(kind, annealed, monkeypatch):
 
 @pytest.mark.parametrize(
     ("kind", "row_cost"),
-    [("slab", 2**20), *(pytest.param(x, 0, marks=pytest.mark.slow) for x in ("gaussian", "slab"))],
+    [
+        ("slab", 2**20),
+        pytest.param("gaussian", 0, marks=pytest.mark.slow),
+        pytest.param("slab", 0, marks=pytest.mark.long),
+    ],
 )
 def test_chains_over_the_gaps_find_the_same_means(kind, row_cost, monkeypatch):
     model, x = attentive(kind)
