@@ -166,7 +166,7 @@ def test_similar_sequences_count_as_one_in_training(run):
     shares = []
     for flags in ("", "--similarity 0.8"):
         notes = run(f"train family.fasta -o new {QUICK} --learning-rate 1e-6 {flags}").err
-        shares.append(fastrbm.load("new").base.visible_bias.softmax(1)[0, 2].item())
+        shares.append((fastrbm.load("new").base.sample(4000)[:, 0] == 2).float().mean().item())
     assert "100 rows count as 2.0" in notes and shares == pytest.approx([0.1, 0.5], abs=0.1)
 
 
