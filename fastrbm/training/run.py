@@ -81,10 +81,13 @@ class Run:
         # Only chains that jump can weigh the modes that a start from clusters has.
         jumps, machine = self.total and (self.equilibrium or self.loss).jump, model.machine
         has_modes = not is_fresh(machine)
+        # A sample without replacement does not have the shares that the rows' weights give.
+        is_even = all(self.ranks.gather(batches.source.weights is None))
+        may_start = jumps and is_even and not has_modes and cluster_start.applies(machine)
         if self.pretrain:
             self.pretrain()
             has_modes = True
-        elif jumps and not has_modes and cluster_start.applies(machine) and batches.is_clustered:
+        elif may_start and batches.is_clustered:
             base = model.base if isinstance(model, Recurrent) else model
             given = batches.pooled_sample, statistics, self.options.min_std
             has_modes = self.ranks.first(lambda: cluster_start.start(base, *given))
